@@ -1,0 +1,92 @@
+// The C interface between Python and a kernel library. kernels/abi.py packs these structs, and
+// the loader compares sizes, so change both sides together.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace nvfp4 {
+
+enum class FloatType : int64_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+// An optional [batch, rows] array of floats. Strides count elements, and 0 broadcasts.
+struct Floats {
+  const void* data;
+  int64_t row_stride, batch_stride;
+  FloatType type;
+};
+
+// Block scales in either layout. Both keep four neighbours along K (a "group") in adjacent bytes,
+// and differ only in their strides, so no kernel has to know which one it reads.
+struct Scales {
+  const uint8_t* data;
+  int64_t batch_stride;
+  uint32_t row_stride_1, row_stride_32, row_stride_128, group_stride;
+
+  __host__ __device__ const uint8_t* row(uint32_t batch, uint32_t index) const {
+    return data + batch * batch_stride + uint64_t{index % 32} * row_stride_1 +
+           uint64_t{index / 32 % 4} * row_stride_32 + uint64_t{index / 128} * row_stride_128;
+  }
+};
+
+// A [batch, rows, K] operand, contiguous along K. Strides count bytes. A 16-bit one has no scales.
+struct Operand {
+  const uint8_t* data;
+  int64_t row_stride, batch_stride;
+  Scales scales;
+  Floats global_scale;
+
+  __host__ __device__ const uint8_t* row(uint32_t batch, uint32_t index) const {
+    return data + batch * batch_stride + index * row_stride;
+  }
+};
+
+// [batch, M, N]. Strides count elements.
+struct Output {
+  void* data;
+  int64_t batch_stride, row_stride, column_stride;
+  FloatType type;
+};
+
+struct Queue {
+  cudaStream_t stream;
+  int32_t device, sm_count;
+};
+
+// out = host_alpha * alpha * a @ b^T + bias. Rows of `a` are "tokens"; `b` holds the weights.
+struct GemmArgs {
+  Operand a, b;
+  Output out;
+  Floats bias, alpha;
+  int32_t m, n, k, batch;
+  float host_alpha;
+  int32_t k_split;  // how many warps or blocks share one dot product
+  Queue queue;
+};
+
+// Stands for NVFP4 activations where a template takes __half or __nv_bfloat16 for 16-bit ones.
+struct Nvfp4 {};
+
+// Null on success, else a message with static storage.
+using Status = const char*;
+
+inline Status to_status(cudaError_t error) {
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+
+}  // namespace nvfp4
+
+#define NVFP4_RETURN_IF_FAILED(call) \
+  if (nvfp4::Status status_ = nvfp4::to_status(call)) return status_
+
+// Exports a library's one entry point, `Status function(const Args&)`.
+#define NVFP4_EXPORT(Args, ...)                                                                  \
+  extern "C" __attribute__((visibility("default"))) size_t nvfp4_args_size() {                   \
+    return sizeof(Args);                                                                         \
+  }                                                                                              \
+  extern "C" __attribute__((visibility("default"))) const char* nvfp4_launch(const Args* args) { \
+    /* A new thread has no CUDA context until it names its device. */                            \
+    NVFP4_RETURN_IF_FAILED(cudaSetDevice(args->queue.device));                                   \
+    return __VA_ARGS__(*args);                                                                   \
+  }

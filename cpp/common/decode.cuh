@@ -1,0 +1,139 @@
+// NVFP4 to fp16 or bf16, two values to a register, exactly.
+//
+// An e2m1 code is a tiny float. Put its sign in a 16-bit float's sign bit, and its three magnitude
+// bits across the border of exponent and mantissa, and that float is the code's value times
+// 2^-14 (fp16) or 2^-126 (bf16), the subnormal 0.5 included:
+//
+//   fp16  s 000ee m.........      bf16  s 000000ee m......
+//
+// One multiply by the block scale, raised as far as the type allows, then gives
+// code x scale x 2^-7 with no rounding. The epilogue undoes the 2^-7.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstring>
+#include <type_traits>
+
+#include "common/abi.h"
+
+namespace nvfp4 {
+
+template <class Input>
+constexpr bool kIsNvfp4 = std::is_same_v<Input, Nvfp4>;
+
+// The type that the tensor cores multiply, for activations of type Input.
+template <class Input>
+using MmaType = std::conditional_t<kIsNvfp4<Input>, __half, Input>;
+
+template <class T>
+constexpr bool kIsHalf = std::is_same_v<T, __half>;
+
+template <class T>
+using Pair = std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>;
+
+// Blackwell converts e2m1 to fp16 in one instruction. That leaves neighbours paired and values
+// unscaled.
+template <class T>
+constexpr bool kHardwareDecode = NVFP4_ARCH >= 100 && kIsHalf<T>;
+
+// What a sum of products of decoded values must be multiplied by.
+template <class Input>
+constexpr float kDecodeCorrection =
+    kHardwareDecode<MmaType<Input>> ? 1.f : (kIsNvfp4<Input> ? 0x1p14f : 0x1p7f);
+
+template <class To, class From>
+__device__ inline To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// Bits of `ones` where kMask is set and of `zeros` elsewhere. Written in C++, this would merge
+// with the masks that follow it into more instructions.
+template <uint32_t kMask>
+__device__ inline uint32_t select_bits(uint32_t ones, uint32_t zeros) {
+  uint32_t bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(bits) : "r"(ones), "r"(zeros), "n"(kMask));
+  return bits;
+}
+
+// The two e4m3 scales in the low bytes of `bytes`. A NaN stays one.
+__device__ inline __half2 e4m3_to_half(uint32_t bytes) {
+  if constexpr (NVFP4_ARCH >= 89) {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(bytes)));
+    return bit_cast<__half2>(pair);
+  } else {
+    uint32_t pair = __byte_perm(bytes, 0, 0x4140) << 7;
+    pair |= (pair + 0x00800080) & 0x40004000;  // only 0x7F carries into the top exponent bit
+    return __hmul2(bit_cast<__half2>(pair), __float2half2_rn(0x1p8f));
+  }
+}
+
+// The two scales in half `half` of `bytes`, as the multipliers that decode_pair() takes.
+template <class T>
+__device__ inline Pair<T> decode_scales(uint32_t bytes, int half = 0) {
+  if constexpr (kHardwareDecode<T>) {
+    return e4m3_to_half(bytes >> 16 * half);
+  } else if constexpr (kIsHalf<T>) {
+    return __hmul2(e4m3_to_half(bytes >> 16 * half), __float2half2_rn(0x1p7f));
+  } else {
+    // These bits read as scale x 2^-120, and no single bf16 reaches from there to x 2^119.
+    const auto tiny = bit_cast<Pair<T>>(__byte_perm(bytes, 0, half ? 0x4342 : 0x4140) << 4);
+    constexpr uint32_t kTwoTo120 = 0x7B807B80, kTwoTo119 = 0x7B007B00;
+    return __hmul2(__hmul2(tiny, bit_cast<Pair<T>>(kTwoTo120)), bit_cast<Pair<T>>(kTwoTo119));
+  }
+}
+
+// One of two scales in both halves. The multiply that uses it does this at no cost.
+__device__ inline __half2 broadcast(__half2 scales, int which) {
+  return which ? __high2half2(scales) : __low2half2(scales);
+}
+__device__ inline __nv_bfloat162 broadcast(__nv_bfloat162 scales, int which) {
+  return which ? __high2bfloat162(scales) : __low2bfloat162(scales);
+}
+
+// Pair `index` of a word of eight codes, unscaled: codes (index, index + 4), or with the hardware
+// conversion (2 index, 2 index + 1). Pairs share their first steps, so all four cost 11
+// instructions.
+template <class T>
+__device__ inline uint32_t spread_pair(uint32_t word, int index) {
+  if constexpr (kHardwareDecode<T>) {
+    uint32_t pair;
+    asm("{ .reg .b8 codes; cvt.u8.u32 codes, %1; cvt.rn.f16x2.e2m1x2 %0, codes; }"
+        : "=r"(pair)
+        : "r"(word >> 8 * index));
+    return pair;
+  } else if constexpr (kIsHalf<T>) {
+    const uint32_t two = index % 2 ? select_bits<0x80808080>(word, word >> 3)
+                                   : select_bits<0x80808080>(word << 4, word << 1);
+    return (index / 2 ? two : two << 8) & 0x8E008E00;
+  } else {
+    const uint32_t two = index / 2 ? select_bits<0x88008800>(word, word >> 6)
+                                   : select_bits<0x88008800>(word << 8, word << 2);
+    return (index % 2 ? two : two << 4) & 0x81C081C0;
+  }
+}
+
+// Pair `index` of `word` times `scale`, which is a broadcast() of decode_scales().
+template <class T>
+__device__ inline uint32_t decode_pair(uint32_t word, int index, Pair<T> scale) {
+  return bit_cast<uint32_t>(__hmul2(bit_cast<Pair<T>>(spread_pair<T>(word, index)), scale));
+}
+
+// Pair `index` of eight 16-bit activations, matched to the codes that decode_pair() returns.
+template <class T>
+__device__ inline uint32_t matching_pair(const uint4& values, int index) {
+  const uint32_t words[4] = {values.x, values.y, values.z, values.w};
+  if constexpr (kHardwareDecode<T>) return words[index];
+  return __byte_perm(words[index / 2], words[index / 2 + 2], index % 2 ? 0x7632 : 0x5410);
+}
+
+__device__ inline uint32_t word_of(const uint4& words, int index) {
+  return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
+}
+
+}  // namespace nvfp4

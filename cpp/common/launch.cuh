@@ -1,0 +1,64 @@
+// Launching, with programmatic dependent launch (PDL) where the target has it.
+//
+// Under PDL a kernel may start while its predecessor still runs. Until wait_for_predecessor()
+// returns it must neither read nor write global memory, weights included: the predecessor may be
+// writing them. Prefetching into L2 is safe, since L2 is where those writes land.
+#pragma once
+
+#include "common/abi.h"
+
+namespace nvfp4 {
+
+// Host code cannot see __CUDA_ARCH__, and code without the wait must never be launched early.
+constexpr bool kDependentLaunch = NVFP4_ARCH >= 90;
+
+template <class T>
+__host__ __device__ constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+__device__ inline void let_successor_start() {
+  if constexpr (kDependentLaunch) asm volatile("griddepcontrol.launch_dependents;");
+}
+
+__device__ inline void wait_for_predecessor() {
+  if constexpr (kDependentLaunch) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+  bool start_early = kDependentLaunch;
+};
+
+template <class... Params>
+Status launch(void (*kernel)(Params...), const Grid& grid, const Queue& queue,
+              const Params&... params) {
+  if (grid.blocks > INT32_MAX) return "the problem needs more than 2^31 - 1 thread blocks";
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (grid.start_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  }
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(grid.blocks);
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = queue.stream;
+  config.attrs = attributes;
+  config.numAttrs = count;
+  return to_status(cudaLaunchKernelEx(&config, kernel, params...));
+}
+
+}  // namespace nvfp4

@@ -1,0 +1,46 @@
+// A ring of shared-memory buffers between threads that fill them and threads that drain them.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+namespace nvfp4::sm90 {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+__device__ inline uint64_t* raw(Barrier& barrier) { return reinterpret_cast<uint64_t*>(&barrier); }
+
+// One arrival for the whole warp, after all of its lanes are done.
+__device__ inline void arrive_as_warp(Barrier& barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) barrier.arrive();
+}
+
+// A thread's place in a ring.
+template <int kSlots>
+struct Cursor {
+  uint32_t slot = 0, phase = 0;
+
+  __device__ void advance() {
+    if (++slot == kSlots) {
+      slot = 0;
+      phase ^= 1;
+    }
+  }
+  __device__ uint32_t previous_slot() const { return slot == 0 ? kSlots - 1 : slot - 1; }
+};
+
+template <int kSlots>
+struct RingBarriers {
+  Barrier full[kSlots], empty[kSlots];
+
+  __device__ void init(int slot, int fill_arrivals, int drain_arrivals) {
+    if (slot >= kSlots) return;
+    full[slot].init(fill_arrivals);
+    empty[slot].init(drain_arrivals);
+  }
+  __device__ void wait_full(const Cursor<kSlots>& at) { full[at.slot].wait(at.phase); }
+  // Passes at once on the first lap.
+  __device__ void wait_empty(const Cursor<kSlots>& at) { empty[at.slot].wait(at.phase ^ 1); }
+};
+
+}  // namespace nvfp4::sm90

@@ -1,0 +1,120 @@
+"""Checks the arguments of gemm and gemv. Reads shapes only, so torch.compile can trace it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from .formats.tensor import NVFP4Tensor, check_multiplier, kind_of
+
+Activations = NVFP4Tensor | torch.Tensor
+OUT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+LARGEST_COUNT = 2**31 - 1024  # of M, of N and of batches; leaves room to round up to a tile
+
+
+class Geometry(NamedTuple):
+    """out is [*lead, N]. The leading sizes of the weights and the bias are aligned to `lead`."""
+
+    lead: tuple[int, ...]
+    weight_lead: tuple[int, ...]
+    bias_lead: tuple[int, ...]
+    out_dtype: torch.dtype
+
+
+def check(
+    is_gemv: bool,
+    a: Activations,
+    b: NVFP4Tensor,
+    bias: torch.Tensor | None,
+    alpha: float | torch.Tensor,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> Geometry:
+    a_name, b_name = ("vector", "matrix") if is_gemv else ("a", "b")
+    _check_operands(a_name, a, b_name, b)
+    # In gemm, the weights' batch meets the dimension before M.
+    token_axis = () if is_gemv else (1,)
+    if not is_gemv and b.data.ndim > 2 and (b.data.ndim > 3 or len(a.shape) not in (2, 3)):
+        raise ValueError(
+            "b must be [N, K], or [L, N, K] with a of [L, M, K] or [M, K]; got a of shape "
+            f"{list(a.shape)} and b of shape {list(b.shape)}"
+        )
+    weight_lead = (*b.shape[:-2], *token_axis) if b.data.ndim > 2 else ()
+    lead = _broadcast(tuple(a.shape[:-1]), weight_lead)
+    if lead is None:
+        raise ValueError(
+            f"the batch sizes of {a_name} and {b_name} must be equal or 1; got shapes "
+            f"{list(a.shape)} and {list(b.shape)}"
+        )
+    bias_lead = () if bias is None else _check_bias(bias, b, lead, token_axis)
+    check_multiplier("alpha", alpha, (), b.device)
+    dtype = _check_out(out, out_dtype, a, (*lead, b.shape[-2]))
+    return Geometry(lead, padded(weight_lead, lead), padded(bias_lead, lead), dtype)
+
+
+def padded(shape: Sequence[int], like: Sequence[int]) -> tuple[int, ...]:
+    return (1,) * (len(like) - len(shape)) + tuple(shape)
+
+
+def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:
+    pairs = list(zip(padded(first, second), padded(second, first), strict=True))
+    if any(y != 1 and x != 1 and x != y for x, y in pairs):
+        return None
+    return tuple(x if y == 1 else y for x, y in pairs)
+
+
+def _check_operands(a_name: str, a: Activations, b_name: str, b: NVFP4Tensor) -> None:
+    if not isinstance(b, NVFP4Tensor):
+        raise TypeError(f"{b_name} must be an NVFP4Tensor (see quantize), got {kind_of(b)}")
+    if not isinstance(a, NVFP4Tensor):
+        on_cpu = isinstance(a, torch.Tensor) and a.device.type == "cpu"
+        if not isinstance(a, torch.Tensor) or a.dtype not in OUT_DTYPES[: 3 if on_cpu else 2]:
+            raise TypeError(
+                f"{a_name} must be an NVFP4Tensor, or a float16 or bfloat16 tensor (on the CPU, "
+                f"float32 too); got {kind_of(a)}"
+            )
+    if a.device != b.device:
+        raise ValueError(
+            f"{a_name} is on {a.device} and {b_name} is on {b.device}; they must be on one device"
+        )
+    if b.data.ndim < 2:
+        raise ValueError(f"{b_name} must have shape [..., rows, K], got {list(b.shape)}")
+    if len(a.shape) == 0 or a.shape[-1] != b.shape[-1]:
+        raise ValueError(
+            f"{a_name} and {b_name} must have the same last size, K; got shapes {list(a.shape)} "
+            f"and {list(b.shape)}"
+        )
+
+
+def _check_bias(
+    bias: torch.Tensor, b: NVFP4Tensor, lead: tuple[int, ...], token_axis: tuple[int, ...]
+) -> tuple[int, ...]:
+    if not isinstance(bias, torch.Tensor) or not bias.is_floating_point():
+        raise TypeError(f"bias must be a float tensor, got {kind_of(bias)}")
+    if bias.device != b.device:
+        raise ValueError(f"bias is on {bias.device}, but must be on {b.device} with the operands")
+    n = b.shape[-2]
+    bias_lead = (*bias.shape[:-1], *token_axis) if bias.ndim > 1 else ()
+    if bias.shape[-1:] != (n,) or _broadcast(lead, bias_lead) != lead:
+        batches = lead[: len(lead) - len(token_axis)]
+        shapes = f"[{n}] or {[*batches, n]}" if batches else f"[{n}]"
+        raise ValueError(f"bias must have shape {shapes}, got {list(bias.shape)}")
+    return bias_lead
+
+
+def _check_out(
+    out: torch.Tensor | None, out_dtype: torch.dtype | None, a: Activations, shape: tuple[int, ...]
+) -> torch.dtype:
+    if out_dtype is not None and out_dtype not in OUT_DTYPES:
+        raise TypeError(f"out_dtype must be float16, bfloat16 or float32, got {out_dtype}")
+    if out is None:
+        return out_dtype or (a.dtype if isinstance(a, torch.Tensor) else torch.bfloat16)
+    if not isinstance(out, torch.Tensor) or out.dtype not in OUT_DTYPES:
+        raise TypeError(f"out must be a float16, bfloat16 or float32 tensor, got {kind_of(out)}")
+    if out_dtype not in (None, out.dtype):
+        raise TypeError(f"out is {out.dtype}, but out_dtype asks for {out_dtype}")
+    if out.device != a.device:
+        raise ValueError(f"out is on {out.device}, but must be on {a.device} with the operands")
+    if out.shape != shape:
+        raise ValueError(f"out must have shape {list(shape)}, got {list(out.shape)}")
+    return out.dtype

@@ -1,0 +1,35 @@
+"""NVFP4 to floats, as a CUDA kernel and in plain PyTorch."""
+
+import torch
+
+from ..gpu import Kernel
+from . import codes
+from .matrix import FLOAT_TYPES, OPERAND_FIELDS, Matrix
+
+KERNEL = Kernel(
+    "dequantize", "dequantize.cuh", "dequantize::Args", "dequantize::run", OPERAND_FIELDS + "Pq3if"
+)
+
+
+def decode_matrix(matrix: Matrix, dtype: torch.dtype, host_scale: float = 1.0) -> torch.Tensor:
+    """[L, rows, K] values. `host_scale` stands in for a global scale that the matrix lacks."""
+    batch, rows, _ = matrix.data.shape
+    values = matrix.data.new_empty(batch, rows, matrix.k, dtype=dtype)
+    if values.numel() == 0:
+        return values
+    if dtype != torch.float64 and (launch := KERNEL.if_usable(values.device)):
+        matrix = matrix.aligned("codes")
+        sizes = (batch, rows, matrix.k // 8)
+        launch(*matrix.fields(), values.data_ptr(), FLOAT_TYPES[dtype], *sizes, host_scale)
+        return values
+    exact = torch.promote_types(dtype, torch.float32)
+    for index in range(batch):
+        scales = matrix.linear_scales(index)
+        for piece in codes.row_pieces(rows, matrix.k):
+            decoded = codes.decode(matrix.data[index, piece], scales[piece]).to(exact)
+            if matrix.global_scale is None:
+                decoded *= host_scale
+            else:
+                decoded *= matrix.global_scale[index, piece, None].to(exact)
+            values[index, piece] = decoded
+    return values

@@ -1,0 +1,285 @@
+"""NVFP4Tensor: packed codes together with their scales."""
+
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+
+from .. import registration
+from . import codes
+from .dequantize import decode_matrix
+from .matrix import Matrix
+from .scale_layout import blocked_size, check_layout, check_scale_dtype, from_blocked, to_blocked
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+LARGEST_K = 2**24  # keeps offsets within a row of scales in 32 bits
+GlobalScale = torch.Tensor | float | None
+
+
+def kind_of(value: object) -> str:
+    """For error messages: a tensor's dtype, or any other object's type."""
+    return f"a {value.dtype} tensor" if isinstance(value, torch.Tensor) else type(value).__name__
+
+
+def check_multiplier(
+    name: str, value: object, row_shape: Sequence[int], device: torch.device
+) -> torch.Tensor | float:
+    """A number, one element, or an array over `row_shape`. Returns it as it should be kept."""
+    if not isinstance(value, torch.Tensor):
+        if not isinstance(value, float | numbers.Real):
+            raise TypeError(f"{name} must be a float or a float tensor, got {kind_of(value)}")
+        return float(value)
+    if value.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be a float or a float tensor, got {kind_of(value)}")
+    if value.numel() != 1 and not (
+        value.ndim == len(row_shape)
+        and all(
+            size == 1 or size == full for size, full in zip(value.shape, row_shape, strict=True)
+        )
+    ):
+        shapes = f", or shape {list(row_shape)} with any sizes replaced by 1" if row_shape else ""
+        raise ValueError(f"{name} must have one element{shapes}; got shape {list(value.shape)}")
+    if value.device == device:
+        return value
+    if value.ndim == 0 and value.device.type == "cpu":  # as in torch, this counts as a number
+        return float(value)
+    raise ValueError(f"{name} is on {value.device}, but must be on {device} with the data")
+
+
+def per_row(multiplier: torch.Tensor, row_shape: Sequence[int]) -> torch.Tensor:
+    """A view of a checked multiplier with one entry for each row."""
+    return (multiplier.reshape(()) if multiplier.numel() == 1 else multiplier).expand(row_shape)
+
+
+class NVFP4Tensor:
+    """A tensor whose values are e2m1 code x e4m3 block scale x global scale.
+
+    The tensors given are wrapped, never copied, so writing to them changes this tensor.
+
+    Args:
+        data: uint8 or float4_e2m1fn_x2 [..., rows, K/2], the even element in the low nibble.
+        scales: float8_e4m3fn, or its bits as uint8. Linear scales are [..., rows, K/16]; blocked
+            ones may have any shape with the right byte count.
+        global_scale: None, a float, a one-element tensor, or a tensor with data.ndim - 1
+            dimensions, each 1 or full size.
+        layout: "linear" or "blocked".
+    """
+
+    __slots__ = ("_data", "_global_scale", "_layout", "_scales")
+
+    def __init__(
+        self,
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        global_scale: GlobalScale = None,
+        layout: str = "linear",
+    ) -> None:
+        self._data, self._scales, self._layout = data, scales, layout
+        _check_parts(data, scales, layout)
+        if global_scale is not None:
+            global_scale = check_multiplier(
+                "global_scale", global_scale, data.shape[:-1], data.device
+            )
+        self._global_scale = global_scale
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self._data
+
+    @property
+    def scales(self) -> torch.Tensor:
+        return self._scales
+
+    @property
+    def global_scale(self) -> GlobalScale:
+        return self._global_scale
+
+    @property
+    def layout(self) -> str:
+        return self._layout
+
+    @property
+    def shape(self) -> torch.Size:
+        """The logical shape, [..., rows, K]."""
+        return torch.Size([*self._data.shape[:-1], self._data.shape[-1] * 2])
+
+    @property
+    def device(self) -> torch.device:
+        return self._data.device
+
+    def _parts(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, float, str]:
+        """Data, scales, the global scale as a tensor times a number, and the layout."""
+        scale = self._global_scale
+        if isinstance(scale, float):
+            return self._data, self._scales, None, scale, self._layout
+        return self._data, self._scales, scale, 1.0, self._layout
+
+    def __repr__(self) -> str:
+        return (
+            f"NVFP4Tensor(shape={list(self.shape)}, layout={self.layout!r}, device={self.device})"
+        )
+
+    def to(self, device: torch.device | str | int) -> "NVFP4Tensor":
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"device must be a device; to get {device}, call dequantize({device})")
+        # torch cannot copy a strided float4 tensor.
+        data = self._data.view(torch.uint8).to(device).view(self._data.dtype)
+        scale = self._global_scale
+        if isinstance(scale, torch.Tensor):
+            scale = scale.to(device)
+        return NVFP4Tensor(data, self._scales.to(device), scale, self._layout)
+
+    def to_layout(self, layout: str) -> "NVFP4Tensor":
+        """The same values with scales in `layout`. The data is shared."""
+        check_layout(layout)
+        if layout == self._layout:
+            return self
+        *lead, rows, cols = _scale_shape(self._data)
+        if layout == "blocked":
+            scales = to_blocked(self._scales.reshape(*lead, rows, cols))
+        else:
+            blocked = self._scales.reshape(*lead, blocked_size(rows, cols))
+            scales = from_blocked(blocked, rows, cols).view(*self._data.shape[:-1], cols)
+        return NVFP4Tensor(self._data, scales, self._global_scale, layout)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The values, computed in float32 (float64 if asked for) and rounded to `dtype`."""
+        if dtype not in FLOAT_DTYPES:
+            raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {dtype}")
+        data, scales, array, number, layout = self._parts()
+        array = None if array is None else array.detach()
+        parts = (data.view(torch.uint8), scales.view(torch.uint8), array)
+        run = _dequantize if registration.can_bypass(parts) else _DEQUANTIZE_OPERATOR
+        return run(*parts, number, layout, dtype)
+
+    def validate(self) -> None:
+        """Raises ValueError if a scale is NaN, infinite or negative. Waits for the GPU."""
+        bits = self.to_layout("linear").scales.view(torch.uint8)
+        bad = bits >= 0x7F
+        if bad.any():
+            first = torch.unravel_index(bad.flatten().to(torch.uint8).argmax(), bad.shape)
+            byte = int(bits[first])
+            raise ValueError(
+                f"scales must be finite and not negative, but {int(bad.sum())} are not; the first, "
+                f"at {[int(i) for i in first]}, is {'NaN' if byte & 0x7F == 0x7F else 'negative'} "
+                f"(byte {byte:#04x})"
+            )
+        if self._global_scale is not None:
+            scale = torch.as_tensor(self._global_scale).flatten()
+            wrong = scale[~(scale.isfinite() & (scale >= 0))]
+            if wrong.numel():
+                raise ValueError(
+                    f"global_scale must be finite and not negative, got {float(wrong[0])}"
+                )
+
+
+def batched_shape(tensor: torch.Tensor) -> tuple[int, int, int]:
+    """[..., rows, cols] as [batch, rows, cols]. A vector counts as one row."""
+    return math.prod(tensor.shape[:-2]), math.prod(tensor.shape[-2:-1]), tensor.shape[-1]
+
+
+def _dequantize(
+    data: torch.Tensor,
+    scales: torch.Tensor,
+    array: torch.Tensor | None,
+    number: float,
+    layout: str,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    batch, rows, width = batched_shape(data)
+    each = (blocked_size(rows, width // 8),) if layout == "blocked" else (rows, width // 8)
+    matrix = Matrix(
+        data.reshape(batch, rows, width),
+        scales.reshape(batch, *each),
+        None if array is None else per_row(array, data.shape[:-1]).reshape(batch, rows),
+    )
+    return decode_matrix(matrix, dtype, number).view(*data.shape[:-1], width * 2)
+
+
+_DEQUANTIZE_OPERATOR = registration.define(
+    "dequantize(Tensor data, Tensor scales, Tensor? global_scale, float host_scale, str layout, "
+    "ScalarType dtype) -> Tensor",
+    _dequantize,
+    lambda data, *rest: data.new_empty(*data.shape[:-1], data.shape[-1] * 2, dtype=rest[-1]),
+)
+
+
+def _scale_shape(data: torch.Tensor) -> tuple[int, ...]:
+    """[..., rows, cols] of the linear scales. A vector counts as one row."""
+    return (*(data.shape[:-1] or (1,)), data.shape[-1] * 2 // codes.BLOCK)
+
+
+def _check_parts(data: torch.Tensor, scales: torch.Tensor, layout: str) -> None:
+    check_layout(layout)
+    if not isinstance(data, torch.Tensor) or data.dtype not in (
+        torch.uint8,
+        torch.float4_e2m1fn_x2,
+    ):
+        raise TypeError(f"data must be a uint8 or float4_e2m1fn_x2 tensor, got {kind_of(data)}")
+    check_scale_dtype("scales", scales)
+    if data.ndim == 0 or data.shape[-1] * 2 % codes.BLOCK or data.shape[-1] * 2 > LARGEST_K:
+        raise ValueError(
+            f"data must have shape [..., rows, K/2] with K a multiple of 16, at most {LARGEST_K}; "
+            f"got {list(data.shape)}"
+        )
+    if scales.device != data.device:
+        raise ValueError(f"scales are on {scales.device}, but data is on {data.device}")
+    *lead, rows, cols = _scale_shape(data)
+    if layout == "linear":
+        if scales.shape != (*data.shape[:-1], cols):
+            raise ValueError(
+                f"scales must have shape {[*data.shape[:-1], cols]} for data of shape "
+                f"{list(data.shape)} in the linear layout, got {list(scales.shape)}"
+            )
+        return
+    needed = math.prod(lead) * blocked_size(rows, cols)
+    if scales.numel() != needed:
+        raise ValueError(
+            f"scales must hold {needed} bytes for data of shape {list(data.shape)} in the blocked "
+            f"layout, got {scales.numel()}"
+        )
+    if not scales.is_contiguous() and _is_permuted(scales):
+        raise ValueError(
+            "blocked scales are a permuted view, so their order in memory and their logical order "
+            "differ and either could be meant. Permute them back, or call .contiguous()"
+        )
+
+
+def _is_permuted(tensor: torch.Tensor) -> bool:
+    strides = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    strides = [step for step in strides if step]
+    return strides != sorted(strides, reverse=True)
+
+
+def _flatten(tensor: NVFP4Tensor) -> tuple[list[Any], tuple[str, float | None]]:
+    scale = tensor.global_scale
+    if scale is None or isinstance(scale, float):
+        return [tensor.data, tensor.scales], (tensor.layout, scale)
+    return [tensor.data, tensor.scales, scale], (tensor.layout, None)
+
+
+def _flatten_with_keys(tensor: NVFP4Tensor) -> tuple[list[Any], Any]:
+    leaves, context = _flatten(tensor)
+    keys = map(pytree.GetAttrKey, ("data", "scales", "global_scale"))
+    return list(zip(keys, leaves, strict=False)), context
+
+
+def _unflatten(leaves: Iterable[Any], context: tuple[str, float | None]) -> NVFP4Tensor:
+    # No checks: tree_map may put anything in the leaves.
+    tensor = object.__new__(NVFP4Tensor)
+    tensor._data, tensor._scales, tensor._global_scale = (*leaves, context[1])[:3]
+    tensor._layout = context[0]
+    return tensor
+
+
+pytree.register_pytree_node(
+    NVFP4Tensor,
+    _flatten,
+    _unflatten,
+    serialized_type_name="nvfp4_cutlass.NVFP4Tensor",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
+torch.serialization.add_safe_globals([NVFP4Tensor])

@@ -1,0 +1,85 @@
+"""gemm and gemv."""
+
+import torch
+
+from . import arguments, dispatch, ops, registration
+from .arguments import Activations
+from .formats.tensor import NVFP4Tensor, check_multiplier
+
+
+def gemm(
+    a: Activations,
+    b: NVFP4Tensor,
+    *,
+    bias: torch.Tensor | None = None,
+    alpha: float | torch.Tensor = 1.0,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str = "auto",
+    config: str | None = None,
+) -> torch.Tensor:
+    """alpha * a @ b.mT + bias, with exact products, a float32 sum and one rounding.
+
+    Args:
+        a: an NVFP4Tensor, or an fp16 or bf16 tensor (on the CPU, fp32 too). [..., M, K] if b is
+            [N, K]; [L, M, K] or [M, K] if b is [L, N, K].
+        b: the weights.
+        bias: [N] or [L, N], of any float type.
+        alpha: a float or a one-element tensor.
+        out: filled and returned. It must not overlap an input.
+        out_dtype: fp16, bf16 or fp32. By default out's, else a's, else bf16.
+        backend: "auto", or a backend's name.
+        config: a name from configs(backend).
+    """
+    return _multiply(False, a, b, bias, alpha, out, out_dtype, backend, config)
+
+
+def gemv(
+    matrix: NVFP4Tensor,
+    vector: Activations,
+    *,
+    bias: torch.Tensor | None = None,
+    alpha: float | torch.Tensor = 1.0,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str = "auto",
+    config: str | None = None,
+) -> torch.Tensor:
+    """alpha * matrix @ vector + bias, for matrix [..., rows, K] and vector [..., K].
+
+    The leading dimensions broadcast, and the result is [..., rows]. The keywords are gemm's.
+    """
+    return _multiply(True, vector, matrix, bias, alpha, out, out_dtype, backend, config)
+
+
+def _multiply(
+    is_gemv: bool,
+    a: Activations,
+    b: NVFP4Tensor,
+    bias: torch.Tensor | None,
+    alpha: float | torch.Tensor,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    backend: str,
+    config: str | None,
+) -> torch.Tensor:
+    # A repeated eager call is checked by finding its plan, so only what that misses is done here.
+    if not isinstance(b, NVFP4Tensor) or a is None:
+        arguments.check(is_gemv, a, b, bias, alpha, out, out_dtype)
+    if type(alpha) is not float:
+        alpha = check_multiplier("alpha", alpha, (), b.device)
+    host_alpha, device_alpha = (alpha, None) if isinstance(alpha, float) else (1.0, alpha)
+    b_data, b_scales, b_global, b_number, b_layout = b._parts()
+    a_data, a_scales, a_global, a_number, a_layout = (
+        a._parts() if isinstance(a, NVFP4Tensor) else (a, None, None, 1.0, "linear")
+    )
+    tensors = (a_data, a_scales, a_global, b_data, b_scales, b_global, out, bias, device_alpha)
+    host_alpha *= a_number * b_number
+
+    if registration.can_bypass(tensors):
+        options = (is_gemv, a_layout, b_layout, out_dtype, backend, config)
+        return dispatch.multiply(tensors, host_alpha, options)
+    out_dtype = arguments.check(is_gemv, a, b, bias, alpha, out, out_dtype).out_dtype
+    return ops.multiply(
+        tensors, host_alpha, (is_gemv, a_layout, b_layout, out_dtype, backend, config)
+    )

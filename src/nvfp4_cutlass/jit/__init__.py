@@ -1,0 +1,7 @@
+"""Compiles CUDA sources into cached shared libraries. Knows nothing of GEMM or torch."""
+
+from .build import ensure_built
+from .library import load
+from .spec import BuildSpec
+
+__all__ = ["BuildSpec", "ensure_built", "load"]

@@ -1,0 +1,167 @@
+"""Runs nvcc, through ninja, on whatever the cache lacks."""
+
+import contextlib
+import fcntl
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..errors import BuildError, NoCompilerError
+from . import cache, toolchain
+from .spec import BuildSpec
+
+_LOCK_PATIENCE_S = 600.0
+_ABANDONED_AFTER_S = 24 * 3600
+_JOB_MEMORY = 1 << 30
+
+
+def ensure_built(specs: Sequence[BuildSpec]) -> list[Path]:
+    """The library of each spec. Those that are missing are built in parallel."""
+    found = {spec: cache.find(spec) for spec in specs}
+    if missing := [spec for spec, library in found.items() if library is None]:
+        for spec in missing:
+            _compiler_for(spec)  # fail before anything is written
+        try:
+            with _lock(cache.writable_root()):
+                found.update({spec: cache.find(spec) for spec in missing})
+                found.update(_build([spec for spec in missing if found[spec] is None]))
+        except OSError as error:
+            raise BuildError(
+                f"cannot write to the kernel cache {cache.root()}: {error}. {cache.REMEDY}"
+            ) from error
+    return [library for spec in specs if (library := found[spec])]
+
+
+def _compiler_for(spec: BuildSpec) -> toolchain.Nvcc:
+    try:
+        return toolchain.find_nvcc(spec.oldest_nvcc)
+    except BuildError as error:
+        raise NoCompilerError(f"{spec.label} is not in the cache {cache.root()}: {error}") from None
+
+
+def _say(message: str) -> None:
+    print(f"nvfp4_cutlass: {message}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _lock(root: Path) -> Iterator[None]:
+    """Saves duplicate work and no more, so a stuck holder or a missing flock is not fatal."""
+    with open(root / ".lock", "a") as file:
+        deadline, announced = time.monotonic() + _LOCK_PATIENCE_S, False
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if not announced:
+                    _say(f"waiting for another build in {root}")
+                announced = True
+                time.sleep(0.1)
+            except OSError:
+                break
+        yield
+
+
+def _build(specs: Sequence[BuildSpec]) -> dict[BuildSpec, Path]:
+    if not specs:
+        return {}
+    root = cache.writable_root()
+    _remove_abandoned(root)
+    what = specs[0].label if len(specs) == 1 else f"{len(specs)} kernels"
+    _say(f"compiling {what} into {root}")
+    with tempfile.TemporaryDirectory(prefix=".build-", dir=root) as name:
+        work = Path(name)
+        _write_jobs(work, specs)
+        _run_ninja(work, specs)
+        # Keep every success before reporting the first failure.
+        built = {
+            spec: cache.publish(work / str(job), spec, _compiler_for(spec))
+            for job, spec in enumerate(specs)
+            if (work / f"{job}.done").exists()
+        }
+        for job, spec in enumerate(specs):
+            if spec not in built:
+                raise _failure(spec, work / str(job) / cache.LOG, root)
+    return built
+
+
+def _remove_abandoned(root: Path) -> None:
+    """Clears what killed builds left behind."""
+    for work in root.glob(".build-*"):
+        with contextlib.suppress(OSError):
+            if time.time() - work.stat().st_mtime > _ABANDONED_AFTER_S:
+                shutil.rmtree(work)
+
+
+def _write_jobs(work: Path, specs: Sequence[BuildSpec]) -> None:
+    # nvcc mishandles spaces and commas in paths, so it sees only links inside the work folder.
+    links: dict[Path, str] = {}
+
+    def link(folder: Path) -> str:
+        if folder not in links:
+            links[folder] = f"link{len(links)}"
+            (work / links[folder]).symlink_to(folder)
+        return links[folder]
+
+    compilers = {_compiler_for(spec) for spec in specs}
+    library_dirs = {nvcc: nvcc.library_dirs() for nvcc in compilers}
+    lines = ["rule nvcc", "  command = $job && touch $out", "  description = $label"]
+    for job, spec in enumerate(specs):
+        (work / str(job)).mkdir()
+        (work / str(job) / "kernel.cu").write_text(spec.source)
+        nvcc = _compiler_for(spec)
+        words = [str(nvcc.path), *spec.flags, f"-I{link(spec.headers)}"]
+        if spec.uses_cutlass:
+            cutlass = link(toolchain.find_cutlass().root)
+            words += [f"-I{cutlass}/include", f"-I{cutlass}/tools/util/include"]
+        words += [f"-L{link(folder)}" for folder in library_dirs[nvcc]]
+        words += [f"{job}/kernel.cu", "-o", f"{job}/{cache.LIBRARY}"]
+        command = f"{shlex.join(words)} > {job}/{cache.LOG} 2>&1".replace("$", "$$")
+        lines += [f"build {job}.done: nvcc", f"  job = {command}", f"  label = {spec.label}"]
+    (work / "build.ninja").write_text("\n".join(lines) + "\n")
+
+
+def _parallel_jobs() -> int:
+    if chosen := os.environ.get("MAX_JOBS"):
+        if not chosen.isdecimal() or int(chosen) < 1:
+            raise BuildError(f"MAX_JOBS must be a positive whole number, got {chosen!r}")
+        return int(chosen)
+    free = re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text())
+    fit = int(free[1]) * 1024 // _JOB_MEMORY if free else 1
+    return max(1, min(len(os.sched_getaffinity(0)), fit))
+
+
+def _run_ninja(work: Path, specs: Sequence[BuildSpec]) -> None:
+    with subprocess.Popen(
+        [toolchain.find_ninja(), "-k0", f"-j{_parallel_jobs()}"],
+        cwd=work,
+        env={**os.environ, "NINJA_STATUS": "[%f/%t] ", "TMPDIR": "."},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as ninja:
+        for line in ninja.stdout or ():
+            if len(specs) > 1 and line.startswith("["):
+                _say(line.rstrip())
+
+
+def _failure(spec: BuildSpec, log: Path, root: Path) -> BuildError:
+    text = log.read_text(errors="replace") if log.exists() else ""
+    kept = root / f"{spec.label}.failed.log"
+    kept.write_text(text)
+    first = re.search(r"^.*(error|fatal|No space left|Killed).*$", text, re.MULTILINE | re.I)
+    cause = first[0].strip() if first else text.strip()[-200:] or "the compiler was stopped"
+    if "No space left" in text:
+        remedy = cache.REMEDY
+    elif "Killed" in text or "signal 9" in text:
+        remedy = "The compiler may have run out of memory: set MAX_JOBS=1."
+    else:
+        remedy = "Run `nvfp4-cutlass doctor` to check nvcc, its host compiler and CUTLASS."
+    return BuildError(f"{spec.label} failed to compile: {cause}\nThe log is {kept}. {remedy}")

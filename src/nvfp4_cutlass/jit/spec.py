@@ -1,0 +1,73 @@
+"""What to build, and the key under which it is cached."""
+
+import hashlib
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import toolchain
+
+_COMMON_FLAGS = (
+    "-std=c++17",
+    "-O3",
+    "-shared",
+    "-DNDEBUG",
+    "--expt-relaxed-constexpr",
+    # Without hidden visibility, two libraries would share a template's static variables.
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+    "-Xptxas=-v",
+)
+
+
+@dataclass(frozen=True)
+class BuildSpec:
+    """One shared library. `target` is a machine code such as sm_90a, or PTX such as compute_80."""
+
+    name: str
+    source: str
+    target: str
+    uses_cutlass: bool = False
+    extra_flags: tuple[str, ...] = ()
+    headers: Path = toolchain.HEADERS
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}-{self.target}"
+
+    @property
+    def _arch(self) -> str:
+        return self.target.partition("_")[2]
+
+    @property
+    def oldest_nvcc(self) -> toolchain.Version:
+        number = int(self._arch.rstrip("af"))
+        return (12, 9) if number >= 100 else (12, 5) if number == 90 else (12, 0)
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return (
+            *_COMMON_FLAGS,
+            f"-gencode=arch=compute_{self._arch},code={self.target}",
+            f"-DNVFP4_ARCH={self._arch.rstrip('af')}",
+            *self.extra_flags,
+        )
+
+    def key(self) -> str:
+        """Depends on content alone, so a cache stays valid when it or the package moves."""
+        parts = [self.source, platform.machine(), *self.flags]
+        parts += self._included_texts().values()
+        if self.uses_cutlass:
+            parts.append(toolchain.dotted(toolchain.find_cutlass().version))
+        return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
+
+    def _included_texts(self) -> dict[str, str]:
+        """Our own headers, which are the ones included with quotes."""
+        texts: dict[str, str] = {}
+        unread = [self.source]
+        while unread:
+            for name in re.findall(r'^#include "(.+)"', unread.pop(), re.MULTILINE):
+                if name not in texts:
+                    texts[name] = (self.headers / name).read_text(encoding="utf-8")
+                    unread.append(texts[name])
+        return texts

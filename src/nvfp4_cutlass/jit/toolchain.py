@@ -1,0 +1,128 @@
+"""Finds nvcc, ninja, the CUTLASS headers and our own."""
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import BuildError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_CHECKOUT = _PACKAGE.parents[1]
+# A wheel carries the headers inside the package; a checkout keeps them at its top.
+HEADERS = _PACKAGE / "cpp" if (_PACKAGE / "cpp").is_dir() else _CHECKOUT / "cpp"
+
+OLDEST_CUTLASS = (4, 2, 0)
+NVCC_REMEDY = (
+    "Install a CUDA toolkit and set CUDA_HOME, or install this package with its nvcc extra "
+    "(in a clone: pip install '.[nvcc]')."
+)
+CUTLASS_REMEDY = "Run `pip install 'nvidia-cutlass>=4.2'`, or point CUTLASS_DIR at a checkout."
+
+Version = tuple[int, ...]
+
+
+def dotted(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+@dataclass(frozen=True)
+class Nvcc:
+    path: Path
+    version: Version
+
+    def library_dirs(self) -> list[Path]:
+        """Where the static runtime lies. nvcc from a wheel does not look in its own `lib`."""
+        # nvcc may be a wrapper script, so ask it for its root.
+        plan = _output_of(self.path, "--dryrun", "-c", "-x", "cu", os.devnull)
+        top = re.search(r"^#\$ TOP=(.*)$", plan, re.MULTILINE)
+        return [Path(top[1]) / "lib"] if top else []
+
+
+@dataclass(frozen=True)
+class Cutlass:
+    root: Path
+    version: Version
+
+
+def _output_of(program: Path, *arguments: str) -> str:
+    try:
+        done = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return done.stdout + done.stderr
+
+
+def _package_dirs(name: str) -> list[Path]:
+    """The folders of an installed package, found without importing it."""
+    spec = importlib.util.find_spec(name)
+    return [Path(folder) for folder in spec.submodule_search_locations or ()] if spec else []
+
+
+@functools.cache
+def _probe_nvcc(path: Path) -> Nvcc | None:
+    version = re.search(r"V(\d+)\.(\d+)\.(\d+)", _output_of(path, "--version"))
+    return Nvcc(path, tuple(map(int, version.groups()))) if version else None
+
+
+def find_nvcc(oldest: Version = (12, 0)) -> Nvcc:
+    """The first nvcc that is new enough: in CUDA_HOME, on PATH, or in NVIDIA's wheels."""
+    places = []
+    if home := os.environ.get("CUDA_HOME"):
+        places.append(Path(home, "bin", "nvcc"))
+    if on_path := shutil.which("nvcc"):
+        places.append(Path(on_path))
+    for folder in _package_dirs("nvidia"):
+        places += sorted(folder.glob("cu*/bin/nvcc"), reverse=True)
+    too_old = None
+    for nvcc in filter(None, (_probe_nvcc(place.absolute()) for place in places)):
+        if nvcc.version >= oldest:
+            return nvcc
+        too_old = too_old or nvcc
+    if too_old:
+        raise BuildError(
+            f"{too_old.path} is version {dotted(too_old.version)}, and this kernel needs "
+            f"{dotted(oldest)} or later. {NVCC_REMEDY}"
+        )
+    raise BuildError(f"no working nvcc in CUDA_HOME, on PATH or in a wheel. {NVCC_REMEDY}")
+
+
+def find_ninja() -> str:
+    # The wheel's folder is not on PATH unless its virtual environment was activated.
+    folders = [os.environ.get("PATH", os.defpath)]
+    if _package_dirs("ninja"):
+        import ninja
+
+        folders.insert(0, ninja.BIN_DIR)
+    if path := shutil.which("ninja", path=os.pathsep.join(folders)):
+        return path
+    raise BuildError("ninja was not found. Run `pip install ninja`.")
+
+
+def find_cutlass() -> Cutlass:
+    """CUTLASS_DIR, else a checkout in third_party/cutlass, else the wheel."""
+    if chosen := os.environ.get("CUTLASS_DIR"):
+        return _read_cutlass(Path(chosen).absolute())
+    wheels = [folder / "source" for folder in _package_dirs("cutlass_library")]
+    for root in [_CHECKOUT / "third_party" / "cutlass", *wheels]:
+        if (root / "include").is_dir():
+            return _read_cutlass(root)
+    raise BuildError(f"the CUTLASS headers were not found. {CUTLASS_REMEDY}")
+
+
+def _read_cutlass(root: Path) -> Cutlass:
+    header = root / "include" / "cutlass" / "version.h"
+    text = header.read_text() if header.is_file() else ""
+    version = tuple(map(int, re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", text)))
+    if not version:
+        raise BuildError(f"{root} holds no CUTLASS: {header} is missing. {CUTLASS_REMEDY}")
+    if version < OLDEST_CUTLASS:
+        raise BuildError(
+            f"{root} holds CUTLASS {dotted(version)}, and {dotted(OLDEST_CUTLASS)} or later is "
+            f"needed. {CUTLASS_REMEDY}"
+        )
+    return Cutlass(root, version)

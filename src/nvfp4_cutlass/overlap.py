@@ -1,0 +1,43 @@
+"""Whether an output shares memory with an input, or with itself."""
+
+import numpy
+import torch
+
+
+def span(tensor: torch.Tensor) -> int:
+    """Bytes from the first element to just past the last."""
+    if tensor.numel() == 0:
+        return 0
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Also true of rare interleavings that are harmless."""
+    reach = 0
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and step <= reach:
+            return tensor.numel() > 0
+        reach += (size - 1) * step
+    return False
+
+
+def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Exact, so two column slices of one buffer do not overlap."""
+    start, other = first.data_ptr(), second.data_ptr()
+    if max(start, other) >= min(start + span(first), other + span(second)):
+        return False
+    return bool(numpy.shares_memory(_Geometry(first), _Geometry(second)))  # type: ignore[arg-type]
+
+
+class _Geometry:
+    """Shows numpy a tensor's addresses. It reasons about them and reads nothing."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), True),
+            "shape": tuple(tensor.shape),
+            "strides": tuple(step * tensor.element_size() for step in tensor.stride()),
+            "typestr": f"|V{tensor.element_size()}",
+        }

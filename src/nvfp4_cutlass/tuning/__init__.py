@@ -1,0 +1,1 @@
+"""Choosing a backend and a configuration, and timing them."""

@@ -1,0 +1,61 @@
+"""Times GPU calls with a cold L2 cache and no host overhead."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import torch
+
+Name = TypeVar("Name")
+
+_COLD_BYTES = 300_000_000  # several times any L2 cache
+_MOST_COPIES = 256
+
+
+def copies_for(weight_bytes: int) -> int:
+    """How many copies of the weights to rotate through, so that none is still in L2."""
+    return min(_MOST_COPIES, max(2, -(-_COLD_BYTES // weight_bytes)))
+
+
+def capture(call: Callable[[int], object], count: int) -> torch.cuda.CUDAGraph:
+    """A graph of call(0), ..., call(count - 1)."""
+    call(0)  # compiles and loads
+    graph = torch.cuda.CUDAGraph()
+    # torch.cuda.graph() would also empty the allocator's cache, which takes far longer than this.
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        try:
+            for index in range(count):
+                call(index)
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+    return graph
+
+
+def time_calls(
+    contenders: Mapping[Name, Callable[[int], object]], count: int, rounds: int = 9
+) -> dict[Name, float]:
+    """The median microseconds per call of each contender, which is given 0, ..., count - 1.
+
+    Contenders take turns and rest for as long as they ran, because a GPU under sustained load
+    lowers its clock.
+    """
+    graphs = {name: capture(call, count) for name, call in contenders.items()}
+    samples: dict[Name, list[float]] = {name: [] for name in graphs}
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    for _ in range(rounds):
+        for name, graph in graphs.items():
+            # The first replay keeps the GPU busy while the host queues the one that is timed.
+            graph.replay()
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            milliseconds = start.elapsed_time(end)
+            samples[name].append(milliseconds * 1e3 / count)
+            time.sleep(2 * milliseconds / 1e3)
+    return {name: statistics.median(times) for name, times in samples.items()}
