@@ -82,6 +82,11 @@ def route(request):
     return _route(request)
 
 
+@pytest.fixture(params=list(_routes((name, None) for name in ["auto", *BACKENDS]))[1:])
+def gpu_route(request):
+    return _route(request)
+
+
 @pytest.fixture(params=list(_routes((name, c) for name in BACKENDS for c in nv.configs(name))))
 def config_route(request):
     """Every configuration of every backend."""

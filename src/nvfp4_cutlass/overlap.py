@@ -27,7 +27,7 @@ def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     start, other = first.data_ptr(), second.data_ptr()
     if max(start, other) >= min(start + span(first), other + span(second)):
         return False
-    return bool(numpy.shares_memory(_Geometry(first), _Geometry(second)))  # type: ignore[arg-type]
+    return bool(numpy.shares_memory(_Geometry(first), _Geometry(second)))
 
 
 class _Geometry:

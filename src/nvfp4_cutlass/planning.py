@@ -1,5 +1,7 @@
 """explain, configs and warmup: what would run, and getting it ready."""
 
+from collections.abc import Iterable
+
 import torch
 
 from . import jit
@@ -70,6 +72,26 @@ def specs_for(gpu: Gpu, activations: tuple[str, ...] = GPU_ACTIVATIONS) -> list[
     kernels = list(CONVERSION_KERNELS)
     kernels += [kernel for _, _, needed in _runnable(gpu, activations) for kernel in needed]
     return [kernel.spec(gpu.target) for kernel in dict.fromkeys(kernels)]
+
+
+def choice_for(
+    problem: Problem, device: torch.device, backend: str = "auto", config: str | None = None
+) -> Choice:
+    return selection.choose(problem, gpu_of(device), backend, config)
+
+
+def build_for(
+    problems: Iterable[Problem], device: torch.device, backend: str, config: str | None
+) -> None:
+    """Builds at once, in parallel, what these problems would build one by one."""
+    gpu = gpu_of(device)
+    assert gpu is not None
+    kernels = list(CONVERSION_KERNELS)
+    for problem in problems:
+        choice = choice_for(problem, device, backend, config)
+        chosen = BACKENDS[choice.backend]
+        kernels += chosen.kernels(chosen.configs[choice.config], problem.activations, gpu)
+    jit.ensure_built([kernel.spec(gpu.target) for kernel in kernels])
 
 
 def warmup(target: torch.nn.Module | None = None) -> None:

@@ -270,7 +270,8 @@ def _flatten_with_keys(tensor: NVFP4Tensor) -> tuple[list[Any], Any]:
 def _unflatten(leaves: Iterable[Any], context: tuple[str, float | None]) -> NVFP4Tensor:
     # No checks: tree_map may put anything in the leaves.
     tensor = object.__new__(NVFP4Tensor)
-    tensor._data, tensor._scales, tensor._global_scale = (*leaves, context[1])[:3]
+    tensor._data, tensor._scales, *array = leaves
+    tensor._global_scale = array[0] if array else context[1]
     tensor._layout = context[0]
     return tensor
 

@@ -7,15 +7,21 @@ from typing import TypeVar
 
 import torch
 
+from ..kernels.call import Problem
+
 Name = TypeVar("Name")
 
 _COLD_BYTES = 300_000_000  # several times any L2 cache
 _MOST_COPIES = 256
 
 
-def copies_for(weight_bytes: int) -> int:
+def weight_bytes(problem: Problem) -> int:
+    return problem.batch * problem.n * problem.k * 9 // 16
+
+
+def copies_for(size: int) -> int:
     """How many copies of the weights to rotate through, so that none is still in L2."""
-    return min(_MOST_COPIES, max(2, -(-_COLD_BYTES // weight_bytes)))
+    return min(_MOST_COPIES, max(2, -(-_COLD_BYTES // size)))
 
 
 def capture(call: Callable[[int], object], count: int) -> torch.cuda.CUDAGraph:

@@ -1,0 +1,37 @@
+# Each target sets up .venv for itself. To use an environment of your own: make test VENV=<its folder>
+VENV ?= .venv
+PYTHON ?= python3
+BIN := $(VENV)/bin
+# nvcc comes as wheels where there is a GPU but no CUDA toolkit.
+NVCC_EXTRA := $(shell command -v nvidia-smi >/dev/null && ! command -v nvcc >/dev/null \
+	&& ! test -x "$$CUDA_HOME/bin/nvcc" && echo nvcc)
+COMMA := ,
+SOURCES_CPP = $(shell find cpp tests -name '*.h' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: demo test lint format
+
+demo: $(VENV)/.nvfp4-demo
+	$(BIN)/python examples/gemm_and_gemv.py
+
+test: $(VENV)/.nvfp4-test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.nvfp4-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(SOURCES_CPP)
+
+format: $(VENV)/.nvfp4-lint
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(SOURCES_CPP)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.nvfp4-demo: EXTRAS = $(NVCC_EXTRA)
+$(VENV)/.nvfp4-test: EXTRAS = test $(NVCC_EXTRA)
+$(VENV)/.nvfp4-lint: EXTRAS = test lint
+$(VENV)/.nvfp4-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.$(if $(EXTRAS),[$(subst $() ,$(COMMA),$(strip $(EXTRAS)))])'
+	touch $@

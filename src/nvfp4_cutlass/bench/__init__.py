@@ -1,0 +1,1 @@
+"""The benchmark: our kernels beside the memory limit and other libraries."""

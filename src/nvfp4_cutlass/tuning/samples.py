@@ -1,0 +1,45 @@
+"""Random operands for timing, and a check of a product against float64."""
+
+import torch
+
+from ..formats import codes
+from ..formats.tensor import NVFP4Tensor
+from ..kernels.call import ACTIVATION_DTYPES
+
+
+def random_operand(
+    kind: str, shape: tuple[int, ...], layout: str, device: torch.device
+) -> NVFP4Tensor | torch.Tensor:
+    if kind == "nvfp4":
+        return random_nvfp4(shape, layout, device)
+    return torch.randn(shape, device=device).to(ACTIVATION_DTYPES[kind])
+
+
+def random_nvfp4(shape: tuple[int, ...], layout: str, device: torch.device) -> NVFP4Tensor:
+    """All 16 codes and varied scales: uniform data would draw less power and run faster."""
+    *lead, k = shape
+    data = torch.randint(256, (*lead, k // 2), dtype=torch.uint8, device=device)
+    scales = torch.randint(0x28, 0x48, (*lead, k // codes.BLOCK), dtype=torch.uint8, device=device)
+    return NVFP4Tensor(data, scales, torch.full((), 2.0**-4, device=device)).to_layout(layout)
+
+
+def clone(tensor: NVFP4Tensor) -> NVFP4Tensor:
+    return NVFP4Tensor(
+        tensor.data.clone(), tensor.scales.clone(), tensor.global_scale, tensor.layout
+    )
+
+
+class Expected:
+    """a @ b.mT in float64, with the error that the numerical promise allows each element."""
+
+    def __init__(self, a: NVFP4Tensor | torch.Tensor, b: NVFP4Tensor) -> None:
+        left = a.dequantize(torch.float64) if isinstance(a, NVFP4Tensor) else a.double()
+        right = b.dequantize(torch.float64)
+        self.exact = left @ right.mT
+        self._slack = (left.abs() @ right.abs_().mT) * ((b.shape[-1] / 16 + 16) * 2.0**-23)
+
+    def count_wrong(self, result: torch.Tensor) -> int:
+        info = torch.finfo(result.dtype)
+        size = (self.exact.abs() + self._slack).clamp_(min=info.smallest_normal)
+        error = (result.view(self.exact.shape) - self.exact).abs_()
+        return int((~(error <= self._slack + size * (info.eps / 2))).sum())

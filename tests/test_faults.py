@@ -1,0 +1,155 @@
+"""Kinds of fault that have hurt users of other NVFP4 libraries."""
+
+import concurrent.futures
+import subprocess
+import sys
+
+import pytest
+import torch
+from oracle import DTYPES, filled, random_operand, wrap
+
+import nvfp4_cutlass as nv
+
+pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
+
+
+def ones(kind, shape, device, layout="linear"):
+    if kind == "nvfp4":
+        return filled(shape, device, layout=layout)
+    return torch.ones(shape, dtype=DTYPES[kind], device=device)
+
+
+def need(route, activations, m, n, k):
+    if not route.takes(activations, m, n, k):
+        pytest.skip(f"{route.backend} does not take this problem")
+
+
+def test_unwritten_padding_cannot_give_nan(route, activations, layout):
+    need(route, activations, 1, 32, 80)
+    torch.full((1 << 20,), 0x7F, dtype=torch.uint8, device=route.device)  # freed, and dirty
+    weights = filled((32, 80), route.device).to_layout(layout)
+    assert (route.gemm(ones(activations, (1, 80), route.device), weights) == 80).all()
+
+
+def test_a_ragged_tensor_parallel_shard(route, activations, layout):
+    need(route, activations, 40, 200, 464)
+    a, b = ones(activations, (40, 464), route.device, layout), filled((200, 464), route.device)
+    bias = torch.full((200,), 2.0, device=route.device)
+    assert (route.gemm(a, b.to_layout(layout), bias=bias) == 466).all()
+
+
+def test_fp16_does_not_overflow_before_the_global_scale(route, activations):
+    need(route, activations, 3, 8, 4096)
+    weights = filled((8, 4096), route.device, byte=0x77, scale=0x7E, global_scale=2.0**-12)
+    x = ones(activations, (3, 4096), route.device)
+    assert (route.gemm(x, weights, out_dtype=torch.float16) == 2688).all()
+
+
+def test_fused_parts_keep_their_own_global_scales(route, activations):
+    need(route, activations, 2, 24, 64)
+    scales = torch.tensor([1, 0.5, 0.25], device=route.device).repeat_interleave(8)
+    weights = filled((24, 64), route.device, global_scale=scales)
+    assert (route.gemm(ones(activations, (2, 64), route.device), weights) == 64 * scales).all()
+
+
+def test_subnormal_scales_are_not_flushed(route, activations):
+    need(route, activations, 1, 8, 64)
+    data = torch.full((8, 32), 0x77, dtype=torch.uint8, device=route.device)
+    scales = data.new_tensor([1, 2, 3, 4, 5, 6, 7, 0x7E])[:, None].repeat(1, 4)
+    x = ones(activations, (1, 64), route.device)
+    result = route.gemm(x, wrap(data, scales, global_scale=512.0), out_dtype=torch.float32)
+    assert result[0].tolist() == [384 * b for b in range(1, 8)] + [384 * 448 * 512]
+
+
+@pytest.mark.gpu
+def test_work_goes_on_the_current_stream(gpu_route, activations):
+    need(gpu_route, activations, 20, 64, 256)
+    source, weights = ones(activations, (20, 256), "cuda"), filled((64, 256), "cuda")
+    late = torch.utils._pytree.tree_map(torch.zeros_like, source)
+    gpu_route.gemm(late, weights)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)
+        torch.utils._pytree.tree_map(torch.Tensor.copy_, late, source)
+        assert (gpu_route.gemm(late, weights) == 256).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_a_gpu_that_is_not_current(gpu_route):
+    result = gpu_route.gemm(filled((20, 256), "cuda:1"), filled((64, 256), "cuda:1"))
+    assert (result == 256).all() and torch.cuda.current_device() == 0
+
+
+@pytest.mark.gpu
+def test_a_graph_survives_larger_calls_and_sees_new_inputs(gpu_route):
+    x, weights = filled((1, 1024), "cuda"), filled((256, 1024), "cuda")
+    gpu_route.gemm(x, weights)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = gpu_route.gemm(x, weights)
+    assert (gpu_route.gemm(filled((4096, 1024), "cuda"), weights) == 1024).all()
+    weights.scales.view(torch.uint8).fill_(0x40)
+    graph.replay()
+    assert (result == 2048).all()
+
+
+FIRST_CALL_IN_A_GRAPH = """
+import torch, nvfp4_cutlass as nv
+x = torch.ones(4096, 256, dtype=torch.float16, device="cuda")
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    weights = nv.quantize(x[:128] * 6, 1.0)
+    results = [nv.gemm(x[:m], weights) for m in (1, 8, 100, 4096)]
+graph.replay()
+assert all((result == 6 * 256).all() for result in results)
+"""
+
+
+@pytest.mark.gpu
+def test_the_first_call_may_be_captured(cuda):
+    subprocess.run([sys.executable, "-c", FIRST_CALL_IN_A_GRAPH], check=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [1, 8, 16, 128])
+def test_a_kernel_may_write_the_next_ones_weights(cuda, m):
+    """Our kernels start before their predecessors end, but must not read what those write."""
+    x = torch.randn(2048, 1024, device=cuda, dtype=torch.float16)
+    source = nv.quantize(x[1024:] / 32)
+
+    def chain(after_each):
+        y = x[:m]
+        for _ in range(200):
+            weights = nv.quantize(x[:1024] * y[0].sign())
+            after_each()
+            y = nv.gemm(y, weights, alpha=1 / 32)
+            after_each()
+            y = nv.gemm(nv.quantize(y), source, out_dtype=torch.float16)
+            after_each()
+        return y
+
+    expected = chain(torch.cuda.synchronize)
+    assert expected.isfinite().all() and expected.any()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = chain(lambda: None)
+    for _ in range(5):
+        graph.replay()
+        assert torch.equal(result, expected)
+
+
+@pytest.mark.gpu
+def test_threads_with_streams_of_their_own(cuda):
+    weights = random_operand("nvfp4", (1024, 2048), cuda).given
+    inputs = [torch.randn(m, 2048, device=cuda).bfloat16() for m in (1, 7, 16, 33, 128, 700)]
+    expected = [nv.gemm(x, weights) for x in inputs]
+    torch.cuda.synchronize()
+
+    def work(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results = [nv.gemm(x, weights) for x in inputs * 20]
+            return all(map(torch.equal, results, expected * 20))
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))

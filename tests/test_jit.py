@@ -1,0 +1,210 @@
+"""The loader, on tiny libraries that need no GPU."""
+
+import dataclasses
+import os
+import shutil
+import signal
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import nvfp4_cutlass as nv
+from nvfp4_cutlass import jit
+from nvfp4_cutlass.jit import cache, toolchain
+
+pytestmark = pytest.mark.nvcc
+
+# Its "launch" fails with a message, which shows which source was built.
+SOURCE = """
+#include "outer.h"
+#define API extern "C" __attribute__((visibility("default")))
+API unsigned long nvfp4_args_size() { return 4; }
+API const char* nvfp4_launch(const int* fail) { return *fail ? MESSAGE : nullptr; }
+"""
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    folder = tmp_path / "a cache, with $paces"
+    monkeypatch.setenv("NVFP4_CUTLASS_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture
+def spec(tmp_path, root):
+    headers = tmp_path / "my headers"
+    headers.mkdir()
+    (headers / "outer.h").write_text('#include "inner.h"\n')
+    (headers / "inner.h").write_text('#define MESSAGE "first"\n')
+    return jit.BuildSpec("probe", SOURCE, "sm_80", headers=headers)
+
+
+def message_of(spec):
+    launch = jit.load.__wrapped__(spec, 4)
+    launch(struct.pack("i", 0))
+    with pytest.raises(RuntimeError, match="probe-sm_80 failed to launch") as failure:
+        launch(struct.pack("i", 1))
+    return str(failure.value).rpartition(": ")[2]
+
+
+def hide_nvcc(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    monkeypatch.setattr(toolchain, "_package_dirs", lambda name: [])
+
+
+def fake_nvcc(folder, monkeypatch, body, version="13.0.1"):
+    script = folder / "toolkit" / "bin" / "nvcc"
+    script.parent.mkdir(parents=True)
+    script.write_text(
+        f'#!/bin/sh\ncase "$1" in --version) echo V{version};; --dryrun) ;; *) {body};; esac\n'
+    )
+    script.chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(script.parents[1]))
+
+
+def start_loader(spec):
+    code = (
+        "import pathlib, sys, types\n"
+        # Skips the package's __init__, and with it the seconds that importing torch takes.
+        "package = sys.modules['nvfp4_cutlass'] = types.ModuleType('nvfp4_cutlass')\n"
+        f"package.__path__ = {list(nv.__path__)!r}\n"
+        "from nvfp4_cutlass import jit\n"
+        f"headers = pathlib.Path({str(spec.headers)!r})\n"
+        f"jit.load(jit.BuildSpec('probe', {SOURCE!r}, 'sm_80', headers=headers), 4)(bytes(4))\n"
+        "assert 'torch' not in sys.modules"
+    )
+    return subprocess.Popen(
+        [sys.executable, "-c", code], stderr=subprocess.PIPE, text=True, start_new_session=True
+    )
+
+
+def test_builds_once_and_again_when_a_header_changes(spec, capsys):
+    assert message_of(spec) == "first"
+    assert capsys.readouterr().err.count("compiling probe-sm_80") == 1
+    assert message_of(spec) == "first"
+    assert capsys.readouterr().err == ""
+    (spec.headers / "inner.h").write_text('#define MESSAGE "second"\n')
+    assert message_of(spec) == "second"
+
+
+def test_the_key_depends_on_content_alone(spec, tmp_path):
+    moved = Path(shutil.copytree(spec.headers, tmp_path / "moved"))
+    (moved / "unrelated.h").write_text("")
+    os.utime(moved / "inner.h", (0, 0))
+    assert dataclasses.replace(spec, headers=moved).key() == spec.key()
+    changes = [{"target": "sm_89"}, {"extra_flags": ("-DX",)}, {"uses_cutlass": True}, {}]
+    assert len({dataclasses.replace(spec, **change).key() for change in changes}) == len(changes)
+
+
+@pytest.mark.parametrize("damage", ["truncate", "flip", "manifest", "delete"])
+def test_a_damaged_entry_is_rebuilt(spec, damage):
+    (library,) = jit.ensure_built([spec])
+    content = library.read_bytes()
+    if damage == "truncate":
+        library.write_bytes(content[:1000])
+    elif damage == "flip":
+        library.write_bytes(content.replace(b"first", b"wrong"))
+    elif damage == "manifest":
+        library.with_name("manifest.json").write_bytes(b"\xff{")
+    else:
+        library.unlink()
+    assert message_of(spec) == "first"
+
+
+def test_a_moved_cache_loads_without_a_compiler(spec, root, tmp_path, monkeypatch):
+    jit.ensure_built([spec])
+    monkeypatch.setenv("NVFP4_CUTLASS_CACHE", str(root.rename(tmp_path / "elsewhere")))
+    hide_nvcc(monkeypatch)
+    assert message_of(spec) == "first"
+
+
+def test_no_compiler(spec, root, monkeypatch):
+    hide_nvcc(monkeypatch)
+    with pytest.raises(nv.BuildError, match=r"no working nvcc.*nvcc extra"):
+        jit.ensure_built([spec])
+    assert not root.exists()
+
+
+def test_a_compiler_too_old_for_the_target(spec, tmp_path, monkeypatch):
+    hide_nvcc(monkeypatch)
+    fake_nvcc(tmp_path, monkeypatch, "exit 1", version="12.4.131")
+    with pytest.raises(nv.BuildError, match=r"is version 12\.4\.131, .* needs 12\.9 or later"):
+        jit.ensure_built([dataclasses.replace(spec, target="sm_100f")])
+
+
+def test_a_compile_error_is_quoted_and_other_builds_are_kept(spec, root):
+    broken = dataclasses.replace(spec, name="broken", source="int x = undeclared;")
+    with pytest.raises(nv.BuildError, match=r"broken-sm_80 failed .*undeclared") as failure:
+        jit.ensure_built([broken, spec])
+    (log,) = root.glob("*.log")
+    assert str(log) in str(failure.value) and "undeclared" in log.read_text()
+    assert cache.find(spec) is not None
+
+
+def test_a_full_disk_names_the_remedy(spec, tmp_path, monkeypatch):
+    fake_nvcc(
+        tmp_path, monkeypatch, "echo 'ld: final link failed: No space left on device'; exit 1"
+    )
+    with pytest.raises(nv.BuildError, match=r"(?s)No space left.*NVFP4_CUTLASS_CACHE"):
+        jit.ensure_built([spec])
+
+
+def test_eight_processes_after_a_killed_build(spec, tmp_path, monkeypatch):
+    started = tmp_path / "started"
+    with monkeypatch.context() as patch:
+        fake_nvcc(tmp_path, patch, f"echo half > 0/kernel.so; touch '{started}'; sleep 5")
+        victim = start_loader(spec)
+    deadline = time.monotonic() + 60
+    while not started.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    os.killpg(victim.pid, signal.SIGKILL)
+    victim.communicate()
+    assert started.exists()
+
+    processes = [start_loader(spec) for _ in range(8)]
+    errors = [process.communicate(timeout=300)[1] for process in processes]
+    assert [process.returncode for process in processes] == [0] * 8, errors
+    assert sum("compiling" in text for text in errors) == 1
+
+
+def test_a_cache_that_cannot_be_made_still_gives_a_result(spec, root):
+    root.write_text("a file is in the way")
+    with pytest.warns(nv.PerformanceWarning, match="is not a folder.*NVFP4_CUTLASS_CACHE"):
+        assert message_of(spec) == "first"
+
+
+def test_nothing_is_loaded_from_a_folder_that_others_can_write_to(spec, root):
+    (exposed,) = jit.ensure_built([spec])
+    root.chmod(0o777)
+    with pytest.warns(nv.PerformanceWarning, match="other users can write"):
+        (private,) = jit.ensure_built([spec])
+    assert root in exposed.parents and root not in private.parents
+
+
+def test_a_wrong_argument_size_is_caught_at_load(spec):
+    with pytest.raises(nv.BuildError, match="takes 4 bytes of arguments, but Python packs 8"):
+        jit.load.__wrapped__(spec, 8)
+
+
+def test_cutlass_dir_overrides_the_wheel(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTLASS_DIR", str(tmp_path))
+    with pytest.raises(nv.BuildError, match="holds no CUTLASS"):
+        toolchain.find_cutlass()
+    header = tmp_path / "include" / "cutlass" / "version.h"
+    header.parent.mkdir(parents=True)
+    header.write_text("#define CUTLASS_MAJOR 4\n#define CUTLASS_MINOR 7\n#define CUTLASS_PATCH 1\n")
+    assert toolchain.find_cutlass() == toolchain.Cutlass(tmp_path, (4, 7, 1))
+    header.write_text(header.read_text().replace("MAJOR 4", "MAJOR 3"))
+    with pytest.raises(nv.BuildError, match=r"holds CUTLASS 3\.7\.1"):
+        toolchain.find_cutlass()
+
+
+def test_importing_writes_nothing_and_does_not_start_cuda(root):
+    code = "import nvfp4_cutlass, torch; assert not torch.cuda.is_initialized()"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert not root.exists()
