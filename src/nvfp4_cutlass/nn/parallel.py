@@ -1,0 +1,153 @@
+"""Tensor-parallel styles for torch's parallelize_module. Importing this module is slow."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import ParallelStyle
+
+from ..formats.codes import BLOCK
+from ..formats.quantize import quantize
+from ..formats.tensor import NVFP4Tensor
+from ..functional import gemm
+from . import quantized_input
+from .linear import NVFP4Linear
+
+
+class ColwiseParallel(ParallelStyle):
+    """Each rank keeps some output features. It takes the whole input and returns its features."""
+
+    def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
+        layer = _checked(module, device_mesh)
+        state = _whole_state(layer, device_mesh, self.src_data_rank)
+        shares = [_share(size, device_mesh) for size in layer.split_sizes]
+        for name in ("weight_data", "weight_scales", "weight_global_scale", "bias"):
+            if name in state and len(state[name]) == layer.out_features:
+                parts = state[name].split(layer.split_sizes)
+                state[name] = torch.cat([p[share] for p, share in zip(parts, shares, strict=True)])
+        _become_shard(layer, _ColumnShard, state, device_mesh)
+        layer.split_sizes = tuple(share.stop - share.start for share in shares)
+        return layer
+
+
+class RowwiseParallel(ParallelStyle):
+    """Each rank keeps some input features. It takes those and returns the whole output."""
+
+    def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
+        layer = _checked(module, device_mesh)
+        state = _whole_state(layer, device_mesh, self.src_data_rank)
+        share = _share(layer.in_features, device_mesh)
+        for name, step in (("weight_data", 2), ("weight_scales", BLOCK), ("pre_quant_scale", 1)):
+            if name in state:
+                columns = state[name][..., share.start // step : share.stop // step]
+                state[name] = columns.clone(memory_format=torch.contiguous_format)
+        _become_shard(layer, _RowShard, state, device_mesh)
+        return layer
+
+
+class _Shard(NVFP4Linear):
+    is_shard = True
+    mesh: DeviceMesh
+
+
+class _ColumnShard(_Shard):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if torch.is_grad_enabled() and input.requires_grad:
+            input = _SumGradients.apply(input, self.mesh)
+        return super().forward(input)
+
+
+class _RowShard(_Shard):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        # The ranks' sums meet in float32, so that there is still only one rounding.
+        x = self._prepared(input)
+        if self.activations == "16bit":
+            partial = gemm(x, self.weight, out_dtype=torch.float32)
+        else:
+            scale = self._shared_input_scale(x) if self.input_scale is None else self.input_scale
+            partial = quantized_input.multiply(x, scale, self.weight, None, torch.float32)
+        total: torch.Tensor = _SumOutputs.apply(partial, self.mesh)
+        return (total if self.bias is None else total + self.bias).to(x.dtype)
+
+    def _shared_input_scale(self, x: torch.Tensor) -> Any:
+        """What quantize would fit to the whole input."""
+        largest = x.detach().abs().amax() if x.numel() else x.new_zeros(())
+        block = largest.float().repeat(BLOCK)
+        dist.all_reduce(block, dist.ReduceOp.MAX, group=self.mesh.get_group())
+        return quantize(block).global_scale
+
+
+def _summed(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=mesh.get_group())
+    return total
+
+
+class _SumOutputs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, partial: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+        return _summed(partial, mesh)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grad, None
+
+
+class _SumGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+        ctx.mesh = mesh
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _summed(grad, ctx.mesh), None
+
+
+def _checked(module: torch.nn.Module, mesh: DeviceMesh) -> NVFP4Linear:
+    if not isinstance(module, NVFP4Linear):
+        raise TypeError(
+            f"this style shards an NVFP4Linear, got {type(module).__name__}; for float layers use "
+            "the styles of torch.distributed.tensor.parallel"
+        )
+    if module.is_shard:
+        raise ValueError("the layer is already sharded")
+    if mesh.ndim != 1:
+        raise ValueError(f"device_mesh must have one dimension, got {mesh.ndim}; pass mesh['tp']")
+    return module
+
+
+def _share(size: int, mesh: DeviceMesh) -> slice:
+    """This rank's features. Whole blocks where possible, so that a row shard can come next."""
+    unit = 1 if size % BLOCK else BLOCK
+    rank, (each, extra) = mesh.get_local_rank(), divmod(size // unit, mesh.size())
+    start, stop = (unit * (each * r + min(r, extra)) for r in (rank, rank + 1))
+    return slice(start, stop)
+
+
+def _whole_state(
+    layer: NVFP4Linear, mesh: DeviceMesh, source_rank: int | None
+) -> dict[str, torch.Tensor]:
+    """On the mesh's device. As in torch's styles, the source rank's values win."""
+    state = {
+        key: value.to(mesh.device_type, copy=True) for key, value in layer.state_dict().items()
+    }
+    if source_rank is not None:
+        for value in state.values():
+            dist.broadcast(value, group=mesh.get_group(), group_src=source_rank)
+    return state
+
+
+def _become_shard(
+    layer: Any, kind: type[_Shard], state: dict[str, torch.Tensor], mesh: DeviceMesh
+) -> None:
+    """In place, because parallelize_module drops what a style returns for a child."""
+    weight = NVFP4Tensor(state["weight_data"], state["weight_scales"])
+    layer.out_features, layer.in_features = weight.shape
+    for name, _ in list(layer.named_buffers()):
+        setattr(layer, name, state[name])
+    if layer.bias is not None:
+        layer.bias = torch.nn.Parameter(state["bias"], layer.bias.requires_grad)
+    layer._arrange_scales()
+    layer.__class__, layer.mesh = kind, mesh

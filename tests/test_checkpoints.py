@@ -1,0 +1,230 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from oracle import block, filled
+from safetensors.torch import load_file, save_file
+
+import nvfp4_cutlass as nv
+
+SAMPLES = Path(__file__).parent / "data" / "layers"
+FORMATS = {
+    "modelopt": "modelopt",
+    "compressed_tensors": "compressed-tensors",
+    "torchao": "torchao",
+    "comfy_kitchen": "comfyui",
+}
+INDEX = "model.safetensors.index.json"
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+
+
+def sample(name):
+    return load_file(SAMPLES / f"{name}.safetensors")
+
+
+def written(folder, tensors, metadata=None):
+    file = folder / "written.safetensors"
+    save_file({key: value for key, value in tensors.items() if value is not None}, file, metadata)
+    return file
+
+
+def assert_decodes(layer, expected):
+    torch.testing.assert_close(layer.weight.dequantize().cpu(), expected, rtol=3e-7, atol=0)
+
+
+def uint8(*shape, byte=0):
+    return torch.full(shape, byte, dtype=torch.uint8)
+
+
+def e4m3(*shape, byte=0x38):
+    return uint8(*shape, byte=byte).view(torch.float8_e4m3fn)
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    """The ModelOpt sample, with its scales in another shard than its data."""
+    tensors = sample("modelopt")
+    weight_map = {key: SHARDS["scale" in key] for key in tensors}
+    for shard in SHARDS:
+        save_file({k: v for k, v in tensors.items() if weight_map[k] == shard}, tmp_path / shard)
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    return tmp_path
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize("name", FORMATS)
+def test_samples_decode_as_their_producers_do(device, name, is_named):
+    format = FORMATS[name] if is_named else "auto"
+    layers = nv.load_layers(SAMPLES / f"{name}.safetensors", format=format, device=device)
+    assert list(layers) == ["layer"]
+    expected = sample(name)["expected"]
+    assert_decodes(layers["layer"], expected)
+    identity = torch.eye(320, device=device, dtype=torch.bfloat16)
+    torch.testing.assert_close(
+        layers["layer"](identity).T.float().cpu(), expected, rtol=2**-8, atol=0
+    )
+
+
+def test_input_scales_become_multipliers():
+    for name, scale in (("modelopt", 0.0014415922), ("compressed_tensors", 1 / 692)):
+        layer = nv.load_layers(SAMPLES / f"{name}.safetensors")["layer"]
+        assert (layer.activations, layer.input_scale.item()) == ("16bit", pytest.approx(scale))
+
+
+def test_bias_and_pre_quant_scale(tmp_path):
+    extra = {"layer.bias": torch.randn(192), "layer.pre_quant_scale": torch.rand(320)}
+    layer = nv.load_layers(written(tmp_path, sample("modelopt") | extra))["layer"]
+    assert torch.equal(layer.bias, extra["layer.bias"])
+    assert torch.equal(layer.pre_quant_scale, extra["layer.pre_quant_scale"])
+
+
+def test_layers_outlive_their_file(tmp_path):
+    file = written(tmp_path, sample("modelopt"))
+    layer = nv.load_layers(file)["layer"]
+    file.write_bytes(bytes(file.stat().st_size))
+    assert_decodes(layer, sample("modelopt")["expected"])
+
+
+def test_our_own_state_dict_loads(tmp_path):
+    layer = nv.NVFP4Linear(filled((3, 16), "cpu", global_scale=torch.tensor([1.0, 2.0, 3.0])))
+    state = torch.nn.Sequential(layer).state_dict()
+    assert_decodes(nv.load_layers(written(tmp_path, state))["0"], layer.weight.dequantize())
+    with pytest.raises(ValueError, match="layer '0': format_version is 7"):
+        nv.load_layers(written(tmp_path, state | {"0.format_version": torch.tensor(7)}))
+
+
+def test_modelopt_and_comfyui_are_never_guessed(tmp_path):
+    tensors = {
+        "a.weight": uint8(128, 32, byte=0x72),
+        "a.weight_scale": e4m3(128, 4),
+        "a.weight_scale_2": torch.tensor(1.0),
+    }
+
+    def first_pair(file, **keywords):
+        return nv.load_layers(file, **keywords)["a"].weight.dequantize()[0, :2].tolist()
+
+    file = written(tmp_path, tensors)
+    with pytest.raises(ValueError, match="ModelOpt or ComfyUI"):
+        nv.load_layers(file)
+    assert first_pair(file, format="modelopt") == [1, 6]
+    assert first_pair(file, format="comfyui") == [6, 1]
+    (tmp_path / "hf_quant_config.json").write_text("{}")
+    assert first_pair(file) == [1, 6]
+
+    marker = torch.tensor(list(b'{"format": "nvfp4"}'), dtype=torch.uint8)
+    assert first_pair(written(tmp_path, tensors | {"a.comfy_quant": marker})) == [6, 1]
+    assert first_pair(written(tmp_path, tensors, {"_quantization_metadata": "{}"})) == [6, 1]
+    with pytest.raises(ValueError, match="marked as ComfyUI's"):
+        nv.load_layers(file, format="modelopt")
+
+
+def test_comfyui_padding_is_dropped(tmp_path):
+    tensors = {
+        "a.weight": uint8(32, 8, byte=0x22),
+        "a.weight_scale": block(uint8(20, 1, byte=0x38), padding=0x7F).view(128, 4),
+        "a.weight_scale_2": torch.tensor(1.0),
+        "a.bias": torch.zeros(20),
+    }
+    assert_decodes(nv.load_layers(written(tmp_path, tensors))["a"], torch.ones(20, 16))
+
+
+def test_torchao_with_linear_scales_and_no_global_scale(tmp_path):
+    tensors = {"a._weight_qdata": uint8(4, 16, byte=0x22), "a._weight_scale": e4m3(4, 2)}
+    metadata = {"a.weight": json.dumps({"_tensor_data_names": ["qdata", "scale"]})}
+    assert_decodes(nv.load_layers(written(tmp_path, tensors, metadata))["a"], torch.ones(4, 32))
+
+
+def test_shards(sharded):
+    expected = sample("modelopt")["expected"]
+    assert_decodes(nv.load_layers(sharded)["layer"], expected)
+    index = sharded / INDEX
+    index.write_text(index.read_text(), encoding="utf-8-sig")
+    assert_decodes(nv.load_layers(index)["layer"], expected)
+    index.unlink()
+    (sharded / f"._{SHARDS[0]}").write_bytes(b"left by macOS")
+    assert_decodes(nv.load_layers(sharded)["layer"], expected)
+
+
+def test_a_missing_shard(sharded):
+    (sharded / SHARDS[1]).unlink()
+    with pytest.raises(FileNotFoundError, match=f"{SHARDS[1]}: .*missing.*'layer"):
+        nv.load_layers(sharded)
+    (sharded / INDEX).unlink()
+    with pytest.raises(FileNotFoundError, match=f"{SHARDS[1]}: .*missing"):
+        nv.load_layers(sharded)
+
+
+@pytest.mark.parametrize("length", [0, 20, -1])
+def test_a_truncated_shard(sharded, length):
+    file = sharded / SHARDS[1]
+    file.write_bytes(file.read_bytes()[:length])
+    with pytest.raises(ValueError, match=f"{SHARDS[1]}: truncated.*'layer"):
+        nv.load_layers(sharded)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"weight_map": {', "not valid JSON"),
+        ("[]", "must hold a JSON object"),
+        ("{}", "must have a weight_map"),
+        ('{"weight_map": {"a": "../b.safetensors"}}', "must map to a file in this folder"),
+        (json.dumps({"weight_map": {"gone": SHARDS[0]}}), "lacks 'gone'"),
+    ],
+)
+def test_a_bad_index(sharded, text, message):
+    (sharded / INDEX).write_text(text)
+    with pytest.raises(ValueError, match=message):
+        nv.load_layers(sharded)
+
+
+DAMAGE = [
+    ("modelopt", {"weight_scale": None}, "weight_scale is missing"),
+    ("modelopt", {"weight_scale_2": None}, "weight_scale_2 is missing"),
+    ("modelopt", {"weight": None}, "packed weight is missing"),
+    ("modelopt", {"weight_scale": e4m3(192, 20, byte=0x7F)}, "NaN"),
+    ("modelopt", {"weight_scale": e4m3(192, 20, byte=0xB8)}, "negative"),
+    ("modelopt", {"weight_scale": e4m3(192, 21)}, r"must have shape \[192, 20\]"),
+    ("modelopt", {"weight_scale_2": torch.tensor(torch.nan)}, "must be finite"),
+    ("modelopt", {"input_scale": torch.tensor(-1.0)}, "input_scale must be positive"),
+    ("modelopt", {"weight": torch.zeros(192, 320).to(torch.float8_e4m3fn)}, "FP8"),
+    ("modelopt", {"weight": uint8(2, 192, 160)}, "mixture-of-experts"),
+    ("modelopt", {"qweight": torch.zeros(40, 192, dtype=torch.int32)}, "GPTQ"),
+    ("compressed_tensors", {"weight_global_scale": None}, "weight_global_scale is missing"),
+    ("compressed_tensors", {"weight_global_scale": torch.tensor([torch.inf])}, "finite"),
+    ("compressed_tensors", {"weight_scale": uint8(192, 10)}, "MXFP4"),
+    ("compressed_tensors", {"weight_packed": torch.zeros(192, 40).int()}, "integer"),
+    ("compressed_tensors", {"weight_zero_point": torch.ones(1)}, "weight_zero_point"),
+    ("torchao", {"_weight_per_tensor_scale": None}, "per_tensor_scale is missing"),
+    ("comfy_kitchen", {"weight_scale": e4m3(256, 20, byte=0xFF)}, "NaN"),
+]
+
+
+@pytest.mark.parametrize(("name", "changes", "cause"), DAMAGE)
+def test_errors_name_the_file_the_layer_and_the_cause(tmp_path, name, changes, cause):
+    file = written(tmp_path, sample(name) | {f"layer.{key}": v for key, v in changes.items()})
+    with pytest.raises(ValueError, match=f"{file.name}: layer 'layer': .*{cause}"):
+        nv.load_layers(file)
+
+
+def test_unused_cache_scales_are_announced(tmp_path):
+    file = written(tmp_path, sample("modelopt") | {"layer.k_scale": torch.tensor(1.0)})
+    with pytest.warns(UserWarning, match="layer.k_scale"):
+        assert list(nv.load_layers(file)) == ["layer"]
+
+
+def test_what_is_not_an_nvfp4_checkpoint(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no such file"):
+        nv.load_layers(tmp_path / "absent")
+    torch.save({}, tmp_path / "model.bin")
+    with pytest.raises(FileNotFoundError, match=r"no \.safetensors file"):
+        nv.load_layers(tmp_path)
+    with pytest.raises(ValueError, match="not a safetensors file"):
+        nv.load_layers(tmp_path / "model.bin")
+    with pytest.raises(ValueError, match="no NVFP4 layer"):
+        nv.load_layers(written(tmp_path, {"a.weight": torch.ones(4, 16)}))
+    with pytest.raises(ValueError, match="format must be one of"):
+        nv.load_layers(tmp_path, format="gguf")
+    with pytest.raises(ValueError, match="where torchao has"):
+        nv.load_layers(SAMPLES / "modelopt.safetensors", format="torchao")
