@@ -8,13 +8,16 @@ NVCC_EXTRA := $(shell command -v nvidia-smi >/dev/null && ! command -v nvcc >/de
 COMMA := ,
 SOURCES_CPP = $(shell find cpp tests -name '*.h' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test lint format
+.PHONY: demo test report lint format
 
 demo: $(VENV)/.nvfp4-demo
 	$(BIN)/python examples/gemm_and_gemv.py
 
 test: $(VENV)/.nvfp4-test
 	$(BIN)/python -m pytest $(ARGS)
+
+report: $(VENV)/.nvfp4-test
+	scripts/report.sh $(BIN)/python $(ARCH)
 
 lint: $(VENV)/.nvfp4-lint
 	$(BIN)/ruff check .

@@ -46,16 +46,17 @@ __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Args 
   const float global_scale = load_float(args.x.global_scale, batch, row, args.host_scale);
 #pragma unroll
   for (int i = 0; i < kThreadWords; ++i) {
-    const __half2 scale = broadcast(decode_scales<__half>(scales[i]), 0);
+    // Placed for bf16, a code is also an fp32 of its value x 2^-126.
+    const float scale = __low2float(e4m3_to_half(scales[i]));
+    auto value = [&](uint32_t bits) {
+      return T(__uint_as_float(bits) * 0x1p126f * scale * global_scale);
+    };
     Eight<T> decoded;
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      const float2 two =
-          __half22float2(bit_cast<__half2>(decode_pair<__half>(codes[i], pair, scale)));
-      const int low = kHardwareDecode<__half> ? 2 * pair : pair;
-      decoded.values[low] = T(two.x * kDecodeCorrection<__half> * global_scale);
-      decoded.values[low + (kHardwareDecode<__half> ? 1 : 4)] =
-          T(two.y * kDecodeCorrection<__half> * global_scale);
+      const uint32_t two = spread_pair<__nv_bfloat16>(codes[i], pair);
+      decoded.values[pair] = value(two << 16);
+      decoded.values[pair + 4] = value(two & 0xFFFF0000);
     }
     if (const unsigned word = first_word + 32 * i; word < args.words) {
       static_cast<Eight<T>*>(args.out)[int64_t{flat_row} * args.words + word] = decoded;

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32) kernel(const __grid_constant__
   RegisterLoop<Input, kAligned, kRows, 1, kAhead> loop(args, tile.batch, tile.first_position,
                                                        tile.first_token);
   let_successor_start();
-  loop.prefetch(args, threadIdx.x, blockDim.x, args.k_split >> 8);
+  loop.prefetch(args, threadIdx.x, blockDim.x, args.prefetch_steps);
   wait_for_predecessor();
 
   const int column = row_at_position(tile.first_position + threadIdx.x);
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32) kernel(const __grid_constant__
   float token_scale;
   loop.run(args, warp * 32, lane, blockDim.x, [&] {
     if (!stores) return;
-    terms = ColumnTerms::load<Input>(args, tile.batch, column);
+    terms = ColumnTerms::load(args, tile.batch, column, kDecodeCorrection<Input>);
     token_scale = load_token_scale<Input>(args, tile.batch, tile.first_token);
   });
 
@@ -55,7 +55,7 @@ template <class Input, int kRows, bool kAhead>
 Status run(const GemmArgs& args) {
   return launch(has_aligned_pieces(args) ? kernel<Input, kRows, kAhead, true>
                                          : kernel<Input, kRows, kAhead, false>,
-                {BlockTile<kRows, 1>::count(args), (args.k_split & 255) * 32}, args.queue, args);
+                {BlockTile<kRows, 1>::count(args), args.k_split * 32}, args.queue, args);
 }
 
 }  // namespace nvfp4::gemv

@@ -46,7 +46,7 @@ __device__ inline void init_barriers(const GemmArgs& args, typename C::Shared& s
                             C::kMathWarps + (C::kFeed == Feed::kDecoded ? 4 : 0));
     shared.panel_ring.init(slot, C::kStages ? 4 : 1, C::kMathWarps);
     if (slot < C::kPanelSlots) shared.panels_landed[slot].init(1);
-    if (slot == 0) SplitSum<C>::init(shared, args.k_split & 255);
+    if (slot == 0) SplitSum<C>::init(shared, args.k_split);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
@@ -55,7 +55,7 @@ __device__ inline void init_barriers(const GemmArgs& args, typename C::Shared& s
 template <class C>
 __device__ inline void compute(const GemmArgs& args, typename C::Shared& shared) {
   Multiplier<C> multiplier;
-  const int split = args.k_split & 255;
+  const int split = args.k_split;
   auto start = [](const Work&) { wait_for_predecessor(); };
   Schedule<C>::for_each(args, start, [&](const Work& work) {
     const TileWriter<C> writer(args, work);
@@ -104,7 +104,7 @@ template <class C>
 Status run(const GemmArgs& args) {
   constexpr int kSharedBytes = sizeof(typename C::Shared);
   static_assert(kSharedBytes <= 227 * 1024);
-  const int split = args.k_split & 255;
+  const int split = args.k_split;
   if (!SplitSum<C>::fits(split)) return "the partial sums of this split do not fit shared memory";
   const int64_t items = Schedule<C>::tiles(args) * split;
   if (items > INT32_MAX) return "the problem has more than 2^31 - 1 tiles";
@@ -119,14 +119,9 @@ Status run(const GemmArgs& args) {
 
   TensorMaps maps;
   const int64_t token_bytes = kIsNvfp4<typename C::Input> ? args.k / 2 : int64_t{args.k} * 2;
-  if (Status failure =
-          make_tensor_map(maps.weights, args.b, args.batch, args.n, args.k / 2, C::kRows)) {
-    return failure;
-  }
-  if (Status failure =
-          make_tensor_map(maps.activations, args.a, args.batch, args.m, token_bytes, C::kTokens)) {
-    return failure;
-  }
+  make_tensor_map(maps.weights, args.b, args.batch, args.n, args.k / 2, C::kRows);
+  make_tensor_map(maps.activations, args.a, args.batch, args.m, token_bytes, C::kTokens);
+  if (Status failure = take_tma_failure()) return failure;
   const int64_t blocks =
       split > 1 ? items : std::min<int64_t>(items, args.queue.sm_count * C::kBlocksPerSm);
   return launch(kernel<C>, {blocks, C::kThreads, kSharedBytes, split}, args.queue, args, maps);

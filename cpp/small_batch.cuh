@@ -30,13 +30,13 @@ __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32)
   RegisterLoop<Input, kAligned, kThreadRows, kThreadTokens, kAhead> loop(
       args, tile.batch, tile.first_position + quad * kThreadRows, tile.first_token + quad);
   let_successor_start();
-  loop.prefetch(args, warp * 4 + in_quad, warps * 4, args.k_split >> 8);
+  loop.prefetch(args, warp * 4 + in_quad, warps * 4, args.prefetch_steps);
   wait_for_predecessor();
 
   loop.run(args, warp * 4, in_quad, warps * 4, [&] {
     if (threadIdx.x < kRows) {
       const int column = min(row_at_position(tile.first_position + threadIdx.x), args.n - 1);
-      terms[threadIdx.x] = ColumnTerms::load<Input>(args, tile.batch, column);
+      terms[threadIdx.x] = ColumnTerms::load(args, tile.batch, column, kDecodeCorrection<Input>);
     } else if (const int token = threadIdx.x - kRows; token < kTokens) {
       token_scales[token] =
           load_token_scale<Input>(args, tile.batch, min(tile.first_token + token, args.m - 1));
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32)
 
 template <class Input, int kRows, int kTokens, bool kAhead>
 Status run(const GemmArgs& args) {
-  const int warps = args.k_split & 255;
+  const int warps = args.k_split;
   if (warps * 32 < kRows + kTokens) return "too few warps for this tile";
   return launch(has_aligned_pieces(args) ? kernel<Input, kRows, kTokens, kAhead, true>
                                          : kernel<Input, kRows, kTokens, kAhead, false>,

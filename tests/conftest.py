@@ -2,10 +2,67 @@ import pytest
 import torch
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.gpu import gpu_of
+from nvfp4_cutlass.gpu import default_device, gpu_of, named_gpu
 from nvfp4_cutlass.jit import toolchain
 from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
+from nvfp4_cutlass.tuning import selection
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-kernels",
+        action="store_true",
+        help="compile and inspect every kernel, instead of one of each family",
+    )
+    parser.addoption(
+        "--require-arch",
+        metavar="sm_XY",
+        help="fail unless the GPU is of this architecture, and fail any GPU test that skips",
+    )
+
+
+def _is_for(item, gpu):
+    """Whether a test's backend, configuration and activations can meet on `gpu`."""
+    parameters = getattr(item, "callspec", None) and item.callspec.params
+    for name in ("route", "gpu_route", "config_route"):
+        if parameters and name in parameters and parameters[name][1] != "auto":
+            _, backend, config = parameters[name]
+            kinds = [parameters["activations"]] if "activations" in parameters else ["nvfp4"]
+            return any(_takes(backend, config, Problem(1, 128, 2048, 1, k), gpu) for k in kinds)
+    return True
+
+
+def _takes(backend, config, problem, gpu):
+    fitting = selection.candidates(problem, gpu, [backend])
+    return any(config in (None, candidate.name) for _, candidate in fitting)
+
+
+def pytest_collection_modifyitems(config, items):
+    # What is meant for another architecture is left out, so that any skip on a GPU means something.
+    gpu = gpu_of(default_device()) or named_gpu("sm_90")
+    kept = [item for item in items if _is_for(item, gpu)]
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+
+
+def pytest_sessionstart(session):
+    if arch := session.config.getoption("require_arch"):
+        gpu = gpu_of(default_device())
+        if gpu is None or gpu.arch != named_gpu(arch).arch:
+            raise pytest.UsageError(f"--require-arch {arch}, but the GPU is {gpu}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    required = item.config.getoption("require_arch") and item.get_closest_marker("gpu")
+    if report.skipped and required and not item.get_closest_marker("skipif"):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"skipped under --require-arch: {report.longrepr}",
+        )
+    return report
 
 
 def pytest_runtest_setup(item):
@@ -46,11 +103,11 @@ class Route:
         self.device, self.backend, self.config = device, backend, config
         self.keywords = {"backend": backend, "config": config}
 
-    def takes(self, activations, m=1, n=128, k=256):
+    def takes(self, activations, m=1, n=128, k=2048):
         if self.backend == "auto":
             return True
         problem = Problem(m, n, k, 1, activations)
-        return BACKENDS[self.backend].refusal(problem, gpu_of(self.device)) is None
+        return _takes(self.backend, self.config, problem, gpu_of(self.device))
 
     def gemm(self, a, b, **keywords):
         return nv.gemm(a, b, **self.keywords, **keywords)
@@ -69,11 +126,7 @@ def _routes(gpu_choices):
 def _route(request):
     kind, backend, config = request.param
     device = request.getfixturevalue("cuda") if kind == "cuda" else torch.device(kind)
-    route = Route(device, backend, config)
-    if not any(map(route.takes, GPU_ACTIVATIONS)):
-        refusal = BACKENDS[backend].refusal(Problem(1, 128, 256, 1, "nvfp4"), gpu_of(device))
-        pytest.skip(f"{backend} {refusal}")
-    return route
+    return Route(device, backend, config)
 
 
 @pytest.fixture(params=list(_routes((name, None) for name in ["auto", *BACKENDS])))

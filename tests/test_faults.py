@@ -19,41 +19,39 @@ def ones(kind, shape, device, layout="linear"):
     return torch.ones(shape, dtype=DTYPES[kind], device=device)
 
 
-def need(route, activations, m, n, k):
-    if not route.takes(activations, m, n, k):
-        pytest.skip(f"{route.backend} does not take this problem")
+def or_automatic(route, activations, m, n, k):
+    """A shape that a backend refuses must still come out right by default."""
+    return route if route.takes(activations, m, n, k) else type(route)(route.device, "auto")
 
 
 def test_unwritten_padding_cannot_give_nan(route, activations, layout):
-    need(route, activations, 1, 32, 80)
+    route = or_automatic(route, activations, 1, 32, 80)
     torch.full((1 << 20,), 0x7F, dtype=torch.uint8, device=route.device)  # freed, and dirty
     weights = filled((32, 80), route.device).to_layout(layout)
     assert (route.gemm(ones(activations, (1, 80), route.device), weights) == 80).all()
 
 
 def test_a_ragged_tensor_parallel_shard(route, activations, layout):
-    need(route, activations, 40, 200, 464)
+    route = or_automatic(route, activations, 40, 200, 464)
     a, b = ones(activations, (40, 464), route.device, layout), filled((200, 464), route.device)
     bias = torch.full((200,), 2.0, device=route.device)
     assert (route.gemm(a, b.to_layout(layout), bias=bias) == 466).all()
 
 
 def test_fp16_does_not_overflow_before_the_global_scale(route, activations):
-    need(route, activations, 3, 8, 4096)
-    weights = filled((8, 4096), route.device, byte=0x77, scale=0x7E, global_scale=2.0**-12)
+    weights = filled((16, 4096), route.device, byte=0x77, scale=0x7E, global_scale=2.0**-12)
     x = ones(activations, (3, 4096), route.device)
     assert (route.gemm(x, weights, out_dtype=torch.float16) == 2688).all()
 
 
 def test_fused_parts_keep_their_own_global_scales(route, activations):
-    need(route, activations, 2, 24, 64)
-    scales = torch.tensor([1, 0.5, 0.25], device=route.device).repeat_interleave(8)
-    weights = filled((24, 64), route.device, global_scale=scales)
+    scales = torch.tensor([1, 0.5, 0.25], device=route.device).repeat_interleave(16)
+    weights = filled((48, 64), route.device, global_scale=scales)
     assert (route.gemm(ones(activations, (2, 64), route.device), weights) == 64 * scales).all()
 
 
 def test_subnormal_scales_are_not_flushed(route, activations):
-    need(route, activations, 1, 8, 64)
+    route = or_automatic(route, activations, 1, 8, 64)
     data = torch.full((8, 32), 0x77, dtype=torch.uint8, device=route.device)
     scales = data.new_tensor([1, 2, 3, 4, 5, 6, 7, 0x7E])[:, None].repeat(1, 4)
     x = ones(activations, (1, 64), route.device)
@@ -63,7 +61,6 @@ def test_subnormal_scales_are_not_flushed(route, activations):
 
 @pytest.mark.gpu
 def test_work_goes_on_the_current_stream(gpu_route, activations):
-    need(gpu_route, activations, 20, 64, 256)
     source, weights = ones(activations, (20, 256), "cuda"), filled((64, 256), "cuda")
     late = torch.utils._pytree.tree_map(torch.zeros_like, source)
     gpu_route.gemm(late, weights)

@@ -29,12 +29,13 @@ def edge_shapes(route):
     return [
         (1, 1, 16, 1),
         (1, 1, 64, 1),
-        (tokens, rows, 256, 1),
+        (tokens, rows, 2048, 1),
         (max(tokens - 1, 1), rows - 1, 192, 2),
         (tokens + 1, rows + 1, 320, 3),
         (3, 200, 464, 2),
         (5, 72, 96, 1),
-        (2 * tokens + 3, 2 * rows + 8, 5184, 2),
+        (tokens + 5, rows + 16, 2144, 1),
+        (2 * tokens + 3, 2 * rows + 16, 5184, 2),
     ]
 
 
@@ -55,7 +56,7 @@ def test_tile_edges(config_route, activations, layout):
 
 
 def test_every_code_with_every_scale_is_exact(config_route, activations, layout):
-    device, k = config_route.device, 256
+    device, k = config_route.device, 2048
     codes = (torch.arange(k)[None, :] + torch.arange(16)[:, None]) % 16
     data = (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8).repeat(127, 1).to(device)
     scales = (torch.arange(127).repeat_interleave(16)[:, None] + torch.arange(k // 16)) % 127
@@ -63,7 +64,9 @@ def test_every_code_with_every_scale_is_exact(config_route, activations, layout)
     table, expected = wrap(data, scales, layout), values_of(data, scales)
 
     eye = torch.eye(k, dtype=torch.uint8, device=device)
-    identity = wrap(eye[:, 0::2] * 2 + eye[:, 1::2] * 32, scales.new_full((k, 16), 0x38), layout)
+    identity = wrap(
+        eye[:, 0::2] * 2 + eye[:, 1::2] * 32, scales.new_full((k, k // 16), 0x38), layout
+    )
     a = identity if activations == "nvfp4" else eye.to(DTYPES[activations])
     assert torch.equal(config_route.gemm(a, table, out_dtype=torch.float32).double(), expected.T)
     if activations == "nvfp4":
@@ -73,7 +76,7 @@ def test_every_code_with_every_scale_is_exact(config_route, activations, layout)
 
 @pytest.mark.parametrize("out_dtype", DTYPES.values(), ids=DTYPES)
 def test_epilogue(config_route, activations, out_dtype):
-    device, (batch, m, n, k) = config_route.device, (2, 37, 202, 1024)
+    device, (batch, m, n, k) = config_route.device, (2, 37, 208, 2048)
     for a_shape, b_shape, bias_shape, bias_dtype in [
         ((batch, m), (batch, n), (batch, n), torch.float32),
         ((batch, 1), (1, 1), (n,), torch.bfloat16),
@@ -92,7 +95,7 @@ def test_epilogue(config_route, activations, out_dtype):
 @pytest.mark.gpu
 def test_more_tiles_than_sms_give_the_same_bits_every_time(config_route, activations):
     route = config_route
-    m, n, k = (1100 if route.backend != "gemv" else 9), 5000, 1344
+    m, n, k = (1100 if route.backend != "gemv" else 9), 5008, 2112
     a = random_operand(activations, (m, k), route.device, scale_bytes=NARROW)
     b = random_operand("nvfp4", (n, k), route.device, scale_bytes=NARROW)
     first, *others = (route.gemm(a.given, b.given, out_dtype=torch.float32) for _ in range(4))
@@ -101,8 +104,8 @@ def test_more_tiles_than_sms_give_the_same_bits_every_time(config_route, activat
 
 
 def test_sums_of_small_integers_are_exact(route, activations):
-    data, _ = random_bytes((2, 150, 4096), route.device)
-    scales = torch.full((2, 150, 256), 0x40, dtype=torch.uint8, device=route.device)
+    data, _ = random_bytes((2, 144, 4096), route.device)
+    scales = torch.full((2, 144, 256), 0x40, dtype=torch.uint8, device=route.device)
     values = values_of(data, scales)
     a = wrap(data[0], scales[0]) if activations == "nvfp4" else values[0].to(DTYPES[activations])
     result = route.gemm(a, wrap(data[1], scales[1]), out_dtype=torch.float32)
@@ -111,8 +114,8 @@ def test_sums_of_small_integers_are_exact(route, activations):
 
 def test_multipliers_given_as_numbers(route, activations):
     a = random_operand(activations, (5, 128), route.device, global_scale=0.3)
-    b = random_operand("nvfp4", (24, 128), route.device, global_scale=0.01)
-    bias = torch.randn(24, dtype=torch.float64, device=route.device)
+    b = random_operand("nvfp4", (48, 128), route.device, global_scale=0.01)
+    bias = torch.randn(48, dtype=torch.float64, device=route.device)
     for alpha in (2, -0.7, torch.tensor(1.5)):  # the same geometry, so later calls reuse a plan
         result = route.gemm(a.given, b.given, alpha=alpha, bias=bias, out_dtype=torch.float32)
         assert_product(result, a.values, b.values, float(alpha), bias)
@@ -125,14 +128,14 @@ def test_multipliers_given_as_numbers(route, activations):
 def test_gemm_shapes(route, activations, layout, a_lead, b_lead):
     scale = torch.rand(a_lead, device=route.device)
     a = random_operand(activations, (*a_lead, 128), route.device, layout, scale)
-    b = random_operand("nvfp4", (*b_lead, 40, 128), route.device, layout)
+    b = random_operand("nvfp4", (*b_lead, 48, 128), route.device, layout)
     assert_product(route.gemm(a.given, b.given, out_dtype=torch.float32), a.values, b.values)
 
 
 def test_a_bias_per_batch_with_shared_weights(route, layout):
     a = random_operand("nvfp4", (3, 5, 64), route.device, layout, scale_bytes=NARROW)
-    b = random_operand("nvfp4", (40, 64), route.device, layout, scale_bytes=NARROW)
-    bias = torch.randn(3, 40, device=route.device) * 100
+    b = random_operand("nvfp4", (48, 64), route.device, layout, scale_bytes=NARROW)
+    bias = torch.randn(3, 48, device=route.device) * 100
     assert_product(route.gemm(a.given, b.given, bias=bias), a.values, b.values, 1.0, bias[:, None])
 
 
@@ -153,11 +156,11 @@ def test_a_bias_per_batch_with_shared_weights(route, layout):
 )
 def test_gemv_broadcasts(route, activations, layout, matrix_lead, vector_lead):
     device = route.device
-    row_scale = torch.rand(*matrix_lead, 40, device=device)
-    matrix = random_operand("nvfp4", (*matrix_lead, 40, 128), device, layout, row_scale, NARROW)
+    row_scale = torch.rand(*matrix_lead, 48, device=device)
+    matrix = random_operand("nvfp4", (*matrix_lead, 48, 128), device, layout, row_scale, NARROW)
     vector_scale = torch.rand(vector_lead, device=device)
     vector = random_operand(activations, (*vector_lead, 128), device, layout, vector_scale, NARROW)
-    bias = torch.randn(*matrix_lead, 40, device=device)
+    bias = torch.randn(*matrix_lead, 48, device=device)
     for _ in range(2):  # the second call may reuse the first one's plan
         result = route.gemv(matrix.given, vector.given, bias=bias, out_dtype=torch.float32)
         assert_product(
@@ -187,7 +190,7 @@ def relocated(tensor, how):
 
 @pytest.mark.parametrize("how", ["offset", "transposed", "every_other", "batch_inside", 1, 8, 32])
 def test_strided_and_misaligned_tensors(route, activations, how):
-    device, (batch, m, n, k) = route.device, (2, 19, 70, 384)
+    device, (batch, m, n, k) = route.device, (2, 19, 80, 384)
 
     def operand(kind, rows):
         if kind != "nvfp4":
@@ -204,25 +207,25 @@ def test_strided_and_misaligned_tensors(route, activations, how):
         assert_product(out, a_values, b_values, 1.0, bias[:, None])
 
 
-def test_expanded_operands_and_an_out_that_cannot_be_folded(route):
+@pytest.mark.parametrize("activations", ["fp16"])
+def test_expanded_operands_and_an_out_that_cannot_be_folded(route, activations):
     x = torch.randn(1, 1, 128, device=route.device).half().expand(3, 4, 128)
-    b = random_operand("nvfp4", (24, 128), route.device)
-    out = poisoned((4, 3, 24), torch.float32, route.device).transpose(0, 1)
+    b = random_operand("nvfp4", (48, 128), route.device)
+    out = poisoned((4, 3, 48), torch.float32, route.device).transpose(0, 1)
     assert_product(route.gemm(x, b.given, out=out), x.double(), b.values)
 
 
-def test_a_plan_sees_new_tensors_and_new_contents(route):
-    x = torch.randn(3, 128, device=route.device).bfloat16()
-    data, scales = random_bytes((24, 128), route.device)
+def test_a_plan_sees_new_tensors_and_new_contents(route, activations):
+    data, scales = random_bytes((48, 128), route.device)
     weights = wrap(data, scales)
-    route.gemm(x, weights)
-    for part, fresh in zip((data, scales), random_bytes((24, 128), route.device), strict=True):
+    route.gemm(random_operand(activations, (3, 128), route.device).given, weights)
+    for part, fresh in zip((data, scales), random_bytes((48, 128), route.device), strict=True):
         part.copy_(fresh)
-    x = torch.randn_like(x)
-    assert_product(route.gemm(x, weights), x.double(), values_of(data, scales))
+    a = random_operand(activations, (3, 128), route.device)
+    assert_product(route.gemm(a.given, weights), a.values, values_of(data, scales))
 
 
-@pytest.mark.parametrize(("batch", "m", "n"), [(1, 0, 8), (1, 4, 0), (0, 4, 8)])
+@pytest.mark.parametrize(("batch", "m", "n"), [(1, 0, 16), (1, 4, 0), (0, 4, 16)])
 def test_empty_results(route, activations, layout, batch, m, n):
     a = random_operand(activations, (batch, m, 64), route.device, layout)
     b = random_operand("nvfp4", (batch, n, 64), route.device, layout)
@@ -235,10 +238,11 @@ def test_an_empty_sum_leaves_the_bias(route):
     assert torch.equal(result.float(), bias.expand(3, 8))
 
 
-def test_nan_and_infinity_stay_in_their_token(route):
-    x = torch.ones(3, 192, dtype=torch.float16, device=route.device)
+@pytest.mark.parametrize("activations", ["fp16", "bf16"])
+def test_nan_and_infinity_stay_in_their_token(route, activations):
+    x = torch.ones(3, 192, dtype=DTYPES[activations], device=route.device)
     x[0, 5], x[1, 191] = torch.nan, torch.inf
-    result = route.gemm(x, filled((40, 192), route.device))
+    result = route.gemm(x, filled((48, 192), route.device))
     assert result[0].isnan().all()
     assert (result[1] == torch.inf).all()
     assert (result[2] == 192).all()
@@ -259,7 +263,7 @@ def test_float32_activations_on_the_cpu_ignore_autocast():
 
 
 def test_float4_data(route):
-    data, scales = random_bytes((24, 128), route.device)
+    data, scales = random_bytes((48, 128), route.device)
     weights = wrap(data.view(torch.float4_e2m1fn_x2), scales)
     values = values_of(data, scales)
     assert_product(route.gemm(weights, weights), values, values)

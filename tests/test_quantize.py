@@ -61,7 +61,7 @@ def test_nan_and_infinity_never_become_finite(route, value, global_scale):
     x[1, 20] = value
     result = nv.quantize(x, global_scale)
     assert result.dequantize()[1, 16:32].isnan().all()
-    assert route.gemm(result, filled((8, 64), route.device))[1].isnan().all()
+    assert route.gemm(result, filled((16, 64), route.device))[1].isnan().all()
     with pytest.raises(ValueError, match="NaN"):
         result.validate()
 

@@ -5,14 +5,15 @@
 
 namespace nvfp4 {
 
-__device__ inline float load_float(const Floats& floats, int batch, int row, float if_absent) {
+__host__ __device__ inline float load_float(const Floats& floats, int batch, int row,
+                                            float if_absent) {
   if (!floats.data) return if_absent;
   const int64_t index = batch * floats.batch_stride + row * floats.row_stride;
   if (floats.type == FloatType::kFloat32) return static_cast<const float*>(floats.data)[index];
   if (floats.type == FloatType::kFloat64) return static_cast<const double*>(floats.data)[index];
   const uint16_t bits = static_cast<const uint16_t*>(floats.data)[index];
   return floats.type == FloatType::kFloat16 ? __half2float(__ushort_as_half(bits))
-                                            : __uint_as_float(uint32_t{bits} << 16);
+                                            : __bfloat162float(__ushort_as_bfloat16(bits));
 }
 
 // What is common to a column of the output, that is, to one row of the weights. Kernels load it
@@ -20,15 +21,15 @@ __device__ inline float load_float(const Floats& floats, int batch, int row, flo
 struct ColumnTerms {
   float multiplier, bias;
 
-  template <class Input>
-  __device__ static ColumnTerms load(const GemmArgs& args, int batch, int column) {
+  // `correction` undoes any factor by which the kernel's sums are off.
+  __host__ __device__ static ColumnTerms load(const GemmArgs& args, int batch, int column,
+                                              float correction) {
     const float alpha = args.host_alpha * load_float(args.alpha, 0, 0, 1.f);
     const float global_scale = load_float(args.b.global_scale, batch, column, 1.f);
-    return {kDecodeCorrection<Input> * global_scale * alpha,
-            load_float(args.bias, batch, column, 0.f)};
+    return {correction * global_scale * alpha, load_float(args.bias, batch, column, 0.f)};
   }
 
-  __device__ float apply(float sum, float token_scale) const {
+  __host__ __device__ float apply(float sum, float token_scale) const {
     return fmaf(sum * token_scale, multiplier, bias);
   }
 };

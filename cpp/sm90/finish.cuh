@@ -78,7 +78,7 @@ struct TileWriter {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int column = min(work.first_row + thread_row(r), args.n - 1);
-      terms[r] = ColumnTerms::load<Input>(args, work.batch, column);
+      terms[r] = ColumnTerms::load(args, work.batch, column, kDecodeCorrection<Input>);
     }
     first_token_scale = load_token_scale<Input>(args, work.batch, work.first_token);
   }

@@ -45,7 +45,7 @@ __device__ inline void load_scales(PackedChunk<kRows>& destination, const Scales
 template <class C>
 __device__ inline void prefetch_weights(const GemmArgs& args, const TensorMaps& maps,
                                         const Work& work, int thread) {
-  const int end_chunk = min(work.end_chunk, work.first_chunk + (args.k_split >> 8));
+  const int end_chunk = min(work.end_chunk, work.first_chunk + args.prefetch_steps);
 #pragma unroll 1
   for (int chunk = work.first_chunk; chunk < end_chunk; ++chunk) {
     if (thread == 0) {

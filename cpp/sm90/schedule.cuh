@@ -27,7 +27,7 @@ struct Schedule {
 
   // Work item i is part i % k_split of tile i / k_split.
   __device__ static Work work(const GemmArgs& args, unsigned item) {
-    const unsigned split = args.k_split & 255, part = item % split, tile = item / split;
+    const unsigned split = args.k_split, part = item % split, tile = item / split;
     const unsigned rows = row_tiles(args), tokens = token_tiles(args);
     const unsigned in_batch = tile % (rows * tokens);
     const unsigned band_start = in_batch / rows / kBand * kBand;
@@ -47,7 +47,7 @@ struct Schedule {
     for (unsigned item = blockIdx.x;;) {
       body(current);
       item += gridDim.x;
-      if (item >= unsigned(tiles(args)) * (args.k_split & 255)) break;
+      if (item >= unsigned(tiles(args)) * args.k_split) break;
       current = work(args, item);
     }
   }

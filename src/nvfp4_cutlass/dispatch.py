@@ -4,16 +4,13 @@ A plan holds sizes, strides and a choice of kernel. It holds no tensor and nothi
 tensor's contents, so callers may overwrite or free their tensors at will.
 """
 
-import warnings
 from typing import NamedTuple
 
 import torch
 
 from . import arguments, overlap
 from .canonical import Folding
-from .errors import PerformanceWarning
 from .formats.tensor import NVFP4Tensor
-from .gpu import gpu_of
 from .kernels import BACKENDS
 from .kernels.abi import Relaunch
 from .kernels.call import Call
@@ -118,13 +115,7 @@ def _run(call: Call, backend: str, config: str | None) -> Relaunch | None:
     problem, device = call.problem, call.out.device
     if problem.k == 0:  # only the bias is left
         backend, config = "reference", None
-    choice = selection.choose(problem, gpu_of(device), backend, config)
-    if choice.note and device.type == "cuda":
-        warnings.warn(
-            f"using the slower backend {choice.backend}, because {choice.note}",
-            PerformanceWarning,
-            stacklevel=2,
-        )
+    choice = selection.usable(problem, device, backend, config)
     chosen = BACKENDS[choice.backend]
     return chosen.run(call, chosen.configs[choice.config])
 

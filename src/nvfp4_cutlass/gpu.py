@@ -21,6 +21,7 @@ OLDEST_ARCH = 80
 class Gpu:
     arch: int  # 90 for sm_90
     sm_count: int
+    name: str = ""  # empty if it is only imagined
 
     @property
     def target(self) -> str:
@@ -44,7 +45,9 @@ def named_gpu(arch: str, sm_count: int | None = None) -> Gpu:
 @functools.cache
 def _gpu_at(index: int) -> Gpu:
     properties = torch.cuda.get_device_properties(index)
-    return Gpu(properties.major * 10 + properties.minor, properties.multi_processor_count)
+    return Gpu(
+        properties.major * 10 + properties.minor, properties.multi_processor_count, properties.name
+    )
 
 
 def gpu_of(device: torch.device) -> Gpu | None:
@@ -61,6 +64,13 @@ def default_device() -> torch.device:
     return torch.device("cpu")
 
 
+def required_gpu() -> torch.device:
+    device = default_device()
+    if gpu_of(device) is None:
+        raise RuntimeError("this needs an NVIDIA GPU of sm_80 or later; see `nvfp4-cutlass doctor`")
+    return device
+
+
 @dataclass(frozen=True)
 class Kernel:
     """An entry point in cpp/. `fields` is its argument struct, less the Queue that ends it."""
@@ -71,13 +81,14 @@ class Kernel:
     entry: str
     fields: str
     uses_cutlass: bool = False
+    build_gigabytes: int = 1
 
     def spec(self, target: str) -> jit.BuildSpec:
         source = (
             f'#include "{self.header}"\n'
             f"using namespace nvfp4;\nNVFP4_EXPORT({self.args_type}, {self.entry})\n"
         )
-        return jit.BuildSpec(self.name, source, target, self.uses_cutlass)
+        return jit.BuildSpec(self.name, source, target, self.uses_cutlass, self.build_gigabytes)
 
     def on(self, device: torch.device) -> Callable[..., None]:
         """A function that takes the fields and launches on the device's current stream."""

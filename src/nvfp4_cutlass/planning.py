@@ -1,19 +1,23 @@
 """explain, configs and warmup: what would run, and getting it ready."""
 
+import contextlib
+import itertools
 from collections.abc import Iterable
 
 import torch
 
 from . import jit
 from .arguments import OUT_DTYPES
+from .errors import NoCompilerError
 from .formats import CONVERSION_KERNELS
 from .formats.quantize import quantize
 from .formats.scale_layout import check_layout
 from .functional import gemm
-from .gpu import Gpu, Kernel, default_device, gpu_of, named_gpu
+from .gpu import Gpu, default_device, gpu_of, named_gpu
 from .kernels import BACKENDS, backend_named
 from .kernels.call import ACTIVATION_DTYPES, GPU_ACTIVATIONS, Problem
-from .tuning import selection
+from .nn.linear import NVFP4Linear
+from .tuning import first_use, selection
 from .tuning.selection import Choice
 
 
@@ -48,8 +52,10 @@ def explain(
     gpu = gpu_of(default_device()) if arch is None else named_gpu(arch)
     if gpu and sm_count:
         gpu = Gpu(gpu.arch, sm_count)
-    problem = Problem(max(m, 1), max(n, 1), k or 64, max(batch, 1), activations)
-    return selection.choose(problem, gpu)
+    problem = Problem(
+        max(m, 1), max(n, 1), k or 64, max(batch, 1), activations, out_dtype or torch.bfloat16
+    )
+    return next(selection.ranked(problem, gpu))
 
 
 def configs(backend: str) -> list[str]:
@@ -57,27 +63,20 @@ def configs(backend: str) -> list[str]:
     return list(backend_named(backend).configs)
 
 
-def _runnable(gpu: Gpu, activations: tuple[str, ...]) -> list[tuple[str, Choice, list[Kernel]]]:
-    return [
-        (kind, Choice(backend.name, config.name), backend.kernels(config, kind, gpu))
-        for kind in activations
-        for backend in BACKENDS.values()
-        if backend.refusal(Problem(1, 128, 256, 1, kind), gpu) is None
-        for config in backend.configs_for(kind, gpu)
-    ]
+def samples_for(activations: Iterable[str], out_dtypes: Iterable[torch.dtype]) -> list[Problem]:
+    """A small problem of each kind, which every configuration takes."""
+    return [Problem(32, 128, 2048, 1, *kind) for kind in itertools.product(activations, out_dtypes)]
 
 
-def specs_for(gpu: Gpu, activations: tuple[str, ...] = GPU_ACTIVATIONS) -> list[jit.BuildSpec]:
-    """Every library that a call on `gpu` can need."""
+def specs_for(
+    gpu: Gpu, problems: Iterable[Problem], backends: Iterable[str] = tuple(BACKENDS)
+) -> list[jit.BuildSpec]:
+    """Every library that problems of these kinds can need on `gpu`."""
     kernels = list(CONVERSION_KERNELS)
-    kernels += [kernel for _, _, needed in _runnable(gpu, activations) for kernel in needed]
+    for problem in problems:
+        for backend, config in selection.candidates(problem, gpu, backends):
+            kernels += backend.kernels(config, problem, gpu)
     return [kernel.spec(gpu.target) for kernel in dict.fromkeys(kernels)]
-
-
-def choice_for(
-    problem: Problem, device: torch.device, backend: str = "auto", config: str | None = None
-) -> Choice:
-    return selection.choose(problem, gpu_of(device), backend, config)
 
 
 def build_for(
@@ -88,27 +87,79 @@ def build_for(
     assert gpu is not None
     kernels = list(CONVERSION_KERNELS)
     for problem in problems:
-        choice = choice_for(problem, device, backend, config)
+        choice = selection.requested(problem, gpu, backend, config)
         chosen = BACKENDS[choice.backend]
-        kernels += chosen.kernels(chosen.configs[choice.config], problem.activations, gpu)
-    jit.ensure_built([kernel.spec(gpu.target) for kernel in kernels])
+        kernels += chosen.kernels(chosen.configs[choice.config], problem, gpu)
+    prebuild([kernel.spec(gpu.target) for kernel in kernels])
+
+
+def prebuild(specs: list[jit.BuildSpec]) -> None:
+    with contextlib.suppress(NoCompilerError):  # the first call says so, and makes do
+        jit.ensure_built(specs)
+
+
+def layers_of(model: torch.nn.Module) -> list[Problem]:
+    """The distinct NVFP4 layers of a model, for one token of the model's own 16-bit type."""
+    layers = [module for module in model.modules() if isinstance(module, NVFP4Linear)]
+    if not layers:
+        raise ValueError(
+            f"target must hold an NVFP4Linear, but this {type(model).__name__} has none"
+        )
+    present = {parameter.dtype for parameter in model.parameters()}
+    kinds = [kind for kind in ("bf16", "fp16") if ACTIVATION_DTYPES[kind] in present]
+    problems = (
+        Problem(
+            1,
+            layer.weight.shape[0],
+            layer.weight.shape[1],
+            1,
+            "nvfp4" if layer.activations == "nvfp4" else kind,
+            ACTIVATION_DTYPES[kind],
+        )
+        for layer in layers
+        for kind in kinds or ("bf16", "fp16")
+    )
+    return list(dict.fromkeys(problems))
 
 
 def warmup(target: torch.nn.Module | None = None) -> None:
-    """Builds and loads all that selection can return on the current GPU, so that no later call
-    compiles. Does nothing without a GPU.
+    """Builds, loads and checks all that selection can return, so that no later call compiles.
+
+    With a model, only what its NVFP4 layers can use. Does nothing on a CPU.
     """
-    device = default_device()
+    if target is None:
+        _warm(default_device(), samples_for(GPU_ACTIVATIONS, OUT_DTYPES))
+        return
+    if not isinstance(target, torch.nn.Module):
+        raise TypeError(f"target must be a model or None, got {type(target).__name__}")
+    kinds = dict.fromkeys((p.activations, p.out_dtype) for p in layers_of(target))
+    problems = [problem for kind, dtype in kinds for problem in samples_for([kind], [dtype])]
+    devices = {m.weight.device for m in target.modules() if isinstance(m, NVFP4Linear)}
+    for device in devices:
+        _warm(device, problems)
+
+
+def _warm(device: torch.device, problems: list[Problem]) -> None:
     gpu = gpu_of(device)
     if gpu is None:
         return
-    activations = GPU_ACTIVATIONS
-    jit.ensure_built(specs_for(gpu, activations))
+    prebuild(specs_for(gpu, problems))
     # CUDA loads a kernel's code at its first launch.
-    ones = torch.ones(128, 256, device=device)
+    ones = torch.ones(problems[0].n, problems[0].k, dtype=torch.float32, device=device)
     weights = quantize(ones, layout="blocked")
     weights.to_layout("linear").dequantize()
-    for kind, choice, kernels in _runnable(gpu, activations):
-        if kernels:
-            a = weights if kind == "nvfp4" else ones.to(ACTIVATION_DTYPES[kind])
-            gemm(a, weights, backend=choice.backend, config=choice.config)
+    for problem in problems:
+        x = ones[: problem.m]
+        a = (
+            quantize(x)
+            if problem.activations == "nvfp4"
+            else x.to(ACTIVATION_DTYPES[problem.activations])
+        )
+        for backend, config in selection.candidates(problem, gpu):
+            kernels = backend.kernels(config, problem, gpu)
+            if (
+                kernels
+                and all(kernel.if_usable(device) for kernel in kernels)
+                and not first_use.fault(backend.name, config.name, problem, device)
+            ):
+                gemm(a, weights, out_dtype=problem.out_dtype, config=config.name)

@@ -10,8 +10,7 @@ import torch
 from ..formats.tensor import NVFP4Tensor
 from ..functional import gemm, gemv
 from ..kernels.call import ACTIVATION_DTYPES, Problem
-from ..planning import choice_for
-from ..tuning import samples, timer
+from ..tuning import samples, selection, timer
 from . import peers
 
 _PEER_TOLERANCE = 0.02  # only to show that a peer was given the same problem
@@ -90,7 +89,7 @@ def _measure_layer(
             contenders.update(library.contenders(x))
         _check(problem, contenders, samples.Expected(a, original))
         contenders["read_only"] = read_only
-        choice = choice_for(problem, device, settings.backend, settings.config)
+        choice = selection.usable(problem, device, settings.backend, settings.config)
         yield Measurement(
             problem, choice.backend, choice.config, timer.time_calls(contenders, copies)
         )

@@ -1,6 +1,5 @@
 """Measurements as a table and as JSON."""
 
-import dataclasses
 import importlib.metadata
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from .. import __version__
 from .measure import Measurement, Settings
 
 _FORMAT_VERSION = 1
+_SHAPE_FIELDS = ("m", "n", "k", "batch", "activations")
 _PEERS = {"read_only": "read", "cublas": "cuBLAS", "humming": "Humming", "humming_pdl": "+PDL"}
 
 LEGEND = """\
@@ -50,7 +50,7 @@ def as_json(
         "layout": settings.layout,
         "results": [
             {
-                **dataclasses.asdict(measurement.problem),
+                **{field: getattr(measurement.problem, field) for field in _SHAPE_FIELDS},
                 "backend": measurement.backend,
                 "config": measurement.config,
                 "microseconds": measurement.microseconds,

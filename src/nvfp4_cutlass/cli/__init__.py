@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import bench, build, doctor
+from . import bench, build, doctor, tune
 
-_COMMANDS = {"doctor": doctor, "build": build, "bench": bench}
+_COMMANDS = {"doctor": doctor, "build": build, "bench": bench, "tune": tune}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

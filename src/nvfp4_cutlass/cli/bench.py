@@ -11,10 +11,11 @@ from ..bench import report
 from ..bench.cases import SUITES
 from ..bench.measure import Settings, measure
 from ..formats.scale_layout import LAYOUTS
+from ..gpu import required_gpu
 from ..kernels import BACKENDS
 from ..kernels.call import GPU_ACTIVATIONS, Problem
 from ..planning import build_for
-from .options import required_gpu, sizes
+from .options import sizes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,9 @@ from .. import jit
 from ..bench.peers import READ_ONLY
 from ..gpu import TYPICAL_SM_COUNT, default_device, gpu_of, named_gpu
 from ..jit import cache
-from ..kernels.call import GPU_ACTIVATIONS
-from ..planning import specs_for
+from ..kernels import BACKENDS
+from ..kernels.call import ACTIVATION_DTYPES, GPU_ACTIVATIONS
+from ..planning import samples_for, specs_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,13 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--arch", action="extend", nargs="+", help=f"any of {known} (default: this GPU's)"
     )
-    parser.add_argument(
-        "--activations",
-        action="extend",
-        nargs="+",
-        choices=GPU_ACTIVATIONS,
-        help="only the kernels for these activations (default: all)",
-    )
+    for option, choices in (
+        ("--backend", BACKENDS),
+        ("--activations", GPU_ACTIVATIONS),
+        ("--out-dtype", ACTIVATION_DTYPES),
+    ):
+        parser.add_argument(
+            option, action="extend", nargs="+", choices=choices, help="only these (default: all)"
+        )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -31,10 +33,14 @@ def run(arguments: argparse.Namespace) -> int:
         gpus = [present]
     else:
         raise ValueError("there is no GPU here, so name an architecture, such as --arch sm_90")
-    kinds = tuple(arguments.activations or GPU_ACTIVATIONS)
-    specs = {
-        spec: None for gpu in gpus for spec in (*specs_for(gpu, kinds), READ_ONLY.spec(gpu.target))
-    }
+    problems = samples_for(
+        arguments.activations or GPU_ACTIVATIONS,
+        [ACTIVATION_DTYPES[name] for name in arguments.out_dtype or ACTIVATION_DTYPES],
+    )
+    specs = {}
+    for gpu in gpus:
+        needed = specs_for(gpu, problems, arguments.backend or BACKENDS)
+        specs.update(dict.fromkeys([*needed, READ_ONLY.spec(gpu.target)]))
     # A stand-in folder would vanish with this process.
     if (reason := cache.why_unwritable(cache.root())) and not all(map(cache.find, specs)):
         raise OSError(f"cannot use the kernel cache {cache.root()}: {reason}. {cache.REMEDY}")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from .. import __version__
+from ..arguments import OUT_DTYPES
 from ..errors import BuildError
 from ..formats import CONVERSION_KERNELS
 from ..gpu import OLDEST_ARCH, Gpu, default_device, gpu_of
@@ -15,6 +16,8 @@ from ..jit import cache, toolchain
 from ..kernels import BACKENDS
 from ..kernels.backend import Backend
 from ..kernels.call import GPU_ACTIVATIONS, Problem
+from ..planning import samples_for
+from ..tuning import selection
 
 
 class Finding(NamedTuple):
@@ -102,9 +105,10 @@ def _backend(backend: Backend, gpu: Gpu | None, missing_tools: list[str]) -> Fin
         return Finding(False, refusal)
     kernels = {
         kernel
-        for kind in GPU_ACTIVATIONS
-        for config in (backend.configs_for(kind, gpu) if gpu else ())
-        for kernel in (backend.kernels(config, kind, gpu) if gpu else ())
+        for problem in samples_for(GPU_ACTIVATIONS, OUT_DTYPES)
+        if gpu
+        for _, config in selection.candidates(problem, gpu, [backend.name])
+        for kernel in backend.kernels(config, problem, gpu)
     }
     if gpu is None or not kernels:
         return Finding(True, "needs no nvcc")

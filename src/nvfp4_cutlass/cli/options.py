@@ -4,10 +4,6 @@ import argparse
 import re
 from collections.abc import Callable
 
-import torch
-
-from ..gpu import default_device, gpu_of
-
 
 def sizes(form: str, counts: tuple[int, ...], k_position: int) -> Callable[[str], tuple[int, ...]]:
     """An argparse type for text such as 128x4096x4096."""
@@ -21,10 +17,3 @@ def sizes(form: str, counts: tuple[int, ...], k_position: int) -> Callable[[str]
         return tuple(map(int, parts))
 
     return parse
-
-
-def required_gpu() -> torch.device:
-    device = default_device()
-    if gpu_of(device) is None:
-        raise RuntimeError("this needs an NVIDIA GPU of sm_80 or later; see `nvfp4-cutlass doctor`")
-    return device

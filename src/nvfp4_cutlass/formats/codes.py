@@ -1,7 +1,5 @@
 """The e2m1 codes and their e4m3 block scales, in plain PyTorch."""
 
-from collections.abc import Iterator
-
 import torch
 
 BLOCK = 16  # values that share a scale
@@ -10,12 +8,7 @@ LARGEST_SCALE = 448.0
 SMALLEST_SCALE = 2.0**-9
 
 # Work in pieces of this many values, so that scratch memory does not grow with the tensor.
-_PIECE_VALUES = 1 << 22
-
-
-def row_pieces(rows: int, values_per_row: int) -> Iterator[slice]:
-    step = max(1, _PIECE_VALUES // max(1, values_per_row))
-    return (slice(start, start + step) for start in range(0, rows, step))
+PIECE_VALUES = 1 << 22
 
 
 def decode(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

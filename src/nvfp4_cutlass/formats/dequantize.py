@@ -4,7 +4,7 @@ import torch
 
 from ..gpu import Kernel
 from . import codes
-from .matrix import FLOAT_TYPES, OPERAND_FIELDS, Matrix
+from .matrix import FLOAT_TYPES, OPERAND_FIELDS, Matrix, pieces
 
 KERNEL = Kernel(
     "dequantize", "dequantize.cuh", "dequantize::Args", "dequantize::run", OPERAND_FIELDS + "Pq3if"
@@ -23,13 +23,8 @@ def decode_matrix(matrix: Matrix, dtype: torch.dtype, host_scale: float = 1.0) -
         launch(*matrix.fields(), values.data_ptr(), FLOAT_TYPES[dtype], *sizes, host_scale)
         return values
     exact = torch.promote_types(dtype, torch.float32)
-    for index in range(batch):
-        scales = matrix.linear_scales(index)
-        for piece in codes.row_pieces(rows, matrix.k):
-            decoded = codes.decode(matrix.data[index, piece], scales[piece]).to(exact)
-            if matrix.global_scale is None:
-                decoded *= host_scale
-            else:
-                decoded *= matrix.global_scale[index, piece, None].to(exact)
-            values[index, piece] = decoded
+    for piece in pieces(batch, rows, matrix.k, codes.PIECE_VALUES):
+        part = matrix.part(*piece)
+        scale = host_scale if part.global_scale is None else part.global_scale[..., None].to(exact)
+        values[piece] = codes.decode(part.data, part.linear_scales()).to(exact) * scale
     return values

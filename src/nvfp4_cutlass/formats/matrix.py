@@ -2,18 +2,21 @@
 
 import struct
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from ..errors import PerformanceWarning
-from .scale_layout import from_blocked
+from .scale_layout import blocked_size, from_blocked
 
 # The values of FloatType.
 FLOAT_TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
 # Each address is followed by its strides as bytes, so those can be packed once for many launches.
 FLOATS_FIELDS = "P24s"
 OPERAND_FIELDS = "P16sP24s" + FLOATS_FIELDS
+
+ALL = slice(None)
 
 _LARGEST_ROW_STRIDE = 2**38  # TMA takes 2^40 bytes
 _LARGEST_SCALE_STRIDE = 2**32 // 128 - 1
@@ -35,11 +38,23 @@ class Matrix:
     def is_blocked(self) -> bool:
         return self.scales is not None and self.scales.ndim == 2
 
-    def linear_scales(self, batch: int) -> torch.Tensor:
+    def linear_scales(self) -> torch.Tensor:
         assert self.scales is not None
         if not self.is_blocked:
-            return self.scales[batch]
-        return from_blocked(self.scales[batch], self.data.shape[1], self.k // 16)
+            return self.scales
+        return from_blocked(self.scales, self.data.shape[1], self.k // 16)
+
+    def part(self, batches: slice, rows: slice) -> "Matrix":
+        """Views. `rows` must start at a multiple of 128."""
+        scales, span = self.scales, rows
+        if self.is_blocked:
+            start, stop, _ = rows.indices(self.data.shape[1])
+            span = slice(blocked_size(start, self.k // 16), blocked_size(stop, self.k // 16))
+        return Matrix(
+            self.data[batches, rows],
+            None if scales is None else scales[batches, span],
+            None if self.global_scale is None else self.global_scale[batches, rows],
+        )
 
     def addresses(self) -> list[int]:
         return [address_of(part) for part in (self.data, self.scales, self.global_scale)]
@@ -76,6 +91,17 @@ class Matrix:
             _readable(self.scales, scale_bytes, f"scales of the {role}", _LARGEST_SCALE_STRIDE),
             self.global_scale,
         )
+
+
+def pieces(batch: int, rows: int, width: int, values: int) -> Iterator[tuple[slice, slice]]:
+    """Batches and rows of equal pieces with about `values` values at most, or else 128 rows."""
+    bands = -(-rows // 128)
+    count = -(-bands // max(1, values // (128 * max(1, width))))
+    row_step = 128 * -(-bands // count)
+    batch_step = max(1, values // (rows * max(1, width)))
+    for first in range(0, batch, batch_step):
+        for row in range(0, rows, row_step):
+            yield slice(first, first + batch_step), slice(row, row + row_step)
 
 
 def address_of(tensor: torch.Tensor | None) -> int:

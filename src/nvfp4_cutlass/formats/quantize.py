@@ -8,7 +8,7 @@ import torch
 from .. import registration
 from ..gpu import Kernel
 from . import codes
-from .matrix import FLOAT_TYPES, OPERAND_FIELDS, Matrix, address_of
+from .matrix import FLOAT_TYPES, OPERAND_FIELDS, Matrix, address_of, pieces
 from .scale_layout import blocked_size, check_layout, tile_counts, to_blocked
 from .tensor import (
     LARGEST_K,
@@ -136,7 +136,7 @@ def _run_pytorch(
         multiplier = fitted.copy_(_fitting_global_scale(x))
     multiplier = multiplier.expand(batch * rows, 1)
     bits = x.new_empty(batch * rows, k // codes.BLOCK, dtype=torch.uint8)
-    for piece in codes.row_pieces(batch * rows, k):
+    for _, piece in pieces(1, batch * rows, k, codes.PIECE_VALUES):
         data.view(batch * rows, -1)[piece], bits[piece] = _encode_rows(x[piece], multiplier[piece])
     bits = bits.view(batch, rows, -1)
     assert values.scales is not None

@@ -43,14 +43,26 @@ def to_blocked(scales: torch.Tensor) -> torch.Tensor:
     *lead, rows, cols = scales.shape
     batch, size = math.prod(lead), blocked_size(rows, cols)
     linear = scales.view(torch.uint8).reshape(batch, rows, cols)
-    if launch := _launcher(linear):
-        blocked = linear.new_empty(batch, size)
-        launch(linear.data_ptr(), *linear.stride(), blocked.data_ptr(), *linear.shape, True)
+    if _launcher(linear):
+        blocked = bind_to_blocked(linear)(linear.data_ptr())
     else:
         down, across = tile_counts(rows, cols)
         padded = torch.nn.functional.pad(linear, (0, across * 4 - cols, 0, down * 128 - rows))
         blocked = padded.reshape(batch, down, 4, 32, across, 4).transpose(2, 4)
     return blocked.reshape(*lead, size).view(scales.dtype)
+
+
+def bind_to_blocked(like: torch.Tensor) -> Callable[[int], torch.Tensor]:
+    """to_blocked for the address of GPU scales with the geometry of `like`, [batch, rows, cols]."""
+    strides, shape, device = like.stride(), like.shape, like.device
+    size = (shape[0], blocked_size(shape[1], shape[2]))
+
+    def reformat(address: int) -> torch.Tensor:
+        blocked = torch.empty(size, dtype=torch.uint8, device=device)
+        KERNEL.on(device)(address, *strides, blocked.data_ptr(), *shape, True)
+        return blocked
+
+    return reformat
 
 
 def from_blocked(blocked: torch.Tensor, rows: int, cols: int) -> torch.Tensor:

@@ -1,25 +1,21 @@
 """Runs nvcc, through ninja, on whatever the cache lacks."""
 
 import contextlib
-import fcntl
 import os
 import re
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import BuildError, NoCompilerError
 from . import cache, toolchain
 from .spec import BuildSpec
 
-_LOCK_PATIENCE_S = 600.0
 _ABANDONED_AFTER_S = 24 * 3600
-_JOB_MEMORY = 1 << 30
 
 
 def ensure_built(specs: Sequence[BuildSpec]) -> list[Path]:
@@ -29,7 +25,7 @@ def ensure_built(specs: Sequence[BuildSpec]) -> list[Path]:
         for spec in missing:
             _compiler_for(spec)  # fail before anything is written
         try:
-            with _lock(cache.writable_root()):
+            with cache.lock(cache.writable_root()):
                 found.update({spec: cache.find(spec) for spec in missing})
                 found.update(_build([spec for spec in missing if found[spec] is None]))
         except OSError as error:
@@ -46,36 +42,13 @@ def _compiler_for(spec: BuildSpec) -> toolchain.Nvcc:
         raise NoCompilerError(f"{spec.label} is not in the cache {cache.root()}: {error}") from None
 
 
-def _say(message: str) -> None:
-    print(f"nvfp4_cutlass: {message}", file=sys.stderr, flush=True)
-
-
-@contextlib.contextmanager
-def _lock(root: Path) -> Iterator[None]:
-    """Saves duplicate work and no more, so a stuck holder or a missing flock is not fatal."""
-    with open(root / ".lock", "a") as file:
-        deadline, announced = time.monotonic() + _LOCK_PATIENCE_S, False
-        while time.monotonic() < deadline:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if not announced:
-                    _say(f"waiting for another build in {root}")
-                announced = True
-                time.sleep(0.1)
-            except OSError:
-                break
-        yield
-
-
 def _build(specs: Sequence[BuildSpec]) -> dict[BuildSpec, Path]:
     if not specs:
         return {}
     root = cache.writable_root()
     _remove_abandoned(root)
     what = specs[0].label if len(specs) == 1 else f"{len(specs)} kernels"
-    _say(f"compiling {what} into {root}")
+    cache.say(f"compiling {what} into {root}")
     with tempfile.TemporaryDirectory(prefix=".build-", dir=root) as name:
         work = Path(name)
         _write_jobs(work, specs)
@@ -113,6 +86,8 @@ def _write_jobs(work: Path, specs: Sequence[BuildSpec]) -> None:
     compilers = {_compiler_for(spec) for spec in specs}
     library_dirs = {nvcc: nvcc.library_dirs() for nvcc in compilers}
     lines = ["rule nvcc", "  command = $job && touch $out", "  description = $label"]
+    for size in {spec.gigabytes for spec in specs}:
+        lines += [f"pool gb{size}", f"  depth = {_parallel_jobs(size)}"]
     for job, spec in enumerate(specs):
         (work / str(job)).mkdir()
         (work / str(job) / "kernel.cu").write_text(spec.source)
@@ -125,16 +100,17 @@ def _write_jobs(work: Path, specs: Sequence[BuildSpec]) -> None:
         words += [f"{job}/kernel.cu", "-o", f"{job}/{cache.LIBRARY}"]
         command = f"{shlex.join(words)} > {job}/{cache.LOG} 2>&1".replace("$", "$$")
         lines += [f"build {job}.done: nvcc", f"  job = {command}", f"  label = {spec.label}"]
+        lines.append(f"  pool = gb{spec.gigabytes}")
     (work / "build.ninja").write_text("\n".join(lines) + "\n")
 
 
-def _parallel_jobs() -> int:
+def _parallel_jobs(gigabytes_each: int = 1) -> int:
     if chosen := os.environ.get("MAX_JOBS"):
         if not chosen.isdecimal() or int(chosen) < 1:
             raise BuildError(f"MAX_JOBS must be a positive whole number, got {chosen!r}")
         return int(chosen)
     free = re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text())
-    fit = int(free[1]) * 1024 // _JOB_MEMORY if free else 1
+    fit = int(free[1]) // (gigabytes_each << 20) if free else 1
     return max(1, min(len(os.sched_getaffinity(0)), fit))
 
 
@@ -149,7 +125,7 @@ def _run_ninja(work: Path, specs: Sequence[BuildSpec]) -> None:
     ) as ninja:
         for line in ninja.stdout or ():
             if len(specs) > 1 and line.startswith("["):
-                _say(line.rstrip())
+                cache.say(line.rstrip())
 
 
 def _failure(spec: BuildSpec, log: Path, root: Path) -> BuildError:

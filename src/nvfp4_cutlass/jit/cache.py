@@ -4,6 +4,8 @@ An entry appears by one rename and never changes afterwards, so reading takes no
 """
 
 import atexit
+import contextlib
+import fcntl
 import functools
 import grp
 import hashlib
@@ -12,8 +14,11 @@ import os
 import pwd
 import shutil
 import stat
+import sys
 import tempfile
+import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import BuildError, PerformanceWarning
@@ -24,6 +29,7 @@ LIBRARY = "kernel.so"
 LOG = "build.log"
 _MANIFEST = "manifest.json"
 _FORMAT_VERSION = 1
+_LOCK_PATIENCE_S = 600.0
 REMEDY = "Set NVFP4_CUTLASS_CACHE to a folder with free space that only you can write to."
 
 
@@ -63,6 +69,12 @@ def why_unwritable(folder: Path) -> str | None:
     return None
 
 
+def make_folder(folder: Path) -> None:
+    """The root, or a folder just inside it, closed to other users whatever the umask."""
+    root().mkdir(mode=0o755, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o755, exist_ok=True)
+
+
 _stand_ins: dict[Path, Path] = {}
 
 
@@ -74,7 +86,7 @@ def writable_root() -> Path:
     reason = why_unwritable(folder)
     if reason is None:
         try:
-            folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+            make_folder(folder)
             return folder
         except OSError as error:
             reason = str(error)
@@ -91,6 +103,37 @@ def writable_root() -> Path:
 def _remove_if_owner(folder: Path, owner: int) -> None:
     if os.getpid() == owner:  # a forked child inherits exit handlers
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def say(message: str) -> None:
+    print(f"nvfp4_cutlass: {message}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def lock(folder: Path) -> Iterator[None]:
+    """Saves duplicate work and no more, so a stuck holder or a missing flock is not fatal."""
+    with open(folder / ".lock", "a") as file:
+        deadline, announced = time.monotonic() + _LOCK_PATIENCE_S, False
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if not announced:
+                    say(f"waiting for another process that is writing to {folder}")
+                announced = True
+                time.sleep(0.1)
+            except OSError:
+                break
+        yield
+
+
+def write_text(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    make_folder(path.parent)
+    with tempfile.TemporaryDirectory(dir=path.parent) as work:
+        Path(work, path.name).write_text(text)
+        Path(work, path.name).replace(path)
 
 
 def _manifest_of(library: Path) -> dict[str, int | str]:

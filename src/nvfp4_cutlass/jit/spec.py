@@ -28,6 +28,7 @@ class BuildSpec:
     source: str
     target: str
     uses_cutlass: bool = False
+    gigabytes: int = 1  # of memory, that the compiler needs
     extra_flags: tuple[str, ...] = ()
     headers: Path = toolchain.HEADERS
 

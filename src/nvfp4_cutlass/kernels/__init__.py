@@ -1,13 +1,19 @@
 """The backends: for each, what it supports, its configurations and its launch."""
 
 from .backend import Backend
-from .gemv import Gemv
-from .reference import Reference
-from .sm90 import Sm90
-from .small_batch import SmallBatch
+from .dense import DENSE
+from .gemv import GEMV
+from .reference import REFERENCE
+from .scaled_mm import SCALED_MM
+from .sm90 import SM90
+from .sm100 import SM100
+from .sm120 import SM120
+from .small_batch import SMALL_BATCH
+from .triton import TRITON
 
 BACKENDS: dict[str, Backend] = {
-    backend.name: backend for backend in (Gemv(), SmallBatch(), Sm90(), Reference())
+    backend.name: backend
+    for backend in (GEMV, SMALL_BATCH, SM90, SM100, SM120, DENSE, SCALED_MM, TRITON, REFERENCE)
 }
 
 

@@ -12,33 +12,37 @@ from ..formats.matrix import (
 )
 from ..gpu import Kernel
 from .call import Call
+from .config import Config
 
 # Repeats a call on other tensors of the same geometry. Takes Call.addresses() and host_alpha.
 Relaunch = Callable[[list[int], float], None]
 
-CPP_INPUT_TYPES = {"nvfp4": "Nvfp4", "fp16": "__half", "bf16": "__nv_bfloat16"}
-GEMM_FIELDS = OPERAND_FIELDS * 2 + "P32s" + FLOATS_FIELDS * 2 + "16sfi"
+CPP_TYPES = {"nvfp4": "Nvfp4", "fp16": "__half", "bf16": "__nv_bfloat16", "fp32": "float"}
+GEMM_FIELDS = OPERAND_FIELDS * 2 + "P32s" + FLOATS_FIELDS * 2 + "16sf16sPP"
 
 
 def gemm_kernel(name: str, header: str, entry: str, *, uses_cutlass: bool = False) -> Kernel:
     return Kernel(name, header, "GemmArgs", entry, GEMM_FIELDS, uses_cutlass)
 
 
-def bind(kernel: Kernel, call: Call, k_split: int) -> Relaunch:
-    launch = kernel.on(call.out.device)
+def bind(launch: Callable[..., None], call: Call, config: Config) -> Callable[..., None]:
+    """A Relaunch that also takes the two workspace addresses of GemmArgs."""
     a0, a1, a2 = call.a.packed_strides()
     b0, b1, b2 = call.b.packed_strides()
     out = struct.pack("4q", *strides_of(call.out), FLOAT_TYPES[call.out.dtype])
     bias, alpha = packed_float_strides(call.bias), packed_float_strides(call.alpha)
     problem = call.problem
     sizes = struct.pack("4i", problem.m, problem.n, problem.k, problem.batch)
+    division = struct.pack("4i", config.k_split, *config.cluster, config.prefetch_steps)
 
-    def relaunch(p: list[int], host_alpha: float) -> None:
+    def relaunch(
+        p: list[int], host_alpha: float, workspace: int = 0, bytes_wanted: int = 0
+    ) -> None:
         launch(
             p[0], a0, p[1], a1, p[2], a2,
             p[3], b0, p[4], b1, p[5], b2,
             p[6], out, p[7], bias, p[8], alpha,
-            sizes, host_alpha, k_split,
+            sizes, host_alpha, division, workspace, bytes_wanted,
         )  # fmt: skip
 
     return relaunch

@@ -2,27 +2,16 @@
 
 import abc
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from ..gpu import OLDEST_ARCH, Gpu, Kernel
 from . import abi
 from .call import GPU_ACTIVATIONS, Call, Problem
-
-
-@dataclass(frozen=True)
-class Config:
-    """A block computes `rows` weight rows x `tokens` tokens, with K divided `k_split` ways."""
-
-    name: str
-    rows: int = 0
-    tokens: int = 0
-    k_split: int = 1
+from .config import Config
 
 
 class Backend(abc.ABC):
-    name: str
-
-    def __init__(self, configs: Iterable[Config]) -> None:
+    def __init__(self, name: str, configs: Iterable[Config]) -> None:
+        self.name = name
         self.configs = {config.name: config for config in configs}
 
     def refusal(self, problem: Problem, gpu: Gpu | None) -> str | None:
@@ -33,11 +22,11 @@ class Backend(abc.ABC):
             return f"takes nvfp4, fp16 or bf16 activations, not {problem.activations}"
         return None
 
-    def configs_for(self, activations: str, gpu: Gpu) -> list[Config]:
-        """The configurations that selection may return."""
+    def configs_for(self, problem: Problem, gpu: Gpu | None) -> list[Config]:
+        """The configurations that can serve a problem that this backend does not refuse."""
         return list(self.configs.values())
 
-    def kernels(self, config: Config, activations: str, gpu: Gpu) -> list[Kernel]:
+    def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
         """What has to be compiled before run()."""
         return []
 
@@ -55,12 +44,13 @@ class SingleKernelBackend(Backend):
     @abc.abstractmethod
     def kernel(self, config: Config, activations: str) -> Kernel: ...
 
-    def kernels(self, config: Config, activations: str, gpu: Gpu) -> list[Kernel]:
-        return [self.kernel(config, activations)]
+    def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
+        return [self.kernel(config, problem.activations)]
 
     def run(self, call: Call, config: Config) -> abi.Relaunch | None:
         readable = call.aligned(self.code_alignment, self.scale_alignment)
-        relaunch = abi.bind(self.kernel(config, call.problem.activations), readable, config.k_split)
+        launch = self.kernel(config, call.problem.activations).on(call.out.device)
+        relaunch = abi.bind(launch, readable, config)
         addresses = readable.addresses()
         relaunch(addresses, call.host_alpha)
         return relaunch if addresses == call.addresses() else None

@@ -2,18 +2,17 @@
 
 from ..gpu import Kernel
 from . import abi
-from .backend import Config, SingleKernelBackend
+from .backend import SingleKernelBackend
+from .config import Config
 
 
 class Gemv(SingleKernelBackend):
-    name = "gemv"
-
-    def __init__(self) -> None:
-        super().__init__(Config(f"4x1_warps{warps}", 4, 1, warps) for warps in (1, 2, 4, 8))
-
     def kernel(self, config: Config, activations: str) -> Kernel:
         return abi.gemm_kernel(
             f"gemv-{activations}-{config.rows}",
             "gemv.cuh",
-            f"gemv::run<{abi.CPP_INPUT_TYPES[activations]}, {config.rows}, true>",
+            f"gemv::run<{abi.CPP_TYPES[activations]}, {config.rows}, true>",
         )
+
+
+GEMV = Gemv("gemv", [Config(f"4x1_warps{w}", 4, 1, w, prefetch_steps=2) for w in (1, 2, 4, 8)])

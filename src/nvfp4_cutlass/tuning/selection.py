@@ -1,11 +1,18 @@
 """Turns a problem, and what the caller asked for, into a backend and a configuration."""
 
+import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ..gpu import Gpu
+import torch
+
+from ..errors import PerformanceWarning
+from ..gpu import Gpu, gpu_of
 from ..kernels import BACKENDS, backend_named
+from ..kernels.backend import Backend
 from ..kernels.call import Problem
-from . import rules
+from ..kernels.config import Config
+from . import first_use, rules, tables
 
 
 @dataclass(frozen=True)
@@ -17,21 +24,71 @@ class Choice:
     note: str | None = None
 
 
-def choose(
-    problem: Problem, gpu: Gpu | None, backend: str = "auto", config: str | None = None
-) -> Choice:
-    backend = requested_backend(backend, config)
-    if backend != "auto":
-        if refusal := BACKENDS[backend].refusal(problem, gpu):
-            raise ValueError(f"backend {backend!r} {refusal}")
-        return Choice(backend, config or rules.best_config(backend, problem, gpu).name)
+def candidates(
+    problem: Problem, gpu: Gpu, backends: Iterable[str] = tuple(BACKENDS)
+) -> Iterator[tuple[Backend, Config]]:
+    """Everything that can serve a problem, in no particular order."""
+    for backend in map(BACKENDS.__getitem__, backends):
+        if backend.refusal(problem, gpu) is None:
+            yield from ((backend, config) for config in backend.configs_for(problem, gpu))
+
+
+def ranked(problem: Problem, gpu: Gpu | None) -> Iterator[Choice]:
+    """Every automatic choice, best first. Builds nothing."""
+    if gpu and (tuned := tables.lookup(problem, gpu)):
+        yield Choice(*tuned)
     note = None
     for name in rules.preferred_backends(problem, gpu):
-        refusal = BACKENDS[name].refusal(problem, gpu)
-        if refusal is None:
-            return Choice(name, rules.best_config(name, problem, gpu).name, note)
-        note = note or f"{name} {refusal}"
-    raise AssertionError("the reference backend refuses nothing")
+        if refusal := BACKENDS[name].refusal(problem, gpu):
+            note = note or f"{name} {refusal}"
+        else:
+            for config in rules.ranked_configs(name, problem, gpu):
+                yield Choice(name, config.name, note)
+
+
+def requested(problem: Problem, gpu: Gpu | None, backend: str, config: str | None) -> Choice:
+    """The caller's own choice, completed and checked; or the first automatic one."""
+    backend = requested_backend(backend, config)
+    if backend == "auto":
+        return next(ranked(problem, gpu))
+    if refusal := BACKENDS[backend].refusal(problem, gpu):
+        raise ValueError(f"backend {backend!r} {refusal}")
+    fitting = [candidate.name for candidate in rules.ranked_configs(backend, problem, gpu)]
+    if config is not None and config not in fitting:
+        raise ValueError(
+            f"config {config!r} does not take {problem} on this GPU; those that do are "
+            + ", ".join(fitting)
+        )
+    return Choice(backend, config or fitting[0])
+
+
+def usable(problem: Problem, device: torch.device, backend: str, config: str | None) -> Choice:
+    """What will run: the first choice that can be built and passes its first-use check."""
+    gpu = gpu_of(device)
+    if requested_backend(backend, config) != "auto":
+        choice = requested(problem, gpu, backend, config)
+        if fault := first_use.fault(choice.backend, choice.config, problem, device):
+            raise RuntimeError(fault)
+        return choice
+    passed_over = None
+    for choice in ranked(problem, gpu):
+        if choice.backend == passed_over or not can_be_built(choice, problem, device):
+            continue
+        if fault := first_use.fault(choice.backend, choice.config, problem, device):
+            warnings.warn(f"{fault} Using another backend.", PerformanceWarning, stacklevel=2)
+            passed_over = choice.backend
+            continue
+        if choice.note and device.type == "cuda":
+            message = f"using the slower backend {choice.backend}, because {choice.note}"
+            warnings.warn(message, PerformanceWarning, stacklevel=2)
+        return choice
+    raise AssertionError("the reference backend takes every problem")
+
+
+def can_be_built(choice: Choice, problem: Problem, device: torch.device) -> bool:
+    gpu, backend = gpu_of(device), BACKENDS[choice.backend]
+    kernels = backend.kernels(backend.configs[choice.config], problem, gpu) if gpu else []
+    return all(kernel.if_usable(device) for kernel in kernels)
 
 
 def requested_backend(backend: str, config: str | None) -> str:

@@ -1,0 +1,2 @@
+self-hosted-runner:
+  labels: [b200, h100]

@@ -1,0 +1,138 @@
+// Builds a CUTLASS GEMM from a description, and runs it on GemmArgs.
+//
+// The sm100, sm120 and dense kernels differ only in that description, so what a Hopper GPU proves
+// about this file holds for the Blackwell kernels too. A description has:
+//
+//   Arch, OperatorClass     CUTLASS's tags
+//   Element, Out            of the operands and of the output
+//   MmaTile, BlockTile      the tile of one MMA, which two SMs may share, and one block's part of
+//   it Cluster                 static, or Shape<int, int, _1> to take it from GemmArgs
+//   MainloopSchedule, EpilogueSchedule, EpilogueTile
+//   kSwapped                weights are CUTLASS's A and tokens its B, so that few tokens can use a
+//                           narrow tile; the output is then column-major
+//   kSplitK                 blocks share a tile's K, and add their sums in a fixed order
+//   kSharedLimit            the target's shared memory for one block
+//
+// Dependent launch stays off: CUTLASS reads some of its inputs before it waits.
+#pragma once
+
+#include "adapter/scale_and_bias.cuh"
+
+namespace nvfp4::adapter {
+
+template <class T>
+using CutlassType =
+    std::conditional_t<std::is_same_v<T, __half>, cutlass::half_t,
+                       std::conditional_t<std::is_same_v<T, float>, float, cutlass::bfloat16_t>>;
+
+using BlockScaled = cutlass::nv_float4_t<cutlass::float_e2m1_t>;
+
+template <class D>
+struct Gemm {
+  static constexpr bool kBlockScaled = std::is_same_v<typename D::Element, BlockScaled>;
+  static constexpr int kElementBits = kBlockScaled ? 4 : 16;
+  using Out = CutlassType<typename D::Out>;
+  using OutLayout =
+      std::conditional_t<D::kSwapped, cutlass::layout::ColumnMajor, cutlass::layout::RowMajor>;
+
+  using Node = ScaleAndBias<typename D::BlockTile, D::kSwapped>;
+  // One rounding to the output type, after everything else.
+  using Fusion = cutlass::epilogue::fusion::Sm90EVT<
+      cutlass::epilogue::fusion::Sm90Compute<cutlass::epilogue::thread::Identity, Out, float,
+                                             cutlass::FloatRoundStyle::round_to_nearest>,
+      Node>;
+
+  using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
+      typename D::Arch, typename D::OperatorClass, typename D::MmaTile, typename D::Cluster,
+      typename D::EpilogueTile, float, float, void, OutLayout, 16 / sizeof(Out), Out, OutLayout,
+      16 / sizeof(Out), typename D::EpilogueSchedule, Fusion>::CollectiveOp;
+
+  using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
+      typename D::Arch, typename D::OperatorClass, typename D::Element, cutlass::layout::RowMajor,
+      128 / kElementBits, typename D::Element, cutlass::layout::ColumnMajor, 128 / kElementBits,
+      float, typename D::MmaTile, typename D::Cluster,
+      cutlass::gemm::collective::StageCountAutoCarveout<int(
+          sizeof(typename Epilogue::SharedStorage))>,
+      typename D::MainloopSchedule>::CollectiveOp;
+
+  using Kernel = cutlass::gemm::kernel::GemmUniversal<
+      cute::Shape<int, int, int, int>, Mainloop, Epilogue,
+      std::conditional_t<D::kSplitK, cutlass::gemm::StreamKScheduler, void>>;
+  using Device = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
+  using Arguments = typename Device::Arguments;
+
+  // CUTLASS 4.2.0 counts one stage too many for some tiles.
+  static_assert(sizeof(typename Kernel::SharedStorage) <= D::kSharedLimit);
+
+  static Arguments arguments(const GemmArgs& args) {
+    const Operand& left = D::kSwapped ? args.b : args.a;
+    const Operand& right = D::kSwapped ? args.a : args.b;
+    Arguments made{};
+    made.mode = cutlass::gemm::GemmUniversalMode::kGemm;
+    made.problem_shape = {D::kSwapped ? args.n : args.m, D::kSwapped ? args.m : args.n, args.k,
+                          args.batch};
+
+    auto& mainloop = made.mainloop;
+    point(mainloop.ptr_A, left.data);
+    point(mainloop.ptr_B, right.data);
+    mainloop.dA = {left.row_stride * 8 / kElementBits, {}, left.batch_stride * 8 / kElementBits};
+    mainloop.dB = {right.row_stride * 8 / kElementBits, {}, right.batch_stride * 8 / kElementBits};
+    if constexpr (kBlockScaled) {
+      using Layouts = typename Mainloop::Sm1xxBlkScaledConfig;
+      point(mainloop.ptr_SFA, left.scales.data);
+      point(mainloop.ptr_SFB, right.scales.data);
+      mainloop.layout_SFA = Layouts::tile_atom_to_shape_SFA(made.problem_shape);
+      mainloop.layout_SFB = Layouts::tile_atom_to_shape_SFB(made.problem_shape);
+    }
+
+    made.epilogue.thread = {args, {}};
+    made.epilogue.ptr_D = static_cast<Out*>(args.out.data);
+    // A single token has no row stride of its own.
+    cute::get<D::kSwapped>(made.epilogue.dD) = args.m > 1 ? args.out.row_stride : args.n;
+    cute::get<2>(made.epilogue.dD) = args.out.batch_stride;
+
+    made.hw_info.device_id = args.queue.device;
+    made.hw_info.sm_count = args.queue.sm_count;
+    if constexpr (!cute::is_static_v<typename D::Cluster>) {
+      constexpr unsigned kSmsPerMma =
+          cute::size<0>(typename D::MmaTile{}) / cute::size<0>(typename D::BlockTile{});
+      made.hw_info.cluster_shape = dim3(args.cluster_m, args.cluster_n, 1);
+      // SMs that are left over run the smallest cluster, but split K allows only one shape.
+      made.hw_info.cluster_shape_fallback =
+          D::kSplitK ? made.hw_info.cluster_shape : dim3(kSmsPerMma, 1, 1);
+    }
+    if constexpr (D::kSplitK) {
+      auto& scheduler = made.scheduler;
+      scheduler.splits = args.k_split;
+      scheduler.decomposition_mode = decltype(scheduler.decomposition_mode)::SplitK;
+      scheduler.reduction_mode = decltype(scheduler.reduction_mode)::Deterministic;
+    } else {
+      made.scheduler.max_swizzle_size = D::kSwapped ? 1 : 4;
+    }
+    return made;
+  }
+
+  static Status run(const GemmArgs& args) {
+    const Arguments made = arguments(args);
+    if (Device::can_implement(made) != cutlass::Status::kSuccess) {
+      return "CUTLASS cannot implement this problem";
+    }
+    if (args.workspace_bytes_wanted) {
+      *args.workspace_bytes_wanted = Device::get_workspace_size(made);
+      return nullptr;
+    }
+    Device device;
+    cutlass::Status status = device.initialize(made, args.workspace, args.queue.stream);
+    if (Status failure = take_tma_failure()) return failure;
+    if (status == cutlass::Status::kSuccess) status = device.run(args.queue.stream);
+    return status == cutlass::Status::kSuccess ? nullptr : cutlassGetStatusString(status);
+  }
+
+ private:
+  template <class T>
+  static void point(const T*& pointer, const uint8_t* bytes) {
+    pointer = reinterpret_cast<const T*>(bytes);
+  }
+};
+
+}  // namespace nvfp4::adapter

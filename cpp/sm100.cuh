@@ -1,0 +1,37 @@
+// NVFP4 x NVFP4 on B200 and B300: CUTLASS's block-scaled tcgen05 GEMM.
+//
+// A tile of 128 along M runs on one SM, and a tile of 256 on a pair. The cluster shape is a
+// run-time argument, because each build is slow. Scales must be in the blocked layout.
+#pragma once
+
+#include "adapter/gemm.cuh"
+
+namespace nvfp4::sm100 {
+
+template <class Out_, int kTileM, int kTileN, bool kSwapped_, bool kSplitK_>
+struct Description {
+  static_assert(kTileM == 128 || kTileM == 256);
+  static constexpr bool kTwoSms = kTileM == 256, kSwapped = kSwapped_, kSplitK = kSplitK_;
+  static constexpr int kSharedLimit = 227 * 1024;
+
+  using Arch = cutlass::arch::Sm100;
+  using OperatorClass = cutlass::arch::OpClassBlockScaledTensorOp;
+  using Element = adapter::BlockScaled;
+  using Out = Out_;
+  using MmaTile = cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>, cute::_256>;
+  using BlockTile = cute::Shape<cute::_128, cute::Int<kTileN>, cute::_256>;
+  using Cluster = cute::Shape<int, int, cute::_1>;
+  using MainloopSchedule =
+      std::conditional_t<kTwoSms, cutlass::gemm::KernelTmaWarpSpecialized2SmNvf4Sm100,
+                         cutlass::gemm::KernelTmaWarpSpecialized1SmNvf4Sm100>;
+  using EpilogueSchedule = std::conditional_t<kTwoSms, cutlass::epilogue::TmaWarpSpecialized2Sm,
+                                              cutlass::epilogue::TmaWarpSpecialized1Sm>;
+  // The automatic choice spills registers with the widest tile.
+  using EpilogueTile = std::conditional_t<kTileN == 256, cute::Shape<cute::_128, cute::_64>,
+                                          cutlass::epilogue::collective::EpilogueTileAuto>;
+};
+
+template <class Out, int kTileM, int kTileN, bool kSwapped, bool kSplitK>
+using Gemm = adapter::Gemm<Description<Out, kTileM, kTileN, kSwapped, kSplitK>>;
+
+}  // namespace nvfp4::sm100

@@ -1,0 +1,36 @@
+// NVFP4 x NVFP4 on RTX 50, RTX PRO and DGX Spark: CUTLASS's block-scaled mma.sync GEMM.
+//
+// These GPUs have no multicast, so the cluster is one block. Scales must be in the blocked layout.
+#pragma once
+
+#include "adapter/gemm.cuh"
+
+namespace nvfp4::sm120 {
+
+template <class Out_, int kTileM, int kTileN, bool kSwapped_, bool kSplitK_>
+struct Description {
+  static constexpr bool kSwapped = kSwapped_, kSplitK = kSplitK_;
+  static constexpr int kSharedLimit = 99 * 1024;
+
+  using Arch = cutlass::arch::Sm120;
+  using OperatorClass = cutlass::arch::OpClassBlockScaledTensorOp;
+  using Element = adapter::BlockScaled;
+  using Out = Out_;
+  using MmaTile = cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>, cute::_128>;
+  using BlockTile = MmaTile;
+  using Cluster = cute::Shape<cute::_1, cute::_1, cute::_1>;
+  // Before CUTLASS 4.4, the pingpong schedule lacks a fence.
+  using MainloopSchedule = cutlass::gemm::KernelTmaWarpSpecializedCooperative;
+  using EpilogueSchedule = cutlass::epilogue::collective::EpilogueScheduleAuto;
+  using EpilogueTile = cutlass::epilogue::collective::EpilogueTileAuto;
+};
+
+template <class Out, int kTileM, int kTileN, bool kSwapped, bool kSplitK>
+struct Gemm : adapter::Gemm<Description<Out, kTileM, kTileN, kSwapped, kSplitK>> {
+  // TMA writes to multiples of 128 bytes, which CUTLASS before 4.4 leaves to chance for the scales.
+  using Tiles = typename Gemm::Mainloop::TensorStorage;
+  static_assert(alignof(Tiles) % 128 == 0 && offsetof(Tiles, smem_SFA) % 128 == 0 &&
+                offsetof(Tiles, smem_SFB) % 128 == 0);
+};
+
+}  // namespace nvfp4::sm120

@@ -1,0 +1,33 @@
+"""Time the candidates for some shapes on this GPU, and keep the winners for later runs."""
+
+import argparse
+
+from ..autotune import DEFAULT_M, tune
+from ..gpu import gpu_of, required_gpu
+from ..kernels.call import GPU_ACTIVATIONS
+from ..tuning import tables
+from .options import sizes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "shapes", nargs="+", type=sizes("NxK", (2,), k_position=1), metavar="NxK", help="of weights"
+    )
+    parser.add_argument(
+        "--m", nargs="+", type=int, default=DEFAULT_M, help="token counts (default: %(default)s)"
+    )
+    parser.add_argument("--activations", choices=GPU_ACTIVATIONS, help="default: nvfp4 and bf16")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    results = tune(arguments.shapes, m=arguments.m, activations=arguments.activations)
+    print(f"{'M x N x K':<22}{'input':<7}{'winner':<38}{'us':>8}{'untuned':>9}")
+    for r in results:
+        print(
+            f"{f'{r.m}x{r.n}x{r.k}':<22}{r.activations:<7}{f'{r.backend} {r.config}':<38}"
+            f"{r.microseconds:>8.1f}{r.untuned_microseconds:>9.1f}"
+        )
+    gpu = gpu_of(required_gpu())
+    assert gpu is not None
+    print(f"Stored in {tables.path_for(gpu)}")
+    return 0

@@ -1,0 +1,16 @@
+"""One way for a backend to divide a problem."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Config:
+    """A block computes `rows` weight rows x `tokens` tokens, with K divided `k_split` ways."""
+
+    name: str
+    rows: int = 0
+    tokens: int = 0
+    k_split: int = 1
+    cluster: tuple[int, int] = (1, 1)  # along CUTLASS's M and N
+    swapped: bool = False  # the weights lie along CUTLASS's M
+    prefetch_steps: int = 0  # see GemmArgs

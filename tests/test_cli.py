@@ -1,0 +1,90 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from nvfp4_cutlass.cli import main
+from nvfp4_cutlass.jit import toolchain
+from nvfp4_cutlass.kernels import BACKENDS
+from nvfp4_cutlass.kernels.backend import SingleKernelBackend
+from nvfp4_cutlass.tuning import samples
+
+
+def test_doctor_runs_as_a_module():
+    command = [sys.executable, "-m", "nvfp4_cutlass", "doctor"]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert all(f" {name} " in report for name in ["GPU", "nvcc", "CUTLASS", "cache", *BACKENDS])
+
+
+def test_doctor_gives_remedies(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(toolchain, "_probe_nvcc", lambda path: None)
+    monkeypatch.setenv("CUTLASS_DIR", str(tmp_path))
+    monkeypatch.setenv("NVFP4_CUTLASS_CACHE", "/dev/null/cache")
+    assert main(["doctor"]) == 0
+    report = capsys.readouterr().out
+    assert "nvcc extra" in report and "pip install 'nvidia-cutlass" in report
+    assert "Set NVFP4_CUTLASS_CACHE" in report
+
+
+@pytest.mark.nvcc
+def test_build_needs_no_gpu(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("NVFP4_CUTLASS_CACHE", str(tmp_path))
+    command = ["build", "--arch", "sm_89", "--backend", "gemv", "--activations", "bf16"]
+    assert main(command) == 0
+    assert list(tmp_path.glob("gemv-bf16-*-sm_89-*/*/kernel.so"))
+    capsys.readouterr()
+    assert main(command) == 0
+    assert "compiling" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["build", "--arch", "sm_70"], "arch must be one of sm_80"),
+        (["bench", "--json", "/no/such/folder/a.json"], "does not exist"),
+        (["tune", "64x64", "--m", "0"], "m must be"),
+    ],
+)
+def test_errors_are_one_line(command, message, capsys):
+    assert main(command) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize("shape", ["1x2", "1x16x24", "0x16x16", "axbxc"])
+def test_bad_shapes(shape, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--shape", shape])
+    assert "--shape" in capsys.readouterr().err
+
+
+def test_the_benchmark_s_check_can_fail():
+    a, b = (samples.random_nvfp4((8, 64), "blocked", torch.device("cpu")) for _ in range(2))
+    expected = samples.Expected(a, b)
+    result = expected.exact.bfloat16()
+    assert expected.count_wrong(result) == 0
+    result[0, 0], result[1, 1] = torch.nan, result[1, 1] * 1.02
+    assert expected.count_wrong(result) == 2
+
+
+@pytest.mark.gpu
+def test_bench_writes_json(cuda, tmp_path, capsys):
+    path = tmp_path / "results.json"
+    shapes = ["1x2048x2048x2", "40x2048x2048"]
+    assert main(["bench", "--shape", *shapes, "--no-humming", "--json", str(path)]) == 0
+    assert "40x2048x2048x1" in capsys.readouterr().out
+    results = json.loads(path.read_text())["results"]
+    assert [(result["m"], result["batch"]) for result in results] == [(1, 2), (40, 1)]
+    assert all(set(r["microseconds"]) == {"ours", "read_only", "cublas"} for r in results)
+
+
+@pytest.mark.gpu
+def test_bench_refuses_to_time_a_wrong_result(cuda, monkeypatch, capsys):
+    def write_zeros(self, call, config):
+        call.out.zero_()
+
+    monkeypatch.setattr(SingleKernelBackend, "run", write_zeros)
+    assert main(["bench", "--shape", "1x2064x2048", "--no-humming"]) == 1
+    assert "wrong" in capsys.readouterr().err

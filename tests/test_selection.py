@@ -1,0 +1,268 @@
+"""explain, the first-use check and the tuning tables."""
+
+import itertools
+import json
+
+import pytest
+import torch
+from oracle import assert_product, filled, random_operand
+
+import nvfp4_cutlass as nv
+from nvfp4_cutlass import autotune, dispatch
+from nvfp4_cutlass.gpu import TYPICAL_SM_COUNT, Gpu, gpu_of, named_gpu
+from nvfp4_cutlass.kernels import BACKENDS
+from nvfp4_cutlass.kernels.backend import Backend
+from nvfp4_cutlass.kernels.call import Problem
+from nvfp4_cutlass.kernels.config import Config
+from nvfp4_cutlass.tuning import first_use, rules, selection, tables
+
+
+@pytest.mark.parametrize(
+    ("arch", "m", "activations", "backend"),
+    [
+        ("sm_90", 1, "nvfp4", "gemv"),
+        ("sm_90", 4, "bf16", "small_batch"),
+        ("sm_90", 128, "nvfp4", "sm90"),
+        ("sm_80", 128, "fp16", "small_batch"),
+        ("sm_89", 129, "bf16", "dense"),
+        ("sm_100", 128, "nvfp4", "sm100"),
+        ("sm_103", 4096, "nvfp4", "sm100"),
+        ("sm_100", 128, "bf16", "small_batch"),
+        ("sm_100", 4096, "bf16", "dense"),
+        ("sm_121", 512, "nvfp4", "sm120"),
+    ],
+)
+def test_explain(arch, m, activations, backend):
+    choice = nv.explain(m, 4096, 4096, activations=activations, arch=arch)
+    assert (choice.backend, choice.note) == (backend, None)
+    assert choice.config in nv.configs(backend)
+
+
+@pytest.mark.parametrize("arch", TYPICAL_SM_COUNT)
+def test_every_shape_has_a_choice_that_takes_it(arch, activations):
+    sizes = itertools.product((1, 3, 24, 200, 5000), (1, 200, 4097), (16, 96, 464, 7168), (1, 5))
+    for (m, n, k, batch), sm_count in itertools.product(sizes, (1, None)):
+        choice = nv.explain(
+            m, n, k, batch=batch, activations=activations, arch=f"sm_{arch}", sm_count=sm_count
+        )
+        assert choice.backend not in ("reference", "triton")
+        problem, gpu = Problem(m, n, k, batch, activations), named_gpu(f"sm_{arch}")
+        assert (
+            selection.requested(problem, gpu, choice.backend, choice.config).config == choice.config
+        )
+
+
+def test_explain_says_why_a_faster_backend_was_passed_over():
+    assert "multiple of 32, got 464" in nv.explain(256, 200, 464, arch="sm_100").note
+    assert "multiple of 8, got 201" in nv.explain(256, 201, 512, arch="sm_100").note
+
+
+def test_idle_sms_lead_to_a_split():
+    for arch in ("sm_90", "sm_100", "sm_120"):
+        assert "split" in nv.explain(64, 1024, 16384, arch=arch).config
+        assert "split" not in nv.explain(4096, 4096, 4096, arch=arch).config
+
+
+def test_config_names_are_unique():
+    names = [name for backend in BACKENDS for name in nv.configs(backend)]
+    assert len(names) == len(set(names))
+
+
+def test_blackwell_targets_hold_the_fp4_instructions():
+    targets = [named_gpu(f"sm_{arch}").target for arch in (100, 103, 120, 121)]
+    assert targets == ["sm_100f", "sm_100f", "sm_120f", "sm_120f"]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"k": 24}, "k must be a multiple of 16"),
+        ({"m": -1}, "m must be a whole number"),
+        ({"arch": "sm_75"}, "arch must be one of sm_80"),
+        ({"activations": "int8"}, "activations must be"),
+        ({"sm_count": 0}, "sm_count must be"),
+    ],
+)
+def test_explain_refuses(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        nv.explain(**{"m": 1, "n": 16, "k": 16, **keywords})
+
+
+@pytest.fixture
+def fresh(tmp_path, monkeypatch):
+    """No verdict, table or plan from another test; built kernels stay."""
+    monkeypatch.setattr(tables, "path_for", lambda gpu: tmp_path / "tuning" / "gpu.json")
+    monkeypatch.setattr(first_use, "_folder", lambda: tmp_path / "verdicts")
+    monkeypatch.setattr(first_use, "_verdicts", {})
+    dispatch.forget_plans()
+    yield tmp_path
+    dispatch.forget_plans()
+
+
+class Faulty(Backend):
+    """Right, except that `damage` is done to its result."""
+
+    def __init__(self, name, damage):
+        super().__init__(name, [Config(f"{name}_16x8", rows=16, tokens=8)])
+        self.damage, self.runs = damage, 0
+
+    def run(self, call, config):
+        self.runs += 1
+        BACKENDS["reference"].run(call, config)
+        self.damage(call.out)
+
+
+def install(monkeypatch, *backends):
+    for backend in backends:
+        monkeypatch.setitem(BACKENDS, backend.name, backend)
+    names = [*(backend.name for backend in backends), "reference"]
+    monkeypatch.setattr(rules, "preferred_backends", lambda problem, gpu: names)
+
+
+@pytest.fixture
+def untested_gpu(fresh, monkeypatch):
+    for module in (selection, first_use):
+        monkeypatch.setattr(module, "gpu_of", lambda device: Gpu(100, 148, "Untested"))
+
+
+def test_a_wrong_kernel_is_caught_before_it_serves(untested_gpu, monkeypatch):
+    wrong = Faulty("wrong", lambda out: out[-1, -1, -1].neg_())
+    right = Faulty("right", lambda out: None)
+    install(monkeypatch, wrong, right)
+    a, b = (random_operand("nvfp4", (5, 64), "cpu") for _ in range(2))
+    for _ in range(2):  # the second time as a new process would, from the stored verdicts
+        with pytest.warns(nv.PerformanceWarning, match="wrong_16x8 failed .* 1 of .* were wrong"):
+            assert_product(nv.gemm(a.given, b.given), a.values, b.values)
+        first_use._verdicts.clear()
+    assert (wrong.runs, right.runs) == (1, 2 + 2)  # its check in both layouts, and two calls
+    with pytest.raises(RuntimeError, match="failed its first-use check on Untested"):
+        nv.gemm(a.given, b.given, backend="wrong")
+
+
+def test_a_kernel_that_raises_is_passed_over(untested_gpu, monkeypatch):
+    install(monkeypatch, Faulty("broken", lambda out: 1 / 0))
+    with pytest.warns(nv.PerformanceWarning, match="ZeroDivisionError"):
+        assert (nv.gemm(filled((2, 64), "cpu"), filled((2, 64), "cpu")) == 64).all()
+
+
+def test_a_damaged_verdict_is_checked_again(untested_gpu, fresh, monkeypatch):
+    right = Faulty("right", lambda out: None)
+    install(monkeypatch, right)
+    for runs in (3, 6):
+        nv.gemm(filled((2, 64), "cpu"), filled((2, 64), "cpu"))
+        assert right.runs == runs
+        (verdict,) = (fresh / "verdicts").iterdir()
+        verdict.write_text("[")
+        first_use._verdicts.clear()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in BACKENDS if name != "reference"])
+def test_the_check_passes_right_kernels(cuda, name, activations, fresh, monkeypatch):
+    monkeypatch.setattr(first_use, "TESTED_ARCHS", set())
+    problem = Problem(1, 128, 2048, 1, activations)
+    configs = [config for _, config in selection.candidates(problem, gpu_of(cuda), [name])]
+    assert not any(first_use.fault(name, config.name, problem, cuda) for config in configs)
+    assert len(list(fresh.glob("verdicts/*"))) == len(configs)
+
+
+@pytest.mark.gpu
+def test_the_check_never_runs_during_capture(cuda, fresh, monkeypatch):
+    monkeypatch.setattr(first_use, "TESTED_ARCHS", set())
+    ones = filled((16, 64), cuda)
+    with pytest.raises(RuntimeError, match="warmup"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        nv.gemm(ones, ones, out=torch.ones(16, 16, device=cuda))
+
+
+H100 = Gpu(90, 132, "H100")
+
+
+def problem(m, n=4096):
+    return Problem(m, n, 4096, 1, "bf16")
+
+
+def chosen(m, n=4096):
+    choice = next(selection.ranked(problem(m, n), H100))
+    return choice.backend, choice.config
+
+
+def test_a_stored_winner_serves_m_down_to_just_over_its_half(fresh):
+    winner = ("dense", "cublas")
+    tables.store(problem(64), winner, H100)
+    tables.store(problem(8, n=128), winner, H100)
+    assert [m for m in range(1, 200) if chosen(m) == winner] == list(range(33, 65))
+    assert chosen(8, n=128) == winner
+
+
+VERSION_1 = """{"version": 1, "entries": [
+ {"activations": "bf16", "n": 4096, "k": 4096, "batch": 1, "m": 64, "backend": "dense", "config": "cublas"},
+ {"activations": "bf16", "n": 4096, "k": 4096, "batch": 1, "m": 8, "backend": "sm90", "config": "gone"}]}
+"""  # noqa: E501
+
+
+@pytest.fixture
+def table(fresh):
+    path = tables.path_for(H100)
+    path.parent.mkdir()
+    return path
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_version_1_table_opens_and_loses_nothing(table, encoding):
+    table.write_text(VERSION_1, encoding=encoding)
+    assert chosen(64) == ("dense", "cublas")
+    with pytest.warns(nv.PerformanceWarning, match="sm90 gone, which this release lacks"):
+        assert chosen(8)[1] != "gone"
+    tables.store(problem(1), ("dense", "cublas"), H100)
+    assert {entry["m"] for entry in json.loads(table.read_text())["entries"]} == {1, 8, 64}
+
+
+@pytest.mark.parametrize("text", [VERSION_1[:90], "", "[]", VERSION_1.replace("64", '"64"')])
+def test_a_damaged_table_is_ignored_and_kept(table, text):
+    table.write_text(text)
+    with pytest.warns(nv.PerformanceWarning, match="ignoring the tuning table"):
+        assert chosen(64)[0] == "sm90"
+    with pytest.warns(nv.PerformanceWarning, match="starting a new tuning table"):
+        tables.store(problem(64), ("dense", "cublas"), H100)
+    assert chosen(64) == ("dense", "cublas")
+    assert table.with_suffix(".damaged").read_text() == text
+
+
+def test_a_table_from_a_later_release_is_not_overwritten(table):
+    table.write_text('{"version": 2}')
+    with pytest.raises(ValueError, match="format version 2"):
+        tables.store(problem(64), ("dense", "cublas"), H100)
+    assert table.read_text() == '{"version": 2}'
+
+
+@pytest.mark.gpu
+def test_tune_stores_winners_that_later_calls_use(cuda, fresh):
+    results = autotune.tune([(2048, 2048)], m=(1, 40), activations="bf16")
+    assert [result.m for result in results] == [1, 40]
+    for result in results:
+        choice = nv.explain(result.m, 2048, 2048, activations="bf16")
+        stored = tables.lookup(Problem(result.m, 2048, 2048, 1, "bf16"), gpu_of(cuda))
+        assert (choice.backend, choice.config) == (result.backend, result.config) == stored
+
+
+@pytest.mark.gpu
+def test_tune_rejects_a_wrong_candidate(cuda, fresh, monkeypatch):
+    monkeypatch.setattr(first_use, "TESTED_ARCHS", {gpu_of(cuda).arch})
+    install(monkeypatch, Faulty("wrong", lambda out: out[0, 0, 0].add_(100)))
+    with pytest.warns(nv.PerformanceWarning, match="rejected wrong"):
+        (result,) = autotune.tune([(2048, 2048)], m=1, activations="bf16")
+    assert result.backend != "wrong"
+
+
+@pytest.mark.parametrize(
+    ("target", "keywords", "message"),
+    [
+        ([(64, 24)], {}, "K a multiple of 16"),
+        ((64, 64), {}, r"pairs \(N, K\)"),
+        ([(64, 64)], {"m": 0}, "m must be"),
+        (torch.nn.Linear(16, 16), {}, "must hold an NVFP4Linear"),
+    ],
+)
+def test_tune_refuses(target, keywords, message):
+    with pytest.raises(ValueError, match=message):
+        autotune.tune(target, **keywords)

@@ -1,0 +1,128 @@
+"""The backends that need no nvcc, as far as a CPU can check them, and the fall back to them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from oracle import assert_product, poisoned, random_operand, values_of
+
+import nvfp4_cutlass as nv
+from nvfp4_cutlass import arguments
+from nvfp4_cutlass.canonical import Folding
+from nvfp4_cutlass.kernels import BACKENDS, finish_sums
+from nvfp4_cutlass.kernels.triton import DOT_SCALED, kernel_arguments, warps_for
+
+
+def ragged_call(activations, layout, m=19, n=144, k=160):
+    """A Call on the CPU with every option, and a function that checks its output."""
+    a = random_operand(activations, (2, m, k), "cpu", layout, torch.rand(2, m))
+    b = random_operand("nvfp4", (2, n, k), "cpu", layout, torch.rand(2, n))
+    bias, out = torch.randn(2, n), poisoned((2, m, n), torch.float32, "cpu")
+    geometry = arguments.check(False, a.given, b.given, bias, 1.0, out, None)
+    call = Folding(geometry).call(a.given, b.given, bias, torch.tensor(0.25), 2.0, out)
+    return call, lambda: assert_product(out, a.values, b.values, 0.5, bias[:, None])
+
+
+def compile_triton(config, activations, arch):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime.jit import mangle_type
+
+    from nvfp4_cutlass.kernels.triton_kernel import gemm_kernel
+
+    values = kernel_arguments(ragged_call(activations, "blocked")[0], config)
+    signature, constants = {}, {}
+    for parameter, value in zip(gemm_kernel.params, values, strict=True):
+        fixed = parameter.is_constexpr or value is None
+        signature[parameter.name] = "constexpr" if fixed else mangle_type(value)
+        if fixed:
+            constants[parameter.name] = value
+    source = triton.compiler.ASTSource(gemm_kernel, signature, constants)
+    options = {"num_warps": warps_for(config)}
+    return triton.compile(source, GPUTarget("cuda", arch, 32), options).asm["ptx"]
+
+
+def test_triton_compiles_to_a_block_scaled_mma_for_sm100():
+    assert "kind::mxf4nvf4.block_scale" in compile_triton(DOT_SCALED, "nvfp4", 100)
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_triton_decoding_compiles_to_an_mma(activations, arch):
+    assert "mma" in compile_triton(BACKENDS["triton"].configs["decode_32x16"], activations, arch)
+
+
+def interpret_triton():
+    import triton.language as tl
+
+    def with_constant_k(call, config):  # the interpreter cannot loop to a run-time bound
+        values = kernel_arguments(call, config)
+        return (*values[:-5], tl.constexpr(values[-5]), *values[-4:])
+
+    sys.modules["nvfp4_cutlass.kernels.triton"].kernel_arguments = with_constant_k
+    triton = BACKENDS["triton"]
+    for name in ("decode_32x16", "decode_64x128"):
+        for activations, layout in (("nvfp4", "linear"), ("nvfp4", "blocked"), ("fp16", "blocked")):
+            call, check = ragged_call(activations, layout)
+            triton.run(call, triton.configs[name])
+            check()
+
+
+def test_triton_in_its_interpreter():
+    pytest.importorskip("triton")
+    subprocess.run(
+        [sys.executable, "-c", f"import {__name__}; {__name__}.interpret_triton()"],
+        cwd=Path(__file__).parent,
+        env={**os.environ, "TRITON_INTERPRET": "1"},
+        check=True,
+    )
+
+
+def test_scaled_mm_is_given_what_torch_documents(monkeypatch, layout):
+    real, calls = torch._scaled_mm, []
+
+    def emulated(a, b, a_scales, b_scales, out_dtype):
+        # torch's own checks of shapes, strides and types, then the product by its definition.
+        real(*(t.to("meta") for t in (a, b, a_scales, b_scales)), out_dtype=out_dtype)
+        calls.append(a.shape[0])
+        left, right = (
+            values_of(
+                data.view(torch.uint8),
+                nv.from_blocked(scales.view(torch.uint8), len(data), -(-data.shape[1] // 32) * 4)[
+                    :, : data.shape[1] // 8
+                ],
+            )
+            for data, scales in ((a, a_scales), (b.T, b_scales))
+        )
+        assert a_scales.float().isfinite().all() and b_scales.float().isfinite().all()
+        return (left @ right.T).to(out_dtype)
+
+    monkeypatch.setattr(torch, "_scaled_mm", emulated)
+    monkeypatch.setattr(finish_sums, "SCRATCH_BYTES", 128 * 160 * 4)
+    call, check = ragged_call("nvfp4", layout, m=300)
+    BACKENDS["scaled_mm"].run(call, BACKENDS["scaled_mm"].configs["cublaslt"])
+    check()
+    assert calls == [128, 128, 44] * 2
+
+
+NO_COMPILER = """
+import warnings, torch, nvfp4_cutlass as nv
+from nvfp4_cutlass.jit import toolchain
+toolchain._probe_nvcc = lambda path: None
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    x = torch.full((300, 256), 6.0, dtype=torch.float16, device="cuda")
+    weights = nv.quantize(x[:128], 1.0, layout="blocked")
+    for a in (x[:1], x, nv.quantize(x, 1.0)):
+        assert (nv.gemm(a, weights) == 36 * 256).all()
+(warning,) = [w for w in caught if w.category is nv.PerformanceWarning]
+assert "nvcc extra" in str(warning.message)
+"""
+
+
+@pytest.mark.gpu
+def test_no_compiler_gives_right_results_and_one_warning(tmp_path):
+    environment = {**os.environ, "NVFP4_CUTLASS_CACHE": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", NO_COMPILER], env=environment, check=True)
