@@ -135,6 +135,7 @@ def test_a_hub_name_is_downloaded(monkeypatch):
         ),
         ({}, {"num_hidden_layers": 1}, "no place for: model.layers.1"),
         ({}, {"architectures": ["Custom"]}, "architectures .*Custom"),
+        ({}, {"hidden_act": "SILU"}, "config.json: .*does not know 'SILU'"),
         ({}, {"hidden_size": "192"}, "config.json: .*hidden_size"),
         ({}, {"quantization_config": {"transform_config": {"u": 1}}}, "transform_config"),
         (
@@ -147,6 +148,17 @@ def test_a_hub_name_is_downloaded(monkeypatch):
 def test_what_cannot_run_is_refused_by_name(tmp_path, tensors, settings, message):
     with pytest.raises(ValueError, match=message):
         nv.from_pretrained(edited(tmp_path, tensors, settings), device="cpu")
+
+
+def test_the_generation_config(tmp_path):
+    file = edited(tmp_path) / "generation_config.json"
+    file.write_text('{"eos_token_id": [2, 7]}', encoding="utf-16")
+    assert nv.from_pretrained(file.parent, device="cpu").generation_config.eos_token_id == [2, 7]
+    file.write_text('{"eos_token_id": "2"}')
+    with pytest.raises(ValueError, match=f"{file.name}: eos_token_id must be an integer"):
+        nv.from_pretrained(file.parent, device="cpu")
+    file.unlink()
+    assert nv.from_pretrained(file.parent, device="cpu").generation_config.eos_token_id == 2
 
 
 def test_a_quantized_embedding_is_refused(tmp_path):

@@ -48,6 +48,7 @@ def from_pretrained(
 
     checkpoint = Checkpoint(_folder_of(name_or_path))
     model_class, config = _architecture(transformers, checkpoint.folder / "config.json")
+    generation_config = _generation_config(transformers, checkpoint.folder, config)
     dtype = dtype or (config.dtype if config.dtype in allowed_dtypes else torch.bfloat16)
     for key in survey(checkpoint, "auto")[1]:
         if "experts" in key.split("."):
@@ -65,15 +66,20 @@ def from_pretrained(
         state[f"{name}.weight"] = stand_ins[name]
         if layer.bias is not None:
             state[f"{name}.bias"] = checkpoint.tensor(f"{name}.bias")
-    model, report = model_class.from_pretrained(
-        None,
-        config=config,
-        state_dict=state,
-        dtype=dtype,
-        generation_config=_generation_config(transformers, checkpoint.folder, config),
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # they are reported below, with the checkpoint's name
-    )
+    try:
+        model, report = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=dtype,
+            generation_config=generation_config,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # they are reported below, with the checkpoint's name
+        )
+    except KeyError as error:  # how transformers meets an unknown activation, for one
+        raise ValueError(
+            f"{checkpoint.folder / 'config.json'}: {model_class.__name__} does not know {error}"
+        ) from error
     _check_report(checkpoint, report)
     for layer in layers.values():
         layer.activations = activations
@@ -127,7 +133,12 @@ def _generation_config(transformers: Any, folder: Path, config: Any) -> Any:
     file = folder / "generation_config.json"
     if not file.is_file():
         return transformers.GenerationConfig.from_model_config(config)
-    return transformers.GenerationConfig.from_dict(read_json(file))
+    settings = read_json(file)
+    for key, value in settings.items():
+        tokens = value if isinstance(value, list) else [value]
+        if key.endswith("_token_id") and not all(isinstance(t, int | None) for t in tokens):
+            raise ValueError(f"{file}: {key} must be an integer or a list of them, got {value!r}")
+    return transformers.GenerationConfig.from_dict(settings)
 
 
 def _check_report(checkpoint: Checkpoint, report: dict[str, Any]) -> None:
