@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from .autotune import tune
 from .checkpoint.layers import load_layers
 from .checkpoint.pretrained import from_pretrained
 from .checkpoint.save import save_pretrained
@@ -37,6 +38,7 @@ __all__ = [
     "quantize_model",
     "save_pretrained",
     "to_blocked",
+    "tune",
     "warmup",
 ]
 
