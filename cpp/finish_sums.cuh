@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ GemmA
   for (int i = 0; i < kTokens; ++i) {
     loaded[i] = sums[int64_t{min(first_token + i, args.m - 1)} * args.n + column];
   }
-  const ColumnTerms terms = ColumnTerms::load(args, batch, column, 1.f);
+  const ColumnTerms terms = ColumnBits(args, batch, column).terms(args);
 #pragma unroll
   for (int i = 0; i < kTokens; ++i) {
     const int token = first_token + i;

@@ -26,12 +26,12 @@ __global__ void __launch_bounds__(kMaxWarps * 32) kernel(const __grid_constant__
 
   const int column = row_at_position(tile.first_position + threadIdx.x);
   const bool stores = threadIdx.x < kRows && column < args.n;
-  ColumnTerms terms;
-  float token_scale;
+  ColumnBits column_bits;
+  TokenBits<Input> token_bits;
   loop.run(args, warp * 32, lane, blockDim.x, [&] {
     if (!stores) return;
-    terms = ColumnTerms::load(args, tile.batch, column, kDecodeCorrection<Input>);
-    token_scale = load_token_scale<Input>(args, tile.batch, tile.first_token);
+    column_bits = {args, tile.batch, column};
+    token_bits = {args, tile.batch, tile.first_token};
   });
 
   // Lane 4g + t holds columns 2t and 2t + 1 of row g, so the diagonal is in lanes 0, 4, 9, 13, ...
@@ -46,9 +46,11 @@ __global__ void __launch_bounds__(kMaxWarps * 32) kernel(const __grid_constant__
   __syncthreads();
   if (!stores) return;
   float sum = 0;
+#pragma unroll 1
   for (int w = 0; w < blockDim.x / 32; ++w) sum += partial[w][threadIdx.x];
-  store_output(args.out, output_index(args.out, tile.batch, tile.first_token, column),
-               terms.apply(sum, token_scale));
+  store_output(
+      args.out, output_index(args.out, tile.batch, tile.first_token, column),
+      column_bits.terms(args, kDecodeCorrection<Input>).apply(sum, token_bits.scale(args)));
 }
 
 template <class Input, int kRows, bool kAhead>

@@ -40,13 +40,18 @@ __device__ inline void set_register_count() {
 
 template <class C>
 __device__ inline void init_barriers(const GemmArgs& args, typename C::Shared& shared) {
-  const int slot = threadIdx.x;
-  if (slot < 32) {
-    shared.packed_ring.init(slot, kPackedLoaders + 1,
-                            C::kMathWarps + (C::kFeed == Feed::kDecoded ? 4 : 0));
-    shared.panel_ring.init(slot, C::kStages ? 4 : 1, C::kMathWarps);
-    if (slot < C::kPanelSlots) shared.panels_landed[slot].init(1);
-    if (slot == 0) SplitSum<C>::init(shared, args.k_split);
+  // Barriers are made one at a time, so each warp takes a share.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  if (cute::elect_one_sync()) {
+#pragma unroll 1
+    for (int slot = warp; slot < max(C::kPackedSlots, C::kPanelSlots); slot += C::kThreads / 32) {
+      shared.packed_ring.init(slot, kPackedLoaders + 1,
+                              C::kMathWarps + (C::kFeed == Feed::kDecoded ? 4 : 0));
+      shared.panel_ring.init(slot, C::kStages ? 4 : 1, C::kMathWarps);
+      if (C::kFeed == Feed::kTransposed && slot < C::kPanelSlots)
+        shared.panels_landed[slot].init(1);
+    }
+    if (warp == C::kThreads / 32 - 1) SplitSum<C>::init(shared, args.k_split);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();

@@ -36,10 +36,11 @@ __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32)
   loop.run(args, warp * 4, in_quad, warps * 4, [&] {
     if (threadIdx.x < kRows) {
       const int column = min(row_at_position(tile.first_position + threadIdx.x), args.n - 1);
-      terms[threadIdx.x] = ColumnTerms::load(args, tile.batch, column, kDecodeCorrection<Input>);
+      terms[threadIdx.x] =
+          ColumnBits(args, tile.batch, column).terms(args, kDecodeCorrection<Input>);
     } else if (const int token = threadIdx.x - kRows; token < kTokens) {
-      token_scales[token] =
-          load_token_scale<Input>(args, tile.batch, min(tile.first_token + token, args.m - 1));
+      const TokenBits<Input> bits(args, tile.batch, min(tile.first_token + token, args.m - 1));
+      token_scales[token] = bits.scale(args);
     }
   });
 
@@ -58,6 +59,7 @@ __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32)
     const int column = row_at_position(tile.first_position + position);
     if (column >= args.n) continue;
     float sum = 0;
+#pragma unroll 4
     for (int w = 0; w < warps; ++w) sum += partial[w][token][position];
     store_output(args.out, output_index(args.out, tile.batch, tile.first_token + token, column),
                  terms[position].apply(sum, token_scales[token]));

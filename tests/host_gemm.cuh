@@ -32,7 +32,8 @@ void compute(const Built::Arguments& made) {
       const int at[2] = {i % m, i / m};
       const int token = at[Built::Node::kTokenAxis], column = at[Built::Node::kColumnAxis];
       out(at[0], at[1], batch) =
-          Built::Out(ColumnTerms::load(args, batch, column, 1.f)
+          Built::Out(ColumnBits(args, batch, column)
+                         .terms(args)
                          .apply(sums(at[0], at[1], batch),
                                 load_float(args.a.global_scale, batch, token, 1.f)));
     }

@@ -5,10 +5,13 @@ import sys
 import pytest
 import torch
 
+from nvfp4_cutlass.bench import plot, report
+from nvfp4_cutlass.bench.measure import Measurement
 from nvfp4_cutlass.cli import main
 from nvfp4_cutlass.jit import toolchain
 from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.backend import SingleKernelBackend
+from nvfp4_cutlass.kernels.call import Problem
 from nvfp4_cutlass.tuning import samples
 
 
@@ -67,6 +70,18 @@ def test_the_benchmark_s_check_can_fail():
     assert expected.count_wrong(result) == 0
     result[0, 0], result[1, 1] = torch.nan, result[1, 1] * 1.02
     assert expected.count_wrong(result) == 2
+
+
+def test_the_report_and_the_plot(tmp_path):
+    times = {"ours": 10.0, "read_only": 8.0, "cublas": 40.0}
+    few, many = (
+        Measurement(Problem(m, 1000, 1600, 1, "bf16"), "sm90", "tile", times) for m in (1, 2500)
+    )
+    assert report.row(few).split()[4:] == ["10.0", "91", "0.3", "1.25", "0.25", "-", "-"]
+    assert plot.speed_ups(few) == {"limit": 5.0, "ours": 4.0}
+    assert plot.speed_ups(many)["limit"] == pytest.approx(4.0)
+    plot.draw([few, many], "A GPU", tmp_path / "plot.svg")
+    assert "N=1000, K=1600" in (tmp_path / "plot.svg").read_text()
 
 
 @pytest.mark.gpu

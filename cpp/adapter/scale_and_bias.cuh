@@ -67,7 +67,7 @@ struct ScaleAndBias {
     CUTLASS_DEVICE bool begin_sync_needed() const { return true; }
     CUTLASS_DEVICE void begin() {
       for (int i = thread; i < kColumns; i += kThreads) {
-        shared.terms[i] = ColumnTerms::load(args, batch, min(first_column + i, args.n - 1), 1.f);
+        shared.terms[i] = ColumnBits(args, batch, min(first_column + i, args.n - 1)).terms(args);
       }
       for (int i = thread; i < kTokens; i += kThreads) {
         shared.token_scales[i] =

@@ -8,7 +8,7 @@
 
 namespace nvfp4 {
 
-enum class FloatType : int64_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
+enum class FloatType : int32_t { kFloat16, kBFloat16, kFloat32 };
 
 // An optional [batch, rows] array of floats. Strides count elements, and 0 broadcasts.
 struct Floats {

@@ -44,7 +44,7 @@ constexpr float kDecodeCorrection =
     kHardwareDecode<MmaType<Input>> ? 1.f : (kIsNvfp4<Input> ? 0x1p14f : 0x1p7f);
 
 template <class To, class From>
-__device__ inline To bit_cast(const From& from) {
+__host__ __device__ inline To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof(To));

@@ -5,39 +5,66 @@
 
 namespace nvfp4 {
 
-__host__ __device__ inline float load_float(const Floats& floats, int batch, int row,
-                                            float if_absent) {
-  if (!floats.data) return if_absent;
+// Fetching and converting are separate steps, so that several fetches can be in flight at once.
+__host__ __device__ inline uint32_t fetch_bits(const Floats& floats, int batch, int row) {
+  if (!floats.data) return 0;
   const int64_t index = batch * floats.batch_stride + row * floats.row_stride;
-  if (floats.type == FloatType::kFloat32) return static_cast<const float*>(floats.data)[index];
-  if (floats.type == FloatType::kFloat64) return static_cast<const double*>(floats.data)[index];
-  const uint16_t bits = static_cast<const uint16_t*>(floats.data)[index];
-  return floats.type == FloatType::kFloat16 ? __half2float(__ushort_as_half(bits))
-                                            : __bfloat162float(__ushort_as_bfloat16(bits));
+  if (floats.type == FloatType::kFloat32) return static_cast<const uint32_t*>(floats.data)[index];
+  return static_cast<const uint16_t*>(floats.data)[index];
 }
 
-// What is common to a column of the output, that is, to one row of the weights. Kernels load it
-// before their main loop, so that its latency is not added to the end.
+__host__ __device__ inline float to_float(const Floats& floats, uint32_t bits, float if_absent) {
+  const float value = floats.type == FloatType::kFloat16
+                          ? __half2float(__ushort_as_half(bits))
+                          : bit_cast<float>(floats.type == FloatType::kFloat32 ? bits : bits << 16);
+  return floats.data ? value : if_absent;
+}
+
+__host__ __device__ inline float load_float(const Floats& floats, int batch, int row,
+                                            float if_absent) {
+  return to_float(floats, fetch_bits(floats, batch, row), if_absent);
+}
+
+// What is common to a column of the output, that is, to one row of the weights.
 struct ColumnTerms {
   float multiplier, bias;
-
-  // `correction` undoes any factor by which the kernel's sums are off.
-  __host__ __device__ static ColumnTerms load(const GemmArgs& args, int batch, int column,
-                                              float correction) {
-    const float alpha = args.host_alpha * load_float(args.alpha, 0, 0, 1.f);
-    const float global_scale = load_float(args.b.global_scale, batch, column, 1.f);
-    return {correction * global_scale * alpha, load_float(args.bias, batch, column, 0.f)};
-  }
 
   __host__ __device__ float apply(float sum, float token_scale) const {
     return fmaf(sum * token_scale, multiplier, bias);
   }
 };
 
+// Kernels fetch these before their main loop, so that the latency is not added to the end.
+struct ColumnBits {
+  uint32_t alpha, global_scale, bias;
+
+  ColumnBits() = default;
+  __host__ __device__ ColumnBits(const GemmArgs& args, int batch, int column)
+      : alpha(fetch_bits(args.alpha, 0, 0)),
+        global_scale(fetch_bits(args.b.global_scale, batch, column)),
+        bias(fetch_bits(args.bias, batch, column)) {}
+
+  // `correction` undoes any factor by which the kernel's sums are off.
+  __host__ __device__ ColumnTerms terms(const GemmArgs& args, float correction = 1) const {
+    return {correction * to_float(args.b.global_scale, global_scale, 1) *
+                (args.host_alpha * to_float(args.alpha, alpha, 1)),
+            to_float(args.bias, bias, 0)};
+  }
+};
+
+// The activations' global scale, which only NVFP4 activations have.
 template <class Input>
-__device__ inline float load_token_scale(const GemmArgs& args, int batch, int token) {
-  return kIsNvfp4<Input> ? load_float(args.a.global_scale, batch, token, 1.f) : 1.f;
-}
+struct TokenBits {
+  uint32_t bits;
+
+  TokenBits() = default;
+  __device__ TokenBits(const GemmArgs& args, int batch, int token)
+      : bits(kIsNvfp4<Input> ? fetch_bits(args.a.global_scale, batch, token) : 0) {}
+
+  __device__ float scale(const GemmArgs& args) const {
+    return kIsNvfp4<Input> ? to_float(args.a.global_scale, bits, 1) : 1;
+  }
+};
 
 __device__ inline int64_t output_index(const Output& out, int batch, int token, int column) {
   return batch * out.batch_stride + token * out.row_stride + column * out.column_stride;

@@ -60,12 +60,14 @@ struct Config {
   static constexpr int kThreads = kGroups * kWarpgroup;
 
   static constexpr int kRegisterPool = 512 / kBlocksPerSm / kGroups / 8 * 8 * kGroups;
-  static constexpr int kLoadRegisters = 32;
-  static constexpr int kStageRegisters = kFeed == Feed::kDecoded ? 64 : (kStages ? 40 : 0);
+  static constexpr int kLoadRegisters = kMathGroups * kBlocksPerSm > 2 ? 32 : (kStages ? 56 : 40);
+  static constexpr int kStageRegisters =
+      kFeed == Feed::kDecoded ? (kMathGroups > 2 ? 64 : 72) : (kStages ? 40 : 0);
   static constexpr int kMathRegisters =
       std::min(232, (kRegisterPool - kLoadRegisters - kStageRegisters) / kMathGroups / 8 * 8);
   // wgmma steps per commit. Two batches of weight fragments are live beside the accumulators.
-  static constexpr int kBatchSteps = kMathRegisters - kTokens / 2 >= 72 ? 4 : 2;
+  static constexpr int kBatchSteps =
+      std::min(kMathRegisters, kRegisterPool / kGroups + 64) - kTokens / 2 >= 88 ? 4 : 2;
 
   static constexpr int kSlotPanels = kFeed == Feed::kDecoded                       ? 2
                                      : kFeed == Feed::kTransposed || kTokens <= 64 ? 4

@@ -71,83 +71,111 @@ struct SplitSum {
 template <class C>
 struct TileWriter {
   using Input = typename C::Input;
-  ColumnTerms terms[2];  // by MMA row, like the sums
-  float first_token_scale;
+  using Sums = float[C::kTokens / 2];
+  // The thread's token i is token_offset(i) after its first, with sums sum_index(i) and that + 2.
+  static constexpr int kThreadTokens = C::kTokens / 4;
+  __device__ static int token_offset(int i) { return i / 2 * 8 + i % 2; }
+  __device__ static int sum_index(int i) { return i / 2 * 4 + i % 2; }
 
-  __device__ TileWriter(const GemmArgs& args, const Work& work) {
+  ColumnBits column_bits[2];  // by MMA row, like the sums
+  TokenBits<Input> first_token_bits;
+
+  __device__ TileWriter(const GemmArgs& args, const Work& work)
+      : first_token_bits(args, work.batch, work.first_token) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int column = min(work.first_row + thread_row(r), args.n - 1);
-      terms[r] = ColumnTerms::load(args, work.batch, column, kDecodeCorrection<Input>);
+      column_bits[r] = {args, work.batch, min(work.first_row + thread_row(r), args.n - 1)};
     }
-    first_token_scale = load_token_scale<Input>(args, work.batch, work.first_token);
   }
 
-  __device__ void write(const GemmArgs& args, const Work& work,
-                        float (&sums)[C::kTokens / 2]) const {
+  __device__ void write(const GemmArgs& args, const Work& work, Sums& sums) const {
     const Output& out = args.out;
     const int column = work.first_row + first_thread_row();
-    if (column >= args.n) return;
     const int token = work.first_token + threadIdx.x % 4 * 2;
+    const int tokens_left = column < args.n ? args.m - token : 0;
+    apply_terms(args, work.batch, token, sums);
+
     const int64_t index = output_index(out, work.batch, token, column);
-
-    float token_scale = first_token_scale;
-    if (kIsNvfp4<Input> && args.a.global_scale.row_stride != 0) {
-      token_scale = 1;
-      for_each_token(args.m - token, sums, [&](int offset, float& first, float& second) {
-        const float scale = load_token_scale<Input>(args, work.batch, token + offset);
-        first *= scale;
-        second *= scale;
-      });
-    }
-    auto store_all = [&](auto store) {
-      for_each_token(args.m - token, sums, [&](int offset, float first, float second) {
-        first = terms[0].apply(first, token_scale);
-        second = terms[1].apply(second, token_scale);
-        store(offset * out.row_stride,
-              has_reversed_rows() ? float2{second, first} : float2{first, second});
-      });
-    };
-    auto store_pairs = [&](auto* data, auto convert) {
-      data += index;
-      store_all([&](int64_t offset, float2 values) {
-        *reinterpret_cast<decltype(convert(values))*>(data + offset) = convert(values);
-      });
-    };
-
     const int pair_bytes = out.type == FloatType::kFloat32 ? 8 : 4;
-    const bool paired = column + 1 < args.n && out.column_stride == 1 &&
-                        (out.row_stride | out.batch_stride) % 2 == 0 &&
+    const bool paired = out.column_stride == 1 && out.row_stride < (1 << 28) &&
+                        (args.n | out.row_stride | out.batch_stride) % 2 == 0 &&
                         (uintptr_t(out.data) & (pair_bytes - 1)) == 0;
-    if (!paired) {
-      store_all([&](int64_t offset, float2 values) {
-        store_singly(out, index + offset, values, column + 1 < args.n);
-      });
-    } else if (out.type == FloatType::kBFloat16) {
-      store_pairs(static_cast<__nv_bfloat16*>(out.data),
-                  [](float2 values) { return __float22bfloat162_rn(values); });
-    } else if (out.type == FloatType::kFloat16) {
-      store_pairs(static_cast<__half*>(out.data),
-                  [](float2 values) { return __float22half2_rn(values); });
+    if (paired && out.type == FloatType::kBFloat16) {
+      store_pairs<__nv_bfloat16>(out, index, tokens_left, sums);
+    } else if (paired && out.type == FloatType::kFloat16) {
+      store_pairs<__half>(out, index, tokens_left, sums);
+    } else if (paired) {
+      store_pairs<float>(out, index, tokens_left, sums);
     } else {
-      store_pairs(static_cast<float*>(out.data), [](float2 values) { return values; });
+#pragma unroll 1
+      for (int r = 0; r < 2; ++r) {
+        const int step = r ^ has_reversed_rows();
+        store_column(out, index + step * out.column_stride,
+                     column + step < args.n ? tokens_left : 0, sums, r);
+      }
     }
   }
 
  private:
-  template <class Visit>
-  __device__ static void for_each_token(int tokens_left, float (&sums)[C::kTokens / 2],
-                                        Visit visit) {
+  __device__ void apply_terms(const GemmArgs& args, int batch, int token, Sums& sums) const {
+    float token_scale = first_token_bits.scale(args);
+    if (kIsNvfp4<Input> && args.a.global_scale.row_stride != 0) {
+      token_scale = 1;
 #pragma unroll
-    for (int i = 0; i < C::kTokens / 4; ++i) {
-      const int offset = i / 2 * 8 + i % 2, sum = i / 2 * 4 + i % 2;
-      if (offset < tokens_left) visit(offset, sums[sum], sums[sum + 2]);
+      for (int i = 0; i < kThreadTokens; ++i) {
+        const TokenBits<Input> own(args, batch, min(token + token_offset(i), args.m - 1));
+        sums[sum_index(i)] *= own.scale(args);
+        sums[sum_index(i) + 2] *= own.scale(args);
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const ColumnTerms terms = column_bits[r].terms(args, kDecodeCorrection<Input>);
+#pragma unroll
+      for (int i = 0; i < kThreadTokens; ++i) {
+        float& sum = sums[sum_index(i) + 2 * r];
+        sum = terms.apply(sum, token_scale);
+      }
     }
   }
 
-  __device__ static void store_singly(const Output& out, int64_t index, float2 values, bool both) {
-    store_output(out, index, values.x);
-    if (both) store_output(out, index + out.column_stride, values.y);
+  // The stores are predicated by hand. The compiler would branch around each, and so run them one
+  // after another.
+  template <class Out>
+  __device__ static void store_pairs(const Output& out, int64_t index, int tokens_left,
+                                     const Sums& sums) {
+    const char* first_address = reinterpret_cast<char*>(static_cast<Out*>(out.data) + index);
+    const uint32_t row_bytes = out.row_stride * sizeof(Out);
+    const bool reversed = has_reversed_rows();
+#pragma unroll
+    for (int i = 0; i < kThreadTokens; ++i) {
+      const char* address = first_address + uint64_t{row_bytes} * token_offset(i);
+      const float2 two = {sums[sum_index(i)], sums[sum_index(i) + 2]};
+      if constexpr (std::is_same_v<Out, float>) {
+        asm volatile(
+            "{ .reg .pred p; setp.lt.s32 p, %0, %1; @p st.global.v2.f32 [%2], {%3, %4}; }" ::"r"(
+                token_offset(i)),
+            "r"(tokens_left), "l"(address), "f"(reversed ? two.y : two.x),
+            "f"(reversed ? two.x : two.y));
+      } else {
+        const uint32_t bits = kIsHalf<Out> ? bit_cast<uint32_t>(__float22half2_rn(two))
+                                           : bit_cast<uint32_t>(__float22bfloat162_rn(two));
+        asm volatile("{ .reg .pred p; setp.lt.s32 p, %0, %1; @p st.global.b32 [%2], %3; }" ::"r"(
+                         token_offset(i)),
+                     "r"(tokens_left), "l"(address),
+                     "r"(__byte_perm(bits, 0, reversed ? 0x1032 : 0x3210)));
+      }
+    }
+  }
+
+  __device__ static void store_column(const Output& out, int64_t index, int tokens_left,
+                                      const Sums& sums, int r) {
+#pragma unroll
+    for (int i = 0; i < kThreadTokens; ++i) {
+      if (token_offset(i) >= tokens_left) return;
+      store_output(out, index + token_offset(i) * out.row_stride,
+                   r ? sums[sum_index(i) + 2] : sums[sum_index(i)]);
+    }
   }
 };
 

@@ -5,9 +5,9 @@ import math
 import torch
 
 from .arguments import Activations, Geometry, padded
-from .formats.matrix import Matrix
+from .formats.matrix import Matrix, narrowed
 from .formats.scale_layout import blocked_size
-from .formats.tensor import FLOAT_DTYPES, NVFP4Tensor, per_row
+from .formats.tensor import NVFP4Tensor, per_row
 from .kernels.call import Call
 
 
@@ -43,9 +43,8 @@ class Folding:
         Global scales that are numbers must already be part of `host_alpha`.
         """
         if bias is not None:
-            bias = bias if bias.dtype in FLOAT_DTYPES else bias.float()
-            bias = self._per_batch(bias, self._geometry.bias_lead, bias.shape[-1:])
-        alpha = None if alpha is None else alpha.reshape(1, 1)
+            bias = self._per_batch(narrowed(bias), self._geometry.bias_lead, bias.shape[-1:])
+        alpha = None if alpha is None else narrowed(alpha).reshape(1, 1)
         return Call(
             self._tokens(a), self._weights(b), self._per_token(out), bias, alpha, host_alpha
         )
@@ -70,7 +69,9 @@ class Folding:
         scale_shape = (blocked_size(n, k // 16),) if b.layout == "blocked" else (n, k // 16)
         global_scale = None
         if isinstance(b.global_scale, torch.Tensor):
-            global_scale = self._per_batch(per_row(b.global_scale, b.shape[:-1]), lead, (n,))
+            global_scale = self._per_batch(
+                per_row(narrowed(b.global_scale), b.shape[:-1]), lead, (n,)
+            )
         return Matrix(
             self._per_batch(b.data.view(torch.uint8), lead, (n, k // 2)),
             self._per_batch(b.scales.view(torch.uint8), lead, scale_shape),
@@ -82,7 +83,8 @@ class Folding:
             return Matrix(self._per_token(a))
         global_scale = None
         if isinstance(a.global_scale, torch.Tensor):
-            global_scale = self._per_token(per_row(a.global_scale, a.shape[:-1])[..., None])[..., 0]
+            by_row = per_row(narrowed(a.global_scale), a.shape[:-1])
+            global_scale = self._per_token(by_row[..., None])[..., 0]
         return Matrix(self._per_token(a.data.view(torch.uint8)), self._scales(a), global_scale)
 
     def _scales(self, a: NVFP4Tensor) -> torch.Tensor:

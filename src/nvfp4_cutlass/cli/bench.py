@@ -2,12 +2,13 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import json
 from pathlib import Path
 
 import torch
 
-from ..bench import report
+from ..bench import plot, report
 from ..bench.cases import SUITES
 from ..bench.measure import Settings, measure
 from ..formats.scale_layout import LAYOUTS
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", help="one of the backend's configurations")
     parser.add_argument("--no-humming", action="store_true", help="skip it even if installed")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw them as .svg or .png")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -52,8 +54,11 @@ def run(arguments: argparse.Namespace) -> int:
         ]
     if arguments.activations:
         problems = [dataclasses.replace(p, activations=arguments.activations) for p in problems]
-    if arguments.json and not arguments.json.absolute().parent.is_dir():
-        raise ValueError(f"the folder of {arguments.json} does not exist")
+    for path in filter(None, (arguments.json, arguments.plot)):
+        if not path.absolute().parent.is_dir():
+            raise ValueError(f"the folder of {path} does not exist")
+    if arguments.plot and importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
     device = required_gpu()
     settings = Settings(
         arguments.layout, arguments.backend, arguments.config, not arguments.no_humming
@@ -70,4 +75,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         document = report.as_json(measurements, settings, gpu_name)
         arguments.json.write_text(json.dumps(document, indent=1) + "\n")
+    if arguments.plot:
+        plot.draw(measurements, gpu_name, arguments.plot)
     return 0

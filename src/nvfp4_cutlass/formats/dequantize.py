@@ -4,10 +4,10 @@ import torch
 
 from ..gpu import Kernel
 from . import codes
-from .matrix import FLOAT_TYPES, OPERAND_FIELDS, Matrix, pieces
+from .matrix import FLOAT_TYPES, OPERAND_FIELDS, Matrix, narrowed, pieces
 
 KERNEL = Kernel(
-    "dequantize", "dequantize.cuh", "dequantize::Args", "dequantize::run", OPERAND_FIELDS + "Pq3if"
+    "dequantize", "dequantize.cuh", "dequantize::Args", "dequantize::run", OPERAND_FIELDS + "P4if"
 )
 
 
@@ -18,7 +18,8 @@ def decode_matrix(matrix: Matrix, dtype: torch.dtype, host_scale: float = 1.0) -
     if values.numel() == 0:
         return values
     if dtype != torch.float64 and (launch := KERNEL.if_usable(values.device)):
-        matrix = matrix.aligned("codes")
+        global_scale = None if matrix.global_scale is None else narrowed(matrix.global_scale)
+        matrix = Matrix(matrix.data, matrix.scales, global_scale).aligned("codes")
         sizes = (batch, rows, matrix.k // 8)
         launch(*matrix.fields(), values.data_ptr(), FLOAT_TYPES[dtype], *sizes, host_scale)
         return values

@@ -11,7 +11,7 @@ from ..errors import PerformanceWarning
 from .scale_layout import blocked_size, from_blocked
 
 # The values of FloatType.
-FLOAT_TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
+FLOAT_TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
 # Each address is followed by its strides as bytes, so those can be packed once for many launches.
 FLOATS_FIELDS = "P24s"
 OPERAND_FIELDS = "P16sP24s" + FLOATS_FIELDS
@@ -104,6 +104,11 @@ def pieces(batch: int, rows: int, width: int, values: int) -> Iterator[tuple[sli
             yield slice(first, first + batch_step), slice(row, row + row_step)
 
 
+def narrowed(floats: torch.Tensor) -> torch.Tensor:
+    """In a type that kernels read. They work in float32, so this loses nothing."""
+    return floats if floats.dtype in FLOAT_TYPES else floats.float()
+
+
 def address_of(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
@@ -117,7 +122,7 @@ def packed_float_strides(floats: torch.Tensor | None) -> bytes:
     if floats is None:
         return bytes(24)
     batch, row = strides_of(floats)
-    return struct.pack("3q", row, batch, FLOAT_TYPES[floats.dtype])
+    return struct.pack("2qi4x", row, batch, FLOAT_TYPES[floats.dtype])
 
 
 def without_repeats(tensor: torch.Tensor) -> torch.Tensor:

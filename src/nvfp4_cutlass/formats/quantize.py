@@ -8,7 +8,7 @@ import torch
 from .. import registration
 from ..gpu import Kernel
 from . import codes
-from .matrix import FLOAT_TYPES, OPERAND_FIELDS, Matrix, address_of, pieces
+from .matrix import FLOAT_TYPES, OPERAND_FIELDS, Matrix, address_of, narrowed, pieces
 from .scale_layout import blocked_size, check_layout, tile_counts, to_blocked
 from .tensor import (
     LARGEST_K,
@@ -22,7 +22,7 @@ from .tensor import (
 
 INPUT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 KERNEL = Kernel(
-    "quantize", "quantize.cuh", "quantize::Args", "quantize::run", OPERAND_FIELDS + "PPPq5if"
+    "quantize", "quantize.cuh", "quantize::Args", "quantize::run", OPERAND_FIELDS + "PPP6if"
 )
 _MAXIMA = 128  # kMaxima in the kernel
 
@@ -80,7 +80,7 @@ def _quantize(
     values = Matrix(
         x.reshape(batch, rows, k),
         bits.view(batch, -1) if layout == "blocked" else bits.view(batch, rows, -1),
-        None if array is None else per_row(array, x.shape[:-1]).reshape(batch, rows),
+        None if array is None else per_row(narrowed(array), x.shape[:-1]).reshape(batch, rows),
     )
     if launch := KERNEL.if_usable(x.device):
         _run_kernel(launch, values, number, data, fitted)

@@ -29,7 +29,7 @@ def bind(launch: Callable[..., None], call: Call, config: Config) -> Callable[..
     """A Relaunch that also takes the two workspace addresses of GemmArgs."""
     a0, a1, a2 = call.a.packed_strides()
     b0, b1, b2 = call.b.packed_strides()
-    out = struct.pack("4q", *strides_of(call.out), FLOAT_TYPES[call.out.dtype])
+    out = struct.pack("3qi4x", *strides_of(call.out), FLOAT_TYPES[call.out.dtype])
     bias, alpha = packed_float_strides(call.bias), packed_float_strides(call.alpha)
     problem = call.problem
     sizes = struct.pack("4i", problem.m, problem.n, problem.k, problem.batch)
