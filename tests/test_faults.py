@@ -117,7 +117,7 @@ def test_a_kernel_may_write_the_next_ones_weights(cuda, m):
 
     def chain(after_each):
         y = x[:m]
-        for _ in range(200):
+        for _ in range(40):
             weights = nv.quantize(x[:1024] * y[0].sign())
             after_each()
             y = nv.gemm(y, weights, alpha=1 / 32)

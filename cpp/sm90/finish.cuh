@@ -33,7 +33,7 @@ struct SplitSum {
                     warp / split * (split - 1) * kVectors * 32 + threadIdx.x % 32;
     // The inbox overlays the rings, so every block must have left them. Warps that have exited
     // count as arrived.
-    cute::cluster_arrive();
+    cute::cluster_arrive_relaxed();
     cute::cluster_wait();
     if (rank != owner) {
       const float4* mine = inbox + (rank - (rank > owner)) * kVectors * 32;

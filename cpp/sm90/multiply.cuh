@@ -21,7 +21,7 @@ struct StagedWeights {
   using T = typename C::T;
   uint4 codes[2][2];
   uint32_t scales[2];
-  static constexpr int kLastReadStep = 0;
+  static constexpr int kStepOfLastLoad = 8;  // the first that needs it
 
   __device__ void decode(const PackedChunk<C::kRows>& chunk, int step, uint32_t (&fragment)[4]) {
     const int quarter = threadIdx.x % 4, block = step / 4, pair = step % 4;
@@ -46,7 +46,7 @@ struct NaturalWeights {
   using T = typename C::T;
   uint4 next_codes[2];
   uint32_t gathered[2], scales[2];
-  static constexpr int kLastReadStep = 12;
+  static constexpr int kStepOfLastLoad = 14;
 
   // Byte t of four words, rearranged so that pair i of the result is the byte from word i.
   __device__ static uint32_t gather(const uint4& words) {
@@ -144,9 +144,6 @@ struct Multiplier {
 #pragma unroll
         for (uint32_t& pair : fragments[i]) cute::warpgroup_fence_operand(pair);
       }
-      if (first == Weights::kLastReadStep) {
-        arrive_as_warp(shared.packed_ring.empty[packed.slot]);
-      }
       if (first % kSlotSteps == 0) shared.panel_ring.wait_full(panels);
       cute::warpgroup_arrive();
 #pragma unroll
@@ -156,6 +153,11 @@ struct Multiplier {
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
+      // An arrival does not wait for loads in flight, and TMA could overtake them. Once a wgmma
+      // has been issued with the last one's data, they are done.
+      if (Weights::kStepOfLastLoad / C::kBatchSteps * C::kBatchSteps == first) {
+        arrive_as_warp(shared.packed_ring.empty[packed.slot]);
+      }
       if (first % kSlotSteps == 0 && (first > 0 || follows_chunk)) release_previous_panels(shared);
       if ((first + C::kBatchSteps) % kSlotSteps == 0) panels.advance();
     }
