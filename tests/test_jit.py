@@ -14,7 +14,7 @@ import pytest
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass import jit
-from nvfp4_cutlass.jit import cache, toolchain
+from nvfp4_cutlass.jit import build, cache, toolchain
 
 pytestmark = pytest.mark.nvcc
 
@@ -90,6 +90,17 @@ def test_builds_once_and_again_when_a_header_changes(spec, capsys):
     assert capsys.readouterr().err == ""
     (spec.headers / "inner.h").write_text('#define MESSAGE "second"\n')
     assert message_of(spec) == "second"
+
+
+def test_a_header_edited_during_a_build_leaves_nothing_stale(spec, monkeypatch):
+    run_ninja = build._run_ninja
+
+    def compile_then_edit(*arguments):
+        run_ninja(*arguments)
+        (spec.headers / "inner.h").write_text('#define MESSAGE "second"\n')
+
+    monkeypatch.setattr(build, "_run_ninja", compile_then_edit)
+    assert [message_of(spec), message_of(spec)] == ["first", "second"]
 
 
 def test_the_key_depends_on_content_alone(spec, tmp_path):

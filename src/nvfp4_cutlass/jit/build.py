@@ -51,11 +51,12 @@ def _build(specs: Sequence[BuildSpec]) -> dict[BuildSpec, Path]:
     cache.say(f"compiling {what} into {root}")
     with tempfile.TemporaryDirectory(prefix=".build-", dir=root) as name:
         work = Path(name)
+        names = [_copy_sources(work, job, spec) for job, spec in enumerate(specs)]
         _write_jobs(work, specs)
         _run_ninja(work, specs)
         # Keep every success before reporting the first failure.
         built = {
-            spec: cache.publish(work / str(job), spec, _compiler_for(spec))
+            spec: cache.publish(work / str(job), names[job], _compiler_for(spec))
             for job, spec in enumerate(specs)
             if (work / f"{job}.done").exists()
         }
@@ -71,6 +72,16 @@ def _remove_abandoned(root: Path) -> None:
         with contextlib.suppress(OSError):
             if time.time() - work.stat().st_mtime > _ABANDONED_AFTER_S:
                 shutil.rmtree(work)
+
+
+def _copy_sources(work: Path, job: int, spec: BuildSpec) -> str:
+    """Returns the cache name of exactly what was copied, whatever is edited during the build."""
+    included = spec.included_texts()
+    files = {f"{job}.include/{name}": text for name, text in included.items()}
+    for name, text in {f"{job}/kernel.cu": spec.source, **files}.items():
+        (work / name).parent.mkdir(parents=True, exist_ok=True)
+        (work / name).write_text(text, encoding="utf-8")
+    return cache.folder_name(spec, included)
 
 
 def _write_jobs(work: Path, specs: Sequence[BuildSpec]) -> None:
@@ -89,10 +100,8 @@ def _write_jobs(work: Path, specs: Sequence[BuildSpec]) -> None:
     for size in {spec.gigabytes for spec in specs}:
         lines += [f"pool gb{size}", f"  depth = {_parallel_jobs(size)}"]
     for job, spec in enumerate(specs):
-        (work / str(job)).mkdir()
-        (work / str(job) / "kernel.cu").write_text(spec.source)
         nvcc = _compiler_for(spec)
-        words = [str(nvcc.path), *spec.flags, f"-I{link(spec.headers)}"]
+        words = [str(nvcc.path), *spec.flags, f"-I{job}.include"]
         if spec.uses_cutlass:
             cutlass = link(toolchain.find_cutlass().root)
             words += [f"-I{cutlass}/include", f"-I{cutlass}/tools/util/include"]

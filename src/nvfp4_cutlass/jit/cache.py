@@ -156,8 +156,8 @@ def _entry_name(nvcc: toolchain.Nvcc) -> str:
     return f"nvcc-{toolchain.dotted(nvcc.version)}"
 
 
-def folder_name(spec: BuildSpec) -> str:
-    return f"{spec.label}-{spec.key()}"
+def folder_name(spec: BuildSpec, included: dict[str, str] | None = None) -> str:
+    return f"{spec.label}-{spec.key(included)}"
 
 
 def find(spec: BuildSpec) -> Path | None:
@@ -177,10 +177,10 @@ def find(spec: BuildSpec) -> Path | None:
     return None
 
 
-def publish(built: Path, spec: BuildSpec, nvcc: toolchain.Nvcc) -> Path:
+def publish(built: Path, name: str, nvcc: toolchain.Nvcc) -> Path:
     """Moves a finished build folder into the cache, and returns its library."""
     (built / _MANIFEST).write_text(json.dumps(_manifest_of(built / LIBRARY)))
-    entry = writable_root() / folder_name(spec) / _entry_name(nvcc)
+    entry = writable_root() / name / _entry_name(nvcc)
     entry.parent.mkdir(exist_ok=True)
     for folder in (built, entry.parent):
         folder.chmod(0o755)

@@ -54,15 +54,15 @@ class BuildSpec:
             *self.extra_flags,
         )
 
-    def key(self) -> str:
+    def key(self, included: dict[str, str] | None = None) -> str:
         """Depends on content alone, so a cache stays valid when it or the package moves."""
         parts = [self.source, platform.machine(), *self.flags]
-        parts += self._included_texts().values()
+        parts += (included or self.included_texts()).values()
         if self.uses_cutlass:
             parts.append(toolchain.dotted(toolchain.find_cutlass().version))
         return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
 
-    def _included_texts(self) -> dict[str, str]:
+    def included_texts(self) -> dict[str, str]:
         """Our own headers, which are the ones included with quotes."""
         texts: dict[str, str] = {}
         unread = [self.source]
