@@ -6,7 +6,8 @@
 
 namespace nvfp4::dense {
 
-template <class Input, class Out_, int kTileM, int kTileN, bool kSwapped_, bool kSplitK_>
+template <class Input, class Out_, int kTileM, int kTileN, int kTileK, bool kSwapped_,
+          bool kSplitK_>
 struct Description {
   static constexpr bool kSwapped = kSwapped_, kSplitK = kSplitK_;
   static constexpr int kSharedLimit = 227 * 1024;
@@ -15,7 +16,7 @@ struct Description {
   using OperatorClass = cutlass::arch::OpClassTensorOp;
   using Element = adapter::CutlassType<Input>;
   using Out = Out_;
-  using MmaTile = cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>, cute::_64>;
+  using MmaTile = cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>, cute::Int<kTileK>>;
   using BlockTile = MmaTile;
   using Cluster = cute::Shape<cute::Int<kSplitK ? 1 : 2>, cute::_1, cute::_1>;
   using MainloopSchedule = cutlass::gemm::KernelTmaWarpSpecializedCooperative;
@@ -23,7 +24,7 @@ struct Description {
   using EpilogueTile = cutlass::epilogue::collective::EpilogueTileAuto;
 };
 
-template <class Input, class Out, int kTileM, int kTileN, bool kSwapped, bool kSplitK>
-using Gemm = adapter::Gemm<Description<Input, Out, kTileM, kTileN, kSwapped, kSplitK>>;
+template <class Input, class Out, int kTileM, int kTileN, int kTileK, bool kSwapped, bool kSplitK>
+using Gemm = adapter::Gemm<Description<Input, Out, kTileM, kTileN, kTileK, kSwapped, kSplitK>>;
 
 }  // namespace nvfp4::dense

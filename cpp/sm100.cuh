@@ -8,7 +8,7 @@
 
 namespace nvfp4::sm100 {
 
-template <class Out_, int kTileM, int kTileN, bool kSwapped_, bool kSplitK_>
+template <class Out_, int kTileM, int kTileN, int kTileK, bool kSwapped_, bool kSplitK_>
 struct Description {
   static_assert(kTileM == 128 || kTileM == 256);
   static constexpr bool kTwoSms = kTileM == 256, kSwapped = kSwapped_, kSplitK = kSplitK_;
@@ -18,8 +18,8 @@ struct Description {
   using OperatorClass = cutlass::arch::OpClassBlockScaledTensorOp;
   using Element = adapter::BlockScaled;
   using Out = Out_;
-  using MmaTile = cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>, cute::_256>;
-  using BlockTile = cute::Shape<cute::_128, cute::Int<kTileN>, cute::_256>;
+  using MmaTile = cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>, cute::Int<kTileK>>;
+  using BlockTile = cute::Shape<cute::_128, cute::Int<kTileN>, cute::Int<kTileK>>;
   using Cluster = cute::Shape<int, int, cute::_1>;
   using MainloopSchedule =
       std::conditional_t<kTwoSms, cutlass::gemm::KernelTmaWarpSpecialized2SmNvf4Sm100,
@@ -31,7 +31,7 @@ struct Description {
                                           cutlass::epilogue::collective::EpilogueTileAuto>;
 };
 
-template <class Out, int kTileM, int kTileN, bool kSwapped, bool kSplitK>
-using Gemm = adapter::Gemm<Description<Out, kTileM, kTileN, kSwapped, kSplitK>>;
+template <class Out, int kTileM, int kTileN, int kTileK, bool kSwapped, bool kSplitK>
+using Gemm = adapter::Gemm<Description<Out, kTileM, kTileN, kTileK, kSwapped, kSplitK>>;
 
 }  // namespace nvfp4::sm100

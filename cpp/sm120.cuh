@@ -7,7 +7,7 @@
 
 namespace nvfp4::sm120 {
 
-template <class Out_, int kTileM, int kTileN, bool kSwapped_, bool kSplitK_>
+template <class Out_, int kTileM, int kTileN, int kTileK, bool kSwapped_, bool kSplitK_>
 struct Description {
   static constexpr bool kSwapped = kSwapped_, kSplitK = kSplitK_;
   static constexpr int kSharedLimit = 99 * 1024;
@@ -16,7 +16,7 @@ struct Description {
   using OperatorClass = cutlass::arch::OpClassBlockScaledTensorOp;
   using Element = adapter::BlockScaled;
   using Out = Out_;
-  using MmaTile = cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>, cute::_128>;
+  using MmaTile = cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>, cute::Int<kTileK>>;
   using BlockTile = MmaTile;
   using Cluster = cute::Shape<cute::_1, cute::_1, cute::_1>;
   // Before CUTLASS 4.4, the pingpong schedule lacks a fence.
@@ -25,8 +25,8 @@ struct Description {
   using EpilogueTile = cutlass::epilogue::collective::EpilogueTileAuto;
 };
 
-template <class Out, int kTileM, int kTileN, bool kSwapped, bool kSplitK>
-struct Gemm : adapter::Gemm<Description<Out, kTileM, kTileN, kSwapped, kSplitK>> {
+template <class Out, int kTileM, int kTileN, int kTileK, bool kSwapped, bool kSplitK>
+struct Gemm : adapter::Gemm<Description<Out, kTileM, kTileN, kTileK, kSwapped, kSplitK>> {
   // TMA writes to multiples of 128 bytes, which CUTLASS before 4.4 leaves to chance for the scales.
   using Tiles = typename Gemm::Mainloop::TensorStorage;
   static_assert(alignof(Tiles) % 128 == 0 && offsetof(Tiles, smem_SFA) % 128 == 0 &&

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from oracle import DTYPES, MAGNITUDES, block, filled
+from oracle import DTYPES, MAGNITUDES, block, random_operand
 from safetensors.torch import load_file
 
 import nvfp4_cutlass as nv
@@ -56,12 +56,15 @@ def test_zeros_stay_zeros(device):
 
 @pytest.mark.parametrize("global_scale", [None, 0.01])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_nan_and_infinity_never_become_finite(route, value, global_scale):
-    x = torch.randn(3, 64, device=route.device)
+def test_nan_and_infinity_never_become_finite(route, activations, value, global_scale):
+    x = torch.randn(16, 64, device=route.device)
     x[1, 20] = value
     result = nv.quantize(x, global_scale)
     assert result.dequantize()[1, 16:32].isnan().all()
-    assert route.gemm(result, filled((16, 64), route.device))[1].isnan().all()
+    other = random_operand(activations, (16, 64), route.device).given
+    assert route.gemm(other, result)[:, 1].isnan().all()
+    if activations == "nvfp4":
+        assert route.gemm(result, other)[1].isnan().all()
     with pytest.raises(ValueError, match="NaN"):
         result.validate()
 

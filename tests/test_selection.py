@@ -8,7 +8,7 @@ import torch
 from oracle import assert_product, filled, random_operand
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass import autotune, dispatch
+from nvfp4_cutlass import autotune, dispatch, jit, planning
 from nvfp4_cutlass.gpu import TYPICAL_SM_COUNT, Gpu, gpu_of, named_gpu
 from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.backend import Backend
@@ -266,3 +266,29 @@ def test_tune_rejects_a_wrong_candidate(cuda, fresh, monkeypatch):
 def test_tune_refuses(target, keywords, message):
     with pytest.raises(ValueError, match=message):
         autotune.tune(target, **keywords)
+
+
+def test_warmup_checks_its_target():
+    with pytest.raises(TypeError, match="target must be a model or None"):
+        nv.warmup([(64, 64)])
+    with pytest.raises(ValueError, match="must hold an NVFP4Linear"):
+        nv.warmup(torch.nn.Linear(16, 16))
+
+
+def test_a_model_needs_only_its_own_kinds_of_kernel():
+    linears = [torch.nn.Linear(64, n, dtype=torch.float16) for n in (32, 32, 48)]
+    model = nv.quantize_model(torch.nn.Sequential(*linears))
+    model[2].activations = "nvfp4"
+    assert planning.layers_of(model) == [
+        Problem(1, 32, 64, 1, "fp16", torch.float16),
+        Problem(1, 48, 64, 1, "nvfp4", torch.float16),
+    ]
+
+
+@pytest.mark.gpu
+def test_nothing_is_built_after_warmup(cuda, monkeypatch):
+    layer = nv.NVFP4Linear(filled((200, 2048), cuda))
+    nv.warmup(layer)
+    monkeypatch.setattr(jit, "load", None)
+    for m in (1, 3, 24, 200, 700):
+        assert (layer(torch.ones(m, 2048, device=cuda, dtype=torch.bfloat16)) == 2048).all()

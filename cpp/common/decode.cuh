@@ -76,15 +76,17 @@ __device__ inline __half2 e4m3_to_half(uint32_t bytes) {
 // The two scales in half `half` of `bytes`, as the multipliers that decode_pair() takes.
 template <class T>
 __device__ inline Pair<T> decode_scales(uint32_t bytes, int half = 0) {
+  const __half2 scales = e4m3_to_half(bytes >> 16 * half);
   if constexpr (kHardwareDecode<T>) {
-    return e4m3_to_half(bytes >> 16 * half);
+    return scales;
   } else if constexpr (kIsHalf<T>) {
-    return __hmul2(e4m3_to_half(bytes >> 16 * half), __float2half2_rn(0x1p7f));
+    return __hmul2(scales, __float2half2_rn(0x1p7f));
   } else {
-    // These bits read as scale x 2^-120, and no single bf16 reaches from there to x 2^119.
-    const auto tiny = bit_cast<Pair<T>>(__byte_perm(bytes, 0, half ? 0x4342 : 0x4140) << 4);
-    constexpr uint32_t kTwoTo120 = 0x7B807B80, kTwoTo119 = 0x7B007B00;
-    return __hmul2(__hmul2(tiny, bit_cast<Pair<T>>(kTwoTo120)), bit_cast<Pair<T>>(kTwoTo119));
+    // Shifted, they read as scale x 2^-112, and no single bf16 reaches from there to x 2^119. A NaN
+    // overflows to infinity on the way, and so still spoils its row.
+    const auto tiny = bit_cast<Pair<T>>(bit_cast<uint32_t>(scales) >> 3);
+    constexpr uint32_t kTwoTo112 = 0x77807780, kTwoTo119 = 0x7B007B00;
+    return __hmul2(__hmul2(tiny, bit_cast<Pair<T>>(kTwoTo112)), bit_cast<Pair<T>>(kTwoTo119));
   }
 }
 

@@ -1,6 +1,7 @@
 """explain, configs and warmup: what would run, and getting it ready."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterable
 
@@ -163,3 +164,6 @@ def _warm(device: torch.device, problems: list[Problem]) -> None:
                 and not first_use.fault(backend.name, config.name, problem, device)
             ):
                 gemm(a, weights, out_dtype=problem.out_dtype, config=config.name)
+        # Without a compiler, the backends that stand in for ours need their checks too.
+        for m in (1, 64, 256):
+            selection.usable(dataclasses.replace(problem, m=m), device, "auto", None)

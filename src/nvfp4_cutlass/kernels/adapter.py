@@ -26,9 +26,9 @@ def cutlass_kernel(
     kinds = [*filter(None, [input_kind]), _OUT_NAMES[out_dtype]]
     m, n = (config.rows, config.tokens) if config.swapped else (config.tokens, config.rows)
     flags = {"swapped": config.swapped, "split": config.k_split > 1}
-    parameters = [*map(abi.CPP_TYPES.get, kinds), m, n, *map(int, flags.values())]
+    parameters = [*map(abi.CPP_TYPES.get, kinds), m, n, config.depth, *map(int, flags.values())]
     return Kernel(
-        "-".join([family, *kinds, f"{m}x{n}", *filter(flags.get, flags)]),
+        "-".join([family, *kinds, f"{m}x{n}x{config.depth}", *filter(flags.get, flags)]),
         f"{family}.cuh",
         "GemmArgs",
         f"{family}::Gemm<{', '.join(map(str, parameters))}>::run",

@@ -13,4 +13,5 @@ class Config:
     k_split: int = 1
     cluster: tuple[int, int] = (1, 1)  # along CUTLASS's M and N
     swapped: bool = False  # the weights lie along CUTLASS's M
+    depth: int = 0  # values of K in one stage of a CUTLASS or Triton pipeline
     prefetch_steps: int = 0  # see GemmArgs

@@ -75,8 +75,10 @@ def _multiply_with_cutlass(call: Call, config: Config) -> None:
 DENSE = Dense(
     "dense",
     [
-        Config("wgmma_128x256", rows=256, tokens=128),
-        Config("wgmma_128x64_swapped_split2", rows=128, tokens=64, k_split=2, swapped=True),
+        Config("wgmma_128x256", rows=256, tokens=128, depth=64),
+        Config(
+            "wgmma_128x64_swapped_split2", rows=128, tokens=64, k_split=2, swapped=True, depth=64
+        ),
         _CUBLAS,
     ],
 )

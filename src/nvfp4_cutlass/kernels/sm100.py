@@ -9,7 +9,7 @@ def _config(m: int, n: int, cluster: tuple[int, int], swapped: bool, split: int 
     name = f"{m // 128}sm_{m}x{n}_c{cluster[0]}x{cluster[1]}"
     name += "_swapped" * swapped + f"_split{split}" * (split > 1)
     rows, tokens = (m, n) if swapped else (n, m)
-    return Config(name, rows, tokens, split, cluster, swapped)
+    return Config(name, rows, tokens, split, cluster, swapped, depth=256)
 
 
 SM100 = BlockScaledBackend(

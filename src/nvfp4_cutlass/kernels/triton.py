@@ -10,7 +10,7 @@ from .backend import Backend
 from .call import Call, Problem
 from .config import Config
 
-DOT_SCALED = Config("dot_scaled_128x128", rows=128, tokens=128)
+DOT_SCALED = Config("dot_scaled_128x128", rows=128, tokens=128, depth=128)
 
 
 class Triton(Backend):
@@ -50,7 +50,7 @@ def kernel_arguments(call: Call, config: Config) -> tuple[object, ...]:
             *floats(matrix.global_scale),
         )
 
-    problem, dot_scaled = call.problem, config == DOT_SCALED
+    problem = call.problem
     return (
         *operand(call.a),
         *operand(call.b),
@@ -64,16 +64,16 @@ def kernel_arguments(call: Call, config: Config) -> tuple[object, ...]:
         problem.k,
         config.tokens,
         config.rows,
-        128 if dot_scaled or config.tokens <= 16 else 64,
-        dot_scaled,
+        config.depth,
+        config == DOT_SCALED,
     )
 
 
 TRITON = Triton(
     "triton",
     [
-        Config("decode_32x16", rows=32, tokens=16),
-        Config("decode_64x128", rows=64, tokens=128),
+        Config("decode_32x16", rows=32, tokens=16, depth=128),
+        Config("decode_64x128", rows=64, tokens=128, depth=64),
         DOT_SCALED,
     ],
 )

@@ -3,6 +3,7 @@ the test suite has not run on. The verdict is kept in the kernel cache.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 from dataclasses import replace
@@ -21,7 +22,8 @@ from ..kernels.call import ACTIVATION_DTYPES, Call, Problem
 from ..kernels.config import Config
 from ..kernels.reference import REFERENCE
 
-TESTED_ARCHS = {90}
+# Add an architecture once `make report` has passed on it.
+TESTED_ARCHS: set[int] = set()
 _FORMAT_VERSION = 1
 # More steps than any kernel has stages, also when split four ways, with a ragged last one.
 _K = 4 * 12 * 256 + 96
@@ -84,9 +86,8 @@ def _check(
     problem = replace(like, m=m, n=max(n, 176), k=_K, batch=2)
     if backend.refusal(problem, gpu):
         problem = replace(problem, k=_K + 32)
+    expected = _known_answer(problem)
     for blocked in (False, True):
-        expected = _known_problem(problem, blocked, torch.device("cpu"))
-        REFERENCE.run(expected, config)
         call = _known_problem(problem, blocked, device)
         try:
             backend.run(call, config)
@@ -94,9 +95,16 @@ def _check(
             raise  # says nothing about the kernel
         except Exception as error:  # Triton and cuBLAS have many ways to refuse
             return f"{type(error).__name__}: {str(error).strip()[:300]}"
-        if wrong := int((call.out.cpu() != expected.out).sum()):
-            return f"{wrong} of {expected.out.numel()} elements were wrong"
+        if wrong := int((call.out.cpu() != expected).sum()):
+            return f"{wrong} of {expected.numel()} elements were wrong"
     return None
+
+
+@functools.lru_cache(maxsize=4)  # configurations with one tile share a problem
+def _known_answer(problem: Problem) -> torch.Tensor:
+    call = _known_problem(problem, blocked=False, device=torch.device("cpu"))
+    REFERENCE.run(call, REFERENCE.configs["torch"])
+    return call.out
 
 
 def _known_problem(problem: Problem, blocked: bool, device: torch.device) -> Call:

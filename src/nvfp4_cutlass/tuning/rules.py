@@ -71,7 +71,7 @@ def _block_scaled_cost(config: Config, p: Problem, gpu: Gpu) -> float:
     m, n = (config.rows, config.tokens) if config.swapped else (config.tokens, config.rows)
     size_m, size_n = (p.n, p.m) if config.swapped else (p.m, p.n)
     across_m, across_n = config.cluster
-    block_m = 128 if gpu.arch < 120 else m  # on sm_100, two SMs share a tile of 256
+    block_m = 128  # two SMs share a tile of 256
     clusters = p.batch * _ceil_div(size_m, block_m * across_m) * _ceil_div(size_n, n * across_n)
     # Clusters of more than two blocks cannot cover every SM.
     sms = gpu.sm_count if across_m * across_n <= 2 else gpu.sm_count * 9 // 10
