@@ -1,7 +1,7 @@
 // Floats to NVFP4, bit for bit as formats/quantize.py does it in PyTorch.
 //
-// A thread encodes one block of 16 values. If the global scale is to be fitted to the data, a
-// first kernel leaves kMaxima partial maxima, and every warp of the second finishes the reduction
+// A thread encodes a block of 16 values at a time. If the global scale is to be fitted to the data,
+// a first kernel leaves kMaxima partial maxima, and every warp of the second finishes the reduction
 // for itself. That needs no atomics, no zeroed memory and no trip to the host.
 #pragma once
 
@@ -26,9 +26,6 @@ struct Args {
 
 constexpr int kMaxima = 128, kMaximumThreads = 1024, kThreads = 256;
 
-// As unsigned integers these are ordered like the magnitudes, with infinity and NaN on top.
-__device__ inline uint32_t magnitude_bits(float value) { return __float_as_uint(fabsf(value)); }
-
 template <class T>
 struct alignas(16) Block {
   T values[16];
@@ -36,11 +33,12 @@ struct alignas(16) Block {
   __device__ static Block load(const Args& args, unsigned batch, unsigned row, unsigned block) {
     return reinterpret_cast<const Block*>(args.x.row(batch, row))[block];
   }
+  // The bits of the largest magnitude. As integers they sort alike, with infinity and NaN on top.
   __device__ uint32_t largest() const {
-    uint32_t bits = 0;
+    float size = 0;
 #pragma unroll
-    for (T value : values) bits = max(bits, magnitude_bits(value));
-    return bits;
+    for (T value : values) asm("max.NaN.f32 %0, %0, %1;" : "+f"(size) : "f"(fabsf(value)));
+    return __float_as_uint(size);
   }
 };
 
@@ -73,10 +71,12 @@ __device__ inline float fit_global_scale(const Args& args) {
   return scale == 0 ? 1.f : scale;
 }
 
-// The nearest magnitude code, ties to even, in the low bits. The code is a concave function of the
-// value, made of three lines and a ceiling, and adding 2^23 rounds each of them to an integer.
+constexpr float kRound = 0x1p23f;
+constexpr uint32_t kRoundBits = 0x4B000000;
+
+// kRoundBits + the nearest magnitude code, ties to even. The code is a concave function of the
+// value, made of three lines and a ceiling, and adding kRound rounds each of them to an integer.
 __device__ inline uint32_t nearest_code(float size) {
-  constexpr float kRound = 0x1p23f;
   return __float_as_uint(fminf(fminf(fmaf(size, 2, kRound), size + (kRound + 2)),
                                fminf(fmaf(size, .5f, kRound + 4), kRound + 7)));
 }
@@ -85,11 +85,13 @@ template <class T, class Divide>
 __device__ inline uint2 encode(const Block<T>& block, Divide divide) {
   uint32_t words[2] = {};
 #pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    const float quotient = divide(float(block.values[i]));
-    words[i / 8] += (nearest_code(fabsf(quotient)) % 8 + (quotient < 0 ? 8 : 0)) << i % 8 * 4;
+  for (int i = 15; i >= 0; --i) {
+    const float quotient = __fadd_rn(divide(float(block.values[i])), 0);  // -0 gets no sign
+    const uint32_t with_sign = __funnelshift_l(__float_as_uint(quotient), words[i / 8], 1);
+    words[i / 8] = with_sign * 8 + nearest_code(fabsf(quotient));
   }
-  return {words[0], words[1]};
+  // All but the last two kRoundBits have been shifted out.
+  return {words[0] - kRoundBits * 17, words[1] - kRoundBits * 17};
 }
 
 // The codes of values / step, with the quotient rounded as IEEE division rounds it.
@@ -112,52 +114,62 @@ __device__ inline uint2 encode_block(const Block<T>& block, float largest, float
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Args args) {
-  // Threads run along a row, in whole warps, and a block takes as many rows as fit.
-  const unsigned warps_per_row = ceil_div(args.padded_blocks, 32);
+__device__ inline uint8_t quantize_block(const Block<T>& block, float global_scale, uint2& codes) {
+  const float largest = __uint_as_float(block.largest());
+  float wanted = largest / (6 * global_scale);
+  wanted = wanted == 0 ? 1 : fminf(fmaxf(wanted, 0x1p-9f), 448);
+  const bool usable = isfinite(largest) && isfinite(global_scale) && global_scale > 0;
+  const uint8_t scale = usable ? __nv_cvt_float_to_fp8(wanted, __NV_SATFINITE, __NV_E4M3) : 0x7F;
+  codes = encode_block(block, largest, __fmul_rn(__low2float(e4m3_to_half(scale)), global_scale));
+  return scale;
+}
+
+// A warp takes `span` blocks of one row, 32 at a time.
+template <class T>
+__global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Args args, int span) {
+  const unsigned warps_per_row = ceil_div(args.padded_blocks, span);
   const unsigned warp = blockIdx.x * (kThreads / 32) + threadIdx.x / 32;
-  const unsigned block = warp % warps_per_row * 32 + threadIdx.x % 32;
   const unsigned row = warp / warps_per_row % args.padded_rows;
   const unsigned batch = warp / warps_per_row / args.padded_rows;
-  const bool inside = row < args.rows && block < args.blocks;
+  const int first = warp % warps_per_row * span, end = min(first + span, args.padded_blocks);
+  const int values_end = row < args.rows ? min(end, args.blocks) : 0;
+  int block = first + threadIdx.x % 32;
   let_successor_start();
   wait_for_predecessor();
   if (batch >= args.batch) return;
 
-  Block<T> values;
-  if (inside) values = Block<T>::load(args, batch, row, block);
+  Block<T> next;
+  if (block < values_end) next = Block<T>::load(args, batch, row, block);
   const float global_scale =
       args.fitted ? fit_global_scale(args)
-                  : load_float(args.x.global_scale, batch, inside ? row : 0, args.host_scale);
+                  : load_float(args.x.global_scale, batch, values_end ? row : 0, args.host_scale);
   if (args.fitted && warp == 0 && block == 0) *args.fitted = global_scale;
 
-  uint8_t scale_byte = 0;
-  if (inside) {
-    const float largest = __uint_as_float(values.largest());
-    float wanted = largest / (6 * global_scale);
-    wanted = wanted == 0 ? 1 : fminf(fmaxf(wanted, 0x1p-9f), 448);
-    const bool usable = isfinite(largest) && isfinite(global_scale) && global_scale > 0;
-    scale_byte = usable ? __nv_cvt_float_to_fp8(wanted, __NV_SATFINITE, __NV_E4M3) : 0x7F;
-    const float step = __fmul_rn(__low2float(e4m3_to_half(scale_byte)), global_scale);
-    args.codes[(int64_t{batch} * args.rows + row) * args.blocks + block] =
-        encode_block(values, largest, step);
-  }
-  if (block < args.padded_blocks) {
-    const uint8_t* group = args.x.scales.row(batch, row) + block / 4 * args.x.scales.group_stride;
-    const_cast<uint8_t*>(group)[block % 4] = scale_byte;
+  uint2* codes = args.codes + (int64_t{batch} * args.rows + row) * args.blocks;
+  uint8_t* scales = const_cast<uint8_t*>(args.x.scales.row(batch, row)) + block % 4;
+#pragma unroll 1
+  for (; block < end; block += 32) {
+    const Block<T> values = next;
+    if (block + 32 < values_end) next = Block<T>::load(args, batch, row, block + 32);
+    scales[unsigned(block) / 4 * args.x.scales.group_stride] =
+        block < values_end ? quantize_block(values, global_scale, codes[block]) : 0;
   }
 }
 
 template <class T>
 Status run_as(const Args& args) {
-  const int64_t warps = int64_t{args.batch} * args.padded_rows * ceil_div(args.padded_blocks, 32);
-  if (warps > INT32_MAX) return "the tensor has more than 2^31 - 1 runs of 512 values";
+  // Long spans share the work of finding a row; short ones finish a small tensor sooner.
+  const int64_t rows = int64_t{args.batch} * args.padded_rows;
+  const int span = int64_t{args.batch} * args.rows * args.blocks > (1 << 20) ? 128 : 32;
+  const int64_t warps = rows * ceil_div(args.padded_blocks, span);
+  if (warps > INT32_MAX) return "the tensor needs more than 2^31 - 1 warps";
   if (args.fitted) {
     if (Status failure = launch(find_maxima<T>, {kMaxima, kMaximumThreads}, args.queue, args)) {
       return failure;
     }
   }
-  return launch(kernel<T>, {ceil_div<int64_t>(warps, kThreads / 32), kThreads}, args.queue, args);
+  return launch(kernel<T>, {ceil_div<int64_t>(warps, kThreads / 32), kThreads}, args.queue, args,
+                span);
 }
 
 inline Status run(const Args& args) {

@@ -90,6 +90,14 @@ def test_the_kernel_matches_the_cpu_bit_for_bit(cuda, layout, dtype, exponent):
 
 
 @pytest.mark.gpu
+def test_a_large_tensor_matches_the_cpu(cuda, layout):
+    x = torch.randn(4100, 4112).bfloat16()
+    result, expected = nv.quantize(x.to(cuda), layout=layout), nv.quantize(x, layout=layout)
+    assert torch.equal(bits(result.scales), bits(expected.scales))
+    assert torch.equal(bits(result.data), expected.data)
+
+
+@pytest.mark.gpu
 def test_does_not_wait_for_the_gpu(cuda):
     x = torch.randn(64, 256, device=cuda)
     torch.cuda.set_sync_debug_mode("error")
