@@ -28,17 +28,37 @@ constexpr int kMaxima = 128, kMaximumThreads = 1024, kThreads = 256;
 
 template <class T>
 struct alignas(16) Block {
-  T values[16];
+  // As an array of 16-bit values, a block would be unpacked, and so waited for, as it is loaded.
+  uint32_t words[4 * sizeof(T)];
+
+  __device__ float value(int i) const {
+    if constexpr (std::is_same_v<T, float>) {
+      return __uint_as_float(words[i]);
+    } else if constexpr (kIsHalf<T>) {
+      return i % 2 ? __high2float(pair(i / 2)) : __low2float(pair(i / 2));
+    } else {
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xFFFF0000 : words[i / 2] << 16);
+    }
+  }
+  __device__ Pair<T> pair(int i) const { return bit_cast<Pair<T>>(words[i]); }
 
   __device__ static Block load(const Args& args, unsigned batch, unsigned row, unsigned block) {
     return reinterpret_cast<const Block*>(args.x.row(batch, row))[block];
   }
   // The bits of the largest magnitude. As integers they sort alike, with infinity and NaN on top.
   __device__ uint32_t largest() const {
-    float size = 0;
+    if constexpr (std::is_same_v<T, float>) {
+      float size = 0;
 #pragma unroll
-    for (T value : values) asm("max.NaN.f32 %0, %0, %1;" : "+f"(size) : "f"(fabsf(value)));
-    return __float_as_uint(size);
+      for (int i = 0; i < 16; ++i)
+        asm("max.NaN.f32 %0, %0, %1;" : "+f"(size) : "f"(fabsf(value(i))));
+      return __float_as_uint(size);
+    } else {
+      Pair<T> sizes = __habs2(pair(0));
+#pragma unroll
+      for (int i = 1; i < 8; ++i) sizes = __hmax2_nan(sizes, __habs2(pair(i)));
+      return __float_as_uint(__hmax_nan(sizes.x, sizes.y));
+    }
   }
 };
 
@@ -75,10 +95,10 @@ constexpr float kRound = 0x1p23f;
 constexpr uint32_t kRoundBits = 0x4B000000;
 
 // kRoundBits + the nearest magnitude code, ties to even. The code is a concave function of the
-// value, made of three lines and a ceiling, and adding kRound rounds each of them to an integer.
+// value, made of three lines of which the last has a ceiling. Adding kRound rounds to an integer.
 __device__ inline uint32_t nearest_code(float size) {
-  return __float_as_uint(fminf(fminf(fmaf(size, 2, kRound), size + (kRound + 2)),
-                               fminf(fmaf(size, .5f, kRound + 4), kRound + 7)));
+  return __vimin3_u32(__float_as_uint(fmaf(size, 2, kRound)), __float_as_uint(size + (kRound + 2)),
+                      __float_as_uint(__saturatef(fmaf(size, .5f, -2)) + (kRound + 6)));
 }
 
 template <class T, class Divide>
@@ -86,7 +106,7 @@ __device__ inline uint2 encode(const Block<T>& block, Divide divide) {
   uint32_t words[2] = {};
 #pragma unroll
   for (int i = 15; i >= 0; --i) {
-    const float quotient = __fadd_rn(divide(float(block.values[i])), 0);  // -0 gets no sign
+    const float quotient = __fadd_rn(divide(block.value(i)), 0);  // -0 gets no sign
     const uint32_t with_sign = __funnelshift_l(__float_as_uint(quotient), words[i / 8], 1);
     words[i / 8] = with_sign * 8 + nearest_code(fabsf(quotient));
   }
@@ -97,13 +117,13 @@ __device__ inline uint2 encode(const Block<T>& block, Divide divide) {
 // The codes of values / step, with the quotient rounded as IEEE division rounds it.
 template <class T>
 __device__ inline uint2 encode_block(const Block<T>& block, float largest, float step) {
-  // Two corrections with an exact remainder give the rounded quotient from one reciprocal, unless
-  // something overflows or underflows on the way.
+  // A correction with an exact remainder gives the rounded quotient from one reciprocal, unless
+  // something overflows or underflows on the way. One is enough for every 16-bit dividend.
   if (step > 0x1p-60f && step <= 0x1p20f && largest < 0x1p60f) {
     const float reciprocal = __frcp_rn(step);
     return encode(block, [=](float value) {
       float quotient = value * reciprocal;
-      quotient = fmaf(fmaf(-quotient, step, value), reciprocal, quotient);
+      if (sizeof(T) > 2) quotient = fmaf(fmaf(-quotient, step, value), reciprocal, quotient);
       return fmaf(fmaf(-quotient, step, value), reciprocal, quotient);
     });
   }
