@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
-# Installs a wheel, built from the sdist, outside the checkout; then runs the demo and compiles
-# kernels with nvcc from the `nvcc` extra alone.
-# usage: check_install.sh [pip requirements to install first, such as torch==2.8.0]
+# Installs the package into a new environment outside the checkout; then runs the README's example
+# and compiles kernels with nvcc from the `nvcc` extra alone.
+# usage: check_install.sh wheel|sdist|git [pip requirements to install first, such as torch==2.8.0]
 set -euo pipefail
+kind=${1:?say what to install: wheel, sdist or git}
+shift
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -11,13 +13,22 @@ cd "$work"
 python3 -m venv venv
 venv/bin/pip install --quiet build "$@"
 venv/bin/python -m build --outdir dist "$checkout" >/dev/null
-venv/bin/pip install --quiet "$(echo dist/*.whl)[nvcc]"
-cp "$checkout/examples/gemm_and_gemv.py" .
+case $kind in
+  wheel) url=file://$(echo "$work"/dist/*.whl) ;;
+  sdist) url=file://$(echo "$work"/dist/*.tar.gz) ;;
+  git) url=git+file://$checkout ;;
+  *) echo "cannot install '$kind': say wheel, sdist or git" >&2 && exit 2 ;;
+esac
+venv/bin/pip install --quiet "nvfp4-cutlass[nvcc] @ $url"
+ls venv/lib/*/site-packages/nvfp4_cutlass{/py.typed,-*/licenses/LICENSE}
+awk '/^```/ { inside = /python/; next } inside' "$checkout/README.md" >example.py
+grep -q nv.gemm example.py
 
 # Only the host compiler is left to find, and not the toolkit beside it.
 mkdir bin
 for tool in gcc g++ as ld sh touch; do ln -s "$(command -v $tool)" bin/; done
 isolated() { env -u CUDA_HOME PATH="$work/bin" NVFP4_CUTLASS_CACHE="$work/cache" "$@"; }
-isolated venv/bin/python gemm_and_gemv.py
+isolated venv/bin/python example.py
 isolated venv/bin/nvfp4-cutlass doctor | grep "ok  nvcc .*$work/venv"
-isolated venv/bin/nvfp4-cutlass build --arch sm_90 --backend gemv sm90 --activations bf16
+isolated venv/bin/nvfp4-cutlass build --arch sm_90 --backend gemv dense --activations bf16 \
+  --out-dtype bf16
