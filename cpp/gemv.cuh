@@ -1,63 +1,122 @@
 // One token against the weights, bound by memory.
 //
-// A block owns kRows weight rows, and all its threads lie along K, so a warp reads 512 adjacent
-// bytes of each row. The tensor core serves as eight separate dot products: quad g supplies both
-// row g of the weights operand and column g of the activations operand, and the wanted sums
-// appear on the diagonal of the result. The other entries mix different parts of K and are dropped.
+// A team of warps lies along K, so it reads whole rows at once, which is what memory likes best.
+// Each thread keeps its piece of the token in registers while groups of four rows stream past. A
+// block has one team or several, which take its groups in turn. The warps' sums meet in shared
+// memory and are added in a fixed order.
 #pragma once
 
+#include "common/divisor.cuh"
 #include "common/epilogue.cuh"
-#include "common/register_loop.cuh"
+#include "gemv/reader.cuh"
 
 namespace nvfp4::gemv {
 
-constexpr int kMaxWarps = 16;
+// Only Access::kAny can make several passes over K, which takes more registers than 32 warps leave.
+template <Access kAccess>
+constexpr int kMaxWarps = kAccess == Access::kAny ? 16 : 32;
+constexpr int kMaxBlockGroups = 64, kWarpValues = 32 * kPieceValues;
 
-template <class Input, int kRows, bool kAhead, bool kAligned>
-__global__ void __launch_bounds__(kMaxWarps * 32) kernel(const __grid_constant__ GemmArgs args) {
-  __shared__ float partial[kMaxWarps][kRows];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const BlockTile<kRows, 1> tile(args);
-  RegisterLoop<Input, kAligned, kRows, 1, kAhead> loop(args, tile.batch, tile.first_position,
-                                                       tile.first_token);
+// The grid is [batch, token, block]. The first `longer_blocks` of a token have one group more.
+struct Division {
+  Divisor blocks, tokens;
+  unsigned block_groups, longer_blocks;
+};
+
+template <class Input, Access kAccess>
+__global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
+    kernel(const __grid_constant__ GemmArgs args, const Division division) {
+  using Reader = GroupReader<kAccess>;
+  extern __shared__ float partial[][kMaxBlockGroups * kGroupRows];  // for each warp of a team
+  __shared__ ColumnTerms terms[kMaxBlockGroups * kGroupRows];
+  __shared__ float token_scale;
+  const unsigned lane = threadIdx.x % 32, team = threadIdx.y, teams = blockDim.y;
+  const unsigned block = blockIdx.x % division.blocks, vector = blockIdx.x / division.blocks;
+  const unsigned token = vector % division.tokens, batch = vector / division.tokens;
+  const unsigned first_group = block * division.block_groups + min(block, division.longer_blocks);
+  const unsigned groups = division.block_groups + (block < division.longer_blocks);
+  // Thread `position` finishes the output at that position in the block's groups.
+  const unsigned position = team * blockDim.x + threadIdx.x;
+  auto column = [&] {
+    return Reader::row(first_group + position / kGroupRows, position % kGroupRows);
+  };
   let_successor_start();
-  loop.prefetch(args, threadIdx.x, blockDim.x, args.prefetch_steps);
-  wait_for_predecessor();
 
-  const int column = row_at_position(tile.first_position + threadIdx.x);
-  const bool stores = threadIdx.x < kRows && column < args.n;
-  ColumnBits column_bits;
-  TokenBits<Input> token_bits;
-  loop.run(args, warp * 32, lane, blockDim.x, [&] {
-    if (!stores) return;
-    column_bits = {args, tile.batch, column};
-    token_bits = {args, tile.batch, tile.first_token};
-  });
-
-  // Lane 4g + t holds columns 2t and 2t + 1 of row g, so the diagonal is in lanes 0, 4, 9, 13, ...
-  const int quad = lane / 4;
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    const float (&sums)[4] = loop.sums[r / 2][0];
-    float sum = quad % 2 ? sums[r % 2 * 2 + 1] : sums[r % 2 * 2];
-    for (int other : {4, 9, 18}) sum += __shfl_xor_sync(~0u, sum, other);
-    if (lane == 0) partial[warp][r] = sum;
+#pragma unroll 1
+  for (unsigned first_piece = 0; team < groups;) {
+    const bool is_first = first_piece == 0;
+    const unsigned piece = first_piece + threadIdx.x;
+    const Reader reader(args, batch, piece);
+    const RowReader<Input, Reader::kAligned> token_reader(args.a, batch, token);
+    if (is_first) {
+      const unsigned end = min(groups, args.prefetch_steps * teams);
+#pragma unroll 1
+      for (unsigned group = team; group < end; group += teams) {
+        reader.prefetch(args, first_group + group);
+      }
+      wait_for_predecessor();
+    }
+    Group rows;
+    reader.load(rows, args, first_group + team);
+    const auto activations = token_reader.template load<false>(args.a, piece, args.k);
+    if (is_first && position < groups * kGroupRows) {
+      const ColumnBits column_bits(args, batch, min(column(), args.n - 1u));
+      const TokenBits<Input> token_bits(args, batch, token);
+      terms[position] = column_bits.terms(args, Dot<Input>::kCorrection);
+      if (position == 0) token_scale = token_bits.scale(args);
+    }
+    const Dot<Input> dot(activations);
+    float* slots = &partial[threadIdx.x / 32][lane / 8];
+#pragma unroll 1
+    for (unsigned group = team;;) {
+#ifdef LAB_ROLL
+      if (group + LAB_ROLL * teams < groups)
+        reader.prefetch(args, first_group + group + LAB_ROLL * teams);
+#endif
+      float sum = dot(rows);
+      if (holds_sum(lane) && !is_first) sum += slots[group * kGroupRows];
+      if (holds_sum(lane)) slots[group * kGroupRows] = sum;
+      if ((group += teams) >= groups) break;
+      reader.load(rows, args, first_group + group);
+    }
+    first_piece += blockDim.x;
+    if (kAccess != Access::kAny || first_piece * kPieceValues >= args.k) break;
   }
   __syncthreads();
-  if (!stores) return;
+  if (position >= groups * kGroupRows || column() >= args.n) return;
   float sum = 0;
-#pragma unroll 1
-  for (int w = 0; w < blockDim.x / 32; ++w) sum += partial[w][threadIdx.x];
-  store_output(
-      args.out, output_index(args.out, tile.batch, tile.first_token, column),
-      column_bits.terms(args, kDecodeCorrection<Input>).apply(sum, token_bits.scale(args)));
+#pragma unroll 8
+  for (int w = 0; w < blockDim.x / 32; ++w) sum += partial[w][position];
+  store_output(args.out, output_index(args.out, batch, token, column()),
+               terms[position].apply(sum, token_scale));
 }
 
-template <class Input, int kRows, bool kAhead>
+// A block has as many teams as fit in k_split warps, and the grid about warps_per_sm for each SM.
+template <class Input, Access kAccess>
+Status run_with(const GemmArgs& args) {
+  const int warps_along_k = ceil_div(args.k, kWarpValues);
+  const int team_warps = ceil_div(warps_along_k, ceil_div(warps_along_k, kMaxWarps<kAccess>));
+  const int teams = std::max(1, args.k_split / team_warps);
+  const int blocks_per_sm = std::max(1, args.warps_per_sm / (teams * team_warps));
+  const int64_t vectors = int64_t{args.batch} * args.m;
+  const int64_t groups = GroupReader<kAccess>::count(args.n);
+  const int64_t most_groups = std::min(kMaxBlockGroups, teams * team_warps * 32 / kGroupRows);
+  const int64_t blocks = std::clamp(args.queue.sm_count * blocks_per_sm / vectors,
+                                    ceil_div(groups, most_groups), groups);
+  const Division division = {Divisor(blocks), Divisor(args.m), unsigned(groups / blocks),
+                             unsigned(groups % blocks)};
+  Grid grid = {blocks * vectors, team_warps * 32,
+               team_warps * kMaxBlockGroups * kGroupRows * int{sizeof(float)}};
+  grid.thread_rows = teams;
+  return launch(kernel<Input, kAccess>, grid, args.queue, args, division);
+}
+
+template <class Input>
 Status run(const GemmArgs& args) {
-  return launch(has_aligned_pieces(args) ? kernel<Input, kRows, kAhead, true>
-                                         : kernel<Input, kRows, kAhead, false>,
-                {BlockTile<kRows, 1>::count(args), args.k_split * 32}, args.queue, args);
+  const Access access = args.k > 32 * kWarpValues ? Access::kAny : access_for(args);
+  if (access == Access::kLinear) return run_with<Input, Access::kLinear>(args);
+  if (access == Access::kBlocked) return run_with<Input, Access::kBlocked>(args);
+  return run_with<Input, Access::kAny>(args);
 }
 
 }  // namespace nvfp4::gemv

@@ -2,20 +2,19 @@
 //
 // Weights are wgmma's 64-row operand, decoded in registers; tokens lie on its N axis and are read
 // from shared memory. A block owns kRows x kTokens outputs. Either it walks over many tiles, or
-// the k_split blocks of a cluster share one tile and add their sums through shared memory.
+// the k_split blocks of a cluster share one tile; see schedule.cuh.
 //
-//   global --TMA, cp.async--> packed ring --------------------------> math warpgroups --> out
-//      |                           '--> staging warpgroup (kDecoded)        ^
-//      |                                       v                            |
-//      '---TMA-------------------------> panel ring ------------------------'
-//                                          '--> staging warpgroup, in place (kTransposed)
+//   weights -----TMA--> packed ring -----------------------------> math warpgroups --> out
+//   activations -TMA--> panel ring --(staging warpgroup, in place)------^
 //
 // wgmma gives each thread of a quad two of every eight values along K, while a word of codes holds
 // eight neighbours. One side has to be rearranged, and the Feed says which:
 //
-//   kDirect      the weights, by gathering bytes: dearer per weight, which many tokens hide
-//   kTransposed  16-bit activations, which is cheap while they are few
-//   kDecoded     NVFP4 activations, at no extra cost as they are decoded
+//   kDirect    the weights, by gathering bytes: dearer per weight, which many tokens hide
+//   kStaged    the activations, in every block, which is cheap while they are few
+//   kPrepared  the activations, once, by a launch of its own
+//
+// The last two also decode NVFP4 activations.
 //
 // K must be a multiple of 64, operands 16-byte aligned, and scales 4-byte aligned.
 #pragma once
@@ -24,58 +23,71 @@
 
 #include "sm90/finish.cuh"
 #include "sm90/load.cuh"
+#include "sm90/prepare.cuh"
+#include "sm90/reduce.cuh"
 #include "sm90/stage.cuh"
+#include "sm90/stream.cuh"
 #include "sm90/tensor_map.cuh"
 
 namespace nvfp4::sm90 {
 
 template <class C, int kRegisters>
 __device__ inline void set_register_count() {
-  if constexpr (kRegisters * C::kGroups > C::kRegisterPool) {
+  if constexpr (C::kMovesRegisters && kRegisters > C::kEqualRegisters) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-  } else {
+  } else if constexpr (C::kMovesRegisters) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
   }
 }
 
 template <class C>
-__device__ inline void init_barriers(const GemmArgs& args, typename C::Shared& shared) {
+__device__ inline void init_barriers(const Params<C>& params, typename C::Shared& shared) {
   // Barriers are made one at a time, so each warp takes a share.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const bool gathers = params.maps.scale_route == ScaleRoute::kGathered;
   if (cute::elect_one_sync()) {
 #pragma unroll 1
     for (int slot = warp; slot < max(C::kPackedSlots, C::kPanelSlots); slot += C::kThreads / 32) {
-      shared.packed_ring.init(slot, kPackedLoaders + 1,
-                              C::kMathWarps + (C::kFeed == Feed::kDecoded ? 4 : 0));
-      shared.panel_ring.init(slot, C::kStages ? 4 : 1, C::kMathWarps);
-      if (C::kFeed == Feed::kTransposed && slot < C::kPanelSlots)
-        shared.panels_landed[slot].init(1);
+      constexpr int kPanelFillers = C::kStages ? 4 : 1;
+      shared.packed_ring.init(slot, 1 + gathers * kScaleGatherers + C::kOneRing * kPanelFillers,
+                              C::kTeamWarps);
+      if (!C::kOneRing) shared.second_ring.init(slot, kPanelFillers, C::kTeamWarps);
+      if (C::kStages && slot < C::kPanelSlots) {
+        shared.panels_landed[slot].init(1 + C::kDecodes * kScaleGatherers);
+      }
     }
-    if (warp == C::kThreads / 32 - 1) SplitSum<C>::init(shared, args.k_split);
+    if (warp == C::kThreads / 32 - 1) SplitSum<C>::init(shared, params.schedule.split);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
+  SplitSum<C>::open_inbox(params.schedule.split);
 }
 
 template <class C>
-__device__ inline void compute(const GemmArgs& args, typename C::Shared& shared) {
-  Multiplier<C> multiplier;
-  const int split = args.k_split;
+__device__ inline void compute(const Params<C>& params, typename C::Shared& shared, int team) {
+  const Divisor& split = params.schedule.split;
+  Multiplier<C> multiplier(team);
+  bool follows_tile = false;
   auto start = [](const Work&) { wait_for_predecessor(); };
-  Schedule<C>::for_each(args, start, [&](const Work& work) {
-    const TileWriter<C> writer(args, work);
+  params.schedule.for_each(start, [&](const Work& work) {
+    const TileWriter<C> writer(params.args, work);
     float sums[C::kTokens / 2];
-    multiplier.run(shared, work, sums);
-    if (split == 1 || SplitSum<C>::reduce(shared, split, sums)) {
-      writer.write(args, work, sums);
+    multiplier.run(shared, params.maps.scale_route, work, sums);
+    add_teams<C>(shared, team, follows_tile, sums);
+    follows_tile = true;
+    if (team == 0 && work.hands_on) {
+      StreamedSums<C>::hand_on(params.args, sums);
+    } else if (team == 0 && (split.value == 1 || SplitSum<C>::reduce(shared, split, sums))) {
+      StreamedSums<C>::collect(params, work.chunks_to_collect, sums);
+      writer.write(params.args, work, sums);
     }
     __syncwarp();
   });
 }
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
-    kernel(const __grid_constant__ GemmArgs args, const __grid_constant__ TensorMaps maps) {
+__global__ void __launch_bounds__(C::kThreads, 1) kernel(const __grid_constant__ Params<C> params) {
+  const TensorMaps& maps = params.maps;
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(shared_bytes);
   // The shuffle tells the compiler that a warp agrees on its role.
@@ -85,51 +97,69 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
   let_successor_start();
   if (threadIdx.x == 32) {
     cute::prefetch_tma_descriptor(&maps.weights);
+    if (maps.scale_route != ScaleRoute::kGathered) cute::prefetch_tma_descriptor(&maps.scales);
     cute::prefetch_tma_descriptor(&maps.activations);
   }
-  init_barriers<C>(args, shared);
+  init_barriers<C>(params, shared);
 
   if (group < C::kMathGroups) {
     set_register_count<C, C::kMathRegisters>();
-    compute<C>(args, shared);
+    compute<C>(params, shared, C::kTeams == 1 ? 0 : group / (C::kRows / 64));
   } else if (group == C::kMathGroups) {
     set_register_count<C, C::kLoadRegisters>();
-    if (thread < kPackedLoaders) {
-      load_packed<C>(args, maps, shared, thread);
-    } else if (C::kFeed != Feed::kDecoded && thread == kPackedLoaders) {
-      load_panels<C>(args, maps, shared);
+    const int warp = __shfl_sync(~0u, thread / 32, 0);
+    if (warp >= 2) {
+      gather_scales<C>(params, shared, thread - 64);
+    } else if (warp == 0) {
+      if (cute::elect_one_sync()) load_weights<C>(params, shared);
+    } else if constexpr (!C::kOneRing) {
+      if (cute::elect_one_sync()) load_activations<C>(params, shared);
     }
   } else if constexpr (C::kStages) {
     set_register_count<C, C::kStageRegisters>();
-    stage<C>(args, shared, thread);
+    stage<C>(params.schedule, shared, thread);
   }
+  if (group >= C::kRows / 64) SplitSum<C>::pass(params.schedule.split);
 }
 
 template <class C>
 Status run(const GemmArgs& args) {
   constexpr int kSharedBytes = sizeof(typename C::Shared);
   static_assert(kSharedBytes <= 227 * 1024);
-  const int split = args.k_split;
+  constexpr bool kPrepares = C::kFeed == Feed::kPrepared;
+  const int64_t sums_bytes = StreamedSums<C>::workspace_bytes(args);
+  if (args.workspace_bytes_wanted) {
+    *args.workspace_bytes_wanted = sums_bytes + (kPrepares ? prepared_bytes(args) : 0);
+    return nullptr;
+  }
+  if (!Schedule<C>::fits(args)) return "the problem has more than 2^31 - 1 tiles";
+  Params<C> params = {{}, args, Schedule<C>(args)};
+  const Divisor& split = params.schedule.split;
   if (!SplitSum<C>::fits(split)) return "the partial sums of this split do not fit shared memory";
-  const int64_t items = Schedule<C>::tiles(args) * split;
-  if (items > INT32_MAX) return "the problem has more than 2^31 - 1 tiles";
 
-  static std::atomic<uint64_t> prepared_devices = 0;
+  static std::atomic<uint64_t> ready_devices = 0;
   const uint64_t device_bit = args.queue.device < 64 ? 1ull << args.queue.device : 0;
-  if (!(prepared_devices & device_bit)) {
+  if (!(ready_devices & device_bit)) {
     NVFP4_RETURN_IF_FAILED(
         cudaFuncSetAttribute(kernel<C>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
-    prepared_devices |= device_bit;
+    ready_devices |= device_bit;
   }
 
-  TensorMaps maps;
-  const int64_t token_bytes = kIsNvfp4<typename C::Input> ? args.k / 2 : int64_t{args.k} * 2;
-  make_tensor_map(maps.weights, args.b, args.batch, args.n, args.k / 2, C::kRows);
-  make_tensor_map(maps.activations, args.a, args.batch, args.m, token_bytes, C::kTokens);
+  int64_t token_bytes = C::kDecodes ? args.k / 2 : int64_t{args.k} * 2;
+  if constexpr (kPrepares) {
+    params.args.a = prepared_activations(args, static_cast<uint8_t*>(args.workspace) + sums_bytes);
+    token_bytes = params.args.a.row_stride;
+  }
+  TensorMaps& maps = params.maps;
+  describe_rows(maps.weights, args.b, args.batch, args.n, args.k / 2, C::kRows);
+  describe_rows(maps.activations, params.args.a, args.batch, args.m, token_bytes, C::kTokens);
+  maps.scale_route = describe_scales(maps.scales, args, C::kRows);
   if (Status failure = take_tma_failure()) return failure;
-  const int64_t blocks =
-      split > 1 ? items : std::min<int64_t>(items, args.queue.sm_count * C::kBlocksPerSm);
-  return launch(kernel<C>, {blocks, C::kThreads, kSharedBytes, split}, args.queue, args, maps);
+  if constexpr (kPrepares) {
+    if (Status failure = prepare<typename C::Input>(args, params.args.a)) return failure;
+  }
+  return launch(kernel<C>, {params.schedule.blocks, C::kThreads, kSharedBytes, int(split.value)},
+                args.queue, params);
 }
 
 }  // namespace nvfp4::sm90

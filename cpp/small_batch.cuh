@@ -7,7 +7,7 @@
 #pragma once
 
 #include "common/epilogue.cuh"
-#include "common/register_loop.cuh"
+#include "small_batch/loop.cuh"
 
 namespace nvfp4::small_batch {
 
@@ -15,7 +15,7 @@ namespace nvfp4::small_batch {
 template <int kRows, int kTokens>
 constexpr int kMaxWarps = kRows * kTokens <= 256 ? 16 : 8;
 
-template <class Input, int kRows, int kTokens, bool kAhead, bool kAligned>
+template <class Input, int kRows, int kTokens, bool kAligned>
 __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32)
     kernel(const __grid_constant__ GemmArgs args) {
   constexpr int kThreadRows = kRows / 8, kThreadTokens = kTokens / 8;
@@ -27,10 +27,9 @@ __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32)
   const int warps = blockDim.x / 32, warp = threadIdx.x / 32;
   const int quad = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;
   const BlockTile<kRows, kTokens> tile(args);
-  RegisterLoop<Input, kAligned, kThreadRows, kThreadTokens, kAhead> loop(
+  RegisterLoop<Input, kAligned, kThreadRows, kThreadTokens> loop(
       args, tile.batch, tile.first_position + quad * kThreadRows, tile.first_token + quad);
   let_successor_start();
-  loop.prefetch(args, warp * 4 + in_quad, warps * 4, args.prefetch_steps);
   wait_for_predecessor();
 
   loop.run(args, warp * 4, in_quad, warps * 4, [&] {
@@ -66,12 +65,12 @@ __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32)
   }
 }
 
-template <class Input, int kRows, int kTokens, bool kAhead>
+template <class Input, int kRows, int kTokens>
 Status run(const GemmArgs& args) {
   const int warps = args.k_split;
   if (warps * 32 < kRows + kTokens) return "too few warps for this tile";
-  return launch(has_aligned_pieces(args) ? kernel<Input, kRows, kTokens, kAhead, true>
-                                         : kernel<Input, kRows, kTokens, kAhead, false>,
+  return launch(has_aligned_pieces(args) ? kernel<Input, kRows, kTokens, true>
+                                         : kernel<Input, kRows, kTokens, false>,
                 {BlockTile<kRows, kTokens>::count(args), warps * 32,
                  warps * kTokens * (kRows + 1) * int{sizeof(float)}},
                 args.queue, args);

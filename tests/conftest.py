@@ -1,12 +1,17 @@
+import dataclasses
+
 import pytest
 import torch
 
 import nvfp4_cutlass as nv
+from nvfp4_cutlass import dispatch, planning
 from nvfp4_cutlass.gpu import default_device, gpu_of, named_gpu
 from nvfp4_cutlass.jit import toolchain
 from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
-from nvfp4_cutlass.tuning import selection
+from nvfp4_cutlass.tuning import first_use, selection
+
+PORTABLE_BACKENDS = ("gemv", "small_batch")
 
 
 def pytest_addoption(parser):
@@ -91,6 +96,24 @@ def cuda(warm):
     return torch.device("cuda", 0)
 
 
+@pytest.fixture(scope="session")
+def gpu_without_a_target(warm):
+    stand_in = dataclasses.replace(gpu_of(default_device()), arch=87)
+    assert stand_in.target == "compute_80"
+    problems = planning.samples_for(GPU_ACTIVATIONS, [torch.bfloat16])
+    planning.prebuild(planning.specs_for(stand_in, problems, PORTABLE_BACKENDS))
+    return stand_in
+
+
+@pytest.fixture
+def ptx(cuda, gpu_without_a_target, monkeypatch):
+    """The GPU, running the sm_80 build of every kernel through PTX."""
+    monkeypatch.setattr("nvfp4_cutlass.gpu._gpu_at", lambda index: gpu_without_a_target)
+    monkeypatch.setattr(first_use, "TESTED_ARCHS", {gpu_without_a_target.arch})
+    monkeypatch.setattr(dispatch, "_plans", {})
+    return cuda
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.getfixturevalue("cuda") if request.param == "cuda" else torch.device("cpu")
@@ -121,11 +144,13 @@ def _routes(gpu_choices):
     for backend, config in gpu_choices:
         name = f"{backend}-{config}" if config else backend
         yield pytest.param(("cuda", backend, config), id=name, marks=pytest.mark.gpu)
+        if backend in PORTABLE_BACKENDS:
+            yield pytest.param(("ptx", backend, config), id=f"{name}-ptx", marks=pytest.mark.gpu)
 
 
 def _route(request):
     kind, backend, config = request.param
-    device = request.getfixturevalue("cuda") if kind == "cuda" else torch.device(kind)
+    device = torch.device("cpu") if kind == "cpu" else request.getfixturevalue(kind)
     return Route(device, backend, config)
 
 

@@ -19,7 +19,7 @@ from nvfp4_cutlass.canonical import Folding
 from nvfp4_cutlass.formats.matrix import Matrix
 from nvfp4_cutlass.formats.scale_layout import blocked_size
 from nvfp4_cutlass.gpu import named_gpu
-from nvfp4_cutlass.kernels import BACKENDS, adapter
+from nvfp4_cutlass.kernels import BACKENDS, abi, adapter
 from nvfp4_cutlass.kernels.call import Call
 
 pytestmark = [
@@ -159,7 +159,9 @@ def test_cutlass_accepts_what_selection_returns_and_its_descriptors_are_legal(ho
         choice = nv.explain(m, n, k, batch=batch, arch=f"sm_{gpu.arch}")
         assert choice.backend != family or BACKENDS[family].configs[choice.config] in fitting
         if config in fitting:
-            adapter.bind(host.launcher(computes=False), call, config)(call.addresses(), 1.0)
+            abi.bind_with_workspace(host.launcher(computes=False), call, config)(
+                call.addresses(), 1.0
+            )
             assert not host.broken_rules
             tried += 1
     assert tried > 100 and host.descriptors - before >= 5 * tried
@@ -170,7 +172,9 @@ def test_a_refused_descriptor_stops_the_launch(host, build, capfd):
     matrix = Matrix(data, untouched(1, blocked_size(128, 128)))
     call = Call(matrix, matrix, untouched(1, 128, 128, dtype=build[2]), None, None, 1.0)
     with pytest.raises(RuntimeError, match="could not encode a TMA descriptor"):
-        adapter.bind(host.launcher(computes=False), call, build[1])(call.addresses(), 1.0)
+        abi.bind_with_workspace(host.launcher(computes=False), call, build[1])(
+            call.addresses(), 1.0
+        )
 
 
 def test_the_tma_rules_can_be_broken():

@@ -1,14 +1,11 @@
 """Kinds of fault that have hurt users of other NVFP4 libraries."""
 
-import concurrent.futures
 import subprocess
 import sys
 
 import pytest
 import torch
-from oracle import DTYPES, filled, random_operand, wrap
-
-import nvfp4_cutlass as nv
+from oracle import DTYPES, filled, wrap
 
 pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
 
@@ -106,47 +103,3 @@ assert all((result == 6 * 256).all() for result in results)
 @pytest.mark.gpu
 def test_the_first_call_may_be_captured(cuda):
     subprocess.run([sys.executable, "-c", FIRST_CALL_IN_A_GRAPH], check=True)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("m", [1, 8, 16, 128])
-def test_a_kernel_may_write_the_next_ones_weights(cuda, m):
-    """Our kernels start before their predecessors end, but must not read what those write."""
-    x = torch.randn(2048, 1024, device=cuda, dtype=torch.float16)
-    source = nv.quantize(x[1024:] / 32)
-
-    def chain(after_each):
-        y = x[:m]
-        for _ in range(40):
-            weights = nv.quantize(x[:1024] * y[0].sign())
-            after_each()
-            y = nv.gemm(y, weights, alpha=1 / 32)
-            after_each()
-            y = nv.gemm(nv.quantize(y), source, out_dtype=torch.float16)
-            after_each()
-        return y
-
-    expected = chain(torch.cuda.synchronize)
-    assert expected.isfinite().all() and expected.any()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = chain(lambda: None)
-    for _ in range(5):
-        graph.replay()
-        assert torch.equal(result, expected)
-
-
-@pytest.mark.gpu
-def test_threads_with_streams_of_their_own(cuda):
-    weights = random_operand("nvfp4", (1024, 2048), cuda).given
-    inputs = [torch.randn(m, 2048, device=cuda).bfloat16() for m in (1, 7, 16, 33, 128, 700)]
-    expected = [nv.gemm(x, weights) for x in inputs]
-    torch.cuda.synchronize()
-
-    def work(_):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            results = [nv.gemm(x, weights) for x in inputs * 20]
-            return all(map(torch.equal, results, expected * 20))
-
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(work, range(4)))

@@ -36,6 +36,7 @@ def edge_shapes(route):
         (5, 72, 96, 1),
         (tokens + 5, rows + 16, 2144, 1),
         (2 * tokens + 3, 2 * rows + 16, 5184, 2),
+        (2, rows + 131, 768, 3),
     ]
 
 
@@ -101,6 +102,13 @@ def test_more_tiles_than_sms_give_the_same_bits_every_time(config_route, activat
     first, *others = (route.gemm(a.given, b.given, out_dtype=torch.float32) for _ in range(4))
     assert_product(first, a.values, b.values)
     assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("k", [17408, 33024])
+def test_a_long_k(route, activations, layout, k):
+    a = random_operand(activations, (2, k), route.device, layout, scale_bytes=NARROW)
+    b = random_operand("nvfp4", (136, k), route.device, layout, scale_bytes=NARROW)
+    assert_product(route.gemm(a.given, b.given, out_dtype=torch.float32), a.values, b.values)
 
 
 def test_sums_of_small_integers_are_exact(route, activations):

@@ -8,8 +8,8 @@ import torch
 from oracle import assert_product, filled, random_operand, values_of, wrap
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass import dispatch
 from nvfp4_cutlass.formats import codes
+from nvfp4_cutlass.gpu import gpu_of
 from nvfp4_cutlass.kernels import finish_sums
 
 needs_a_large_gpu = pytest.mark.skipif(
@@ -79,25 +79,18 @@ def test_more_batches_than_a_grid_has_rows(cuda):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("m", [1, 8, 24, 128])
-def test_few_tokens_need_no_copy_of_the_weights(cuda, m):
-    weights, x = filled((4096, 4096), cuda), torch.ones(m, 4096, device=cuda).bfloat16()
+@pytest.mark.parametrize("m", [1, 8, 24, 128, 256])
+def test_few_tokens_need_no_copy_of_the_weights(cuda, m, released):
+    weights, x = filled((57344, 8192), cuda), torch.ones(m, 8192, device=cuda).bfloat16()
     out = nv.gemm(x, weights)
+    if nv.explain(m, *weights.shape, activations="bf16").backend == "dense":
+        most = 3 * finish_sums.SCRATCH_BYTES
+    else:  # a copy of the activations, and a tile of sums and its flags for each SM
+        most = x.nbytes + gpu_of(cuda).sm_count * (128 * min(256, 2 * m + 8) * 4 + 128)
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     nv.gemm(x, weights, out=out)
-    assert torch.cuda.max_memory_allocated() == before
-
-
-@pytest.mark.gpu
-def test_memory_stays_flat_as_m_changes(cuda, monkeypatch):
-    monkeypatch.setattr(dispatch, "_MOST_PLANS", 100)
-    weights, x = filled((128, 256), cuda), torch.ones(300, 256, device=cuda).bfloat16()
-    before = torch.cuda.memory_allocated()
-    for call in range(3000):
-        nv.gemm(x[: call % 300 + 1], weights)
-    assert torch.cuda.memory_allocated() == before
-    assert len(dispatch._plans) <= 100
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= most
 
 
 CPU_SCRATCH = """

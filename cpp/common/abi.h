@@ -18,15 +18,19 @@ struct Floats {
 };
 
 // Block scales in either layout. Both keep four neighbours along K (a "group") in adjacent bytes,
-// and differ only in their strides, so no kernel has to know which one it reads.
+// and differ only in their strides, so a kernel need not know which one it reads.
 struct Scales {
   const uint8_t* data;
   int64_t batch_stride;
   uint32_t row_stride_1, row_stride_32, row_stride_128, group_stride;
 
+  bool is_blocked() const { return group_stride != 4; }
+  __host__ __device__ uint64_t row_offset(uint32_t index) const {
+    return uint64_t{index % 32} * row_stride_1 + uint64_t{index / 32 % 4} * row_stride_32 +
+           uint64_t{index / 128} * row_stride_128;
+  }
   __host__ __device__ const uint8_t* row(uint32_t batch, uint32_t index) const {
-    return data + batch * batch_stride + uint64_t{index % 32} * row_stride_1 +
-           uint64_t{index / 32 % 4} * row_stride_32 + uint64_t{index / 128} * row_stride_128;
+    return data + batch * batch_stride + row_offset(index);
   }
 };
 
@@ -61,9 +65,10 @@ struct GemmArgs {
   Floats bias, alpha;
   int32_t m, n, k, batch;
   float host_alpha;
-  int32_t k_split;  // how many warps or blocks share one dot product
+  int32_t k_split;  // how many warps or blocks share one dot product; see each kernel
   int32_t cluster_m, cluster_n;
   int32_t prefetch_steps;  // of the main loop, that are drawn into L2 before the predecessor ends
+  int32_t warps_per_sm;
   void* workspace;
   int64_t* workspace_bytes_wanted;  // if not null, only report that, and launch nothing
   Queue queue;

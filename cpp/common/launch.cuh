@@ -34,6 +34,7 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
+  int thread_rows = 1;  // blockDim.y
   bool start_early = kDependentLaunch;
 };
 
@@ -53,7 +54,7 @@ Status launch(void (*kernel)(Params...), const Grid& grid, const Queue& queue,
   }
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(grid.blocks);
-  config.blockDim = dim3(grid.threads);
+  config.blockDim = dim3(grid.threads, grid.thread_rows);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = queue.stream;
   config.attrs = attributes;

@@ -48,6 +48,8 @@ inline int bits_of(CUtensorMapDataType type) {
       return 16;
     case CU_TENSOR_MAP_DATA_TYPE_FLOAT32:
       return 32;
+    case CU_TENSOR_MAP_DATA_TYPE_UINT64:
+      return 64;
     default:  // the only other type in use is packed FP4
       return 4;
   }

@@ -17,94 +17,116 @@ constexpr int kChunk = 256;
 constexpr int kPanel = 64;
 constexpr int kChunkPanels = kChunk / kPanel;
 constexpr int kWarpgroup = 128;
-constexpr int kPackedLoaders = 64;  // threads
+constexpr int kScaleGatherers = 64;  // threads
 
 // How activations get into the panels that wgmma reads. See sm90.cuh.
-enum class Feed { kDirect, kTransposed, kDecoded };
+enum class Feed { kDirect, kStaged, kPrepared };
 
 // Where 16-byte unit `unit` of a 128-byte row lies under TMA's 128-byte swizzle.
 __device__ inline int swizzled(int row, int unit) { return row * 8 + (unit ^ row % 8); }
 
-// One chunk of kRows rows of an NVFP4 operand.
-template <int kRows>
+// One chunk of kRows rows of an NVFP4 operand. Blocked scales come for 128 rows at a time.
+template <int kRows, int kScaleRows = kRows>
 struct alignas(1024) PackedChunk {
   uint4 codes[kRows * 8];
-  uint4 scales[kRows];
+  uint4 scales[kScaleRows];
 };
 
-template <int kRows, int kTokens, bool kWithTokens>
-struct PackedSlot {
-  PackedChunk<kRows> weights;
+template <int kTokens, int kPanels, bool kWithPacked>
+struct alignas(1024) PanelSlot {
+  uint4 units[kPanels][kTokens * 8];
 };
 
-template <int kRows, int kTokens>
-struct PackedSlot<kRows, kTokens, true> {
-  PackedChunk<kRows> weights;
-  PackedChunk<kTokens> tokens;
+template <int kTokens, int kPanels>
+struct PanelSlot<kTokens, kPanels, true> : PanelSlot<kTokens, kPanels, false> {
+  PackedChunk<kTokens> packed;
 };
 
-template <class Input_, int kRows_, int kTokens_, bool kTranspose, int kBlocksPerSm_ = 1>
+// kTeams sets of math warpgroups cover the same rows, and take the chunks in turn.
+template <class Input_, int kRows_, int kTokens_, Feed kFeed_, int kTeams_>
 struct Config {
   using Input = Input_;
   using T = MmaType<Input>;
-  static constexpr int kRows = kRows_, kTokens = kTokens_, kBlocksPerSm = kBlocksPerSm_;
-  static constexpr Feed kFeed =
-      kIsNvfp4<Input> ? Feed::kDecoded : (kTranspose ? Feed::kTransposed : Feed::kDirect);
-  static_assert(kRows % 64 == 0 && kRows <= 256, "a warpgroup takes 64 rows, a TMA box 256");
+  static constexpr int kRows = kRows_, kTokens = kTokens_, kTeams = kTeams_;
+  static constexpr Feed kFeed = kFeed_;
+  static constexpr bool kStages = kFeed == Feed::kStaged;
+  static constexpr bool kDecodes = kStages && kIsNvfp4<Input>, kTransposes = kStages && !kDecodes;
+  static_assert(kRows == 64 || kRows == 128, "a warpgroup takes 64 rows, a scale tile has 128");
   static_assert(kTokens % 8 == 0 && kTokens <= 256, "wgmma's N");
+  static_assert(kFeed != Feed::kDirect || !kIsNvfp4<Input>);
 
   // Warpgroups, in thread order: those that multiply, one that loads, perhaps one that stages.
-  static constexpr bool kStages = kFeed != Feed::kDirect;
-  static constexpr int kMathGroups = kRows / 64, kMathWarps = kMathGroups * 4;
+  static constexpr int kTeamThreads = kRows * 2, kTeamWarps = kTeamThreads / 32;
+  static constexpr int kMathGroups = kRows / 64 * kTeams;
   static constexpr int kGroups = kMathGroups + 1 + kStages;
   static constexpr int kThreads = kGroups * kWarpgroup;
 
-  static constexpr int kRegisterPool = 512 / kBlocksPerSm / kGroups / 8 * 8 * kGroups;
-  static constexpr int kLoadRegisters = kMathGroups * kBlocksPerSm > 2 ? 32 : (kStages ? 56 : 40);
-  static constexpr int kStageRegisters =
-      kFeed == Feed::kDecoded ? (kMathGroups > 2 ? 64 : 72) : (kStages ? 40 : 0);
-  static constexpr int kMathRegisters =
-      std::min(232, (kRegisterPool - kLoadRegisters - kStageRegisters) / kMathGroups / 8 * 8);
-  // wgmma steps per commit. Two batches of weight fragments are live beside the accumulators.
-  static constexpr int kBatchSteps =
-      std::min(kMathRegisters, kRegisterPool / kGroups + 64) - kTokens / 2 >= 88 ? 4 : 2;
+  // Beside its accumulators, a math thread holds two batches of weight fragments, and codes.
+  static constexpr int kBatchSteps = kMathGroups == 4                     ? 2
+                                     : kMathGroups == 1 && kTokens <= 128 ? 8
+                                                                          : 4;
+  static constexpr int kEqualRegisters = 512 / kGroups / 8 * 8;
+  static constexpr bool kMovesRegisters = kEqualRegisters < kTokens / 2 + 100;
+  static constexpr int kLoadRegisters = 40, kStageRegisters = kStages ? 56 : 0;
+  static constexpr int kMathRegisters = std::min(
+      232, (kEqualRegisters * kGroups - kLoadRegisters - kStageRegisters) / kMathGroups / 8 * 8);
 
-  static constexpr int kSlotPanels = kFeed == Feed::kDecoded                       ? 2
-                                     : kFeed == Feed::kTransposed || kTokens <= 64 ? 4
-                                                                                   : 1;
-  static constexpr int kChunkSlots = kChunkPanels / kSlotPanels;
+  static constexpr int kSlotPanels = kTokens <= 64 ? 4 : kBatchSteps / 4;
   static constexpr int kPanelUnits = kTokens * 8;
-  using Packed = PackedSlot<kRows, kTokens, kFeed == Feed::kDecoded>;
-  struct alignas(1024) Panels {
-    uint4 units[kSlotPanels][kPanelUnits];
-  };
+  using Packed = PackedChunk<kRows, 128>;
+  using Panels = PanelSlot<kTokens, kSlotPanels, kDecodes>;
+  static_assert(kSlotPanels == kChunkPanels || (!kStages && kTeams == 1));
 
-  // Both rings get about the same reach along K, except that decoded panels are made nearby and
-  // need not cover the latency of memory.
-  static constexpr int kBudget = 228 * 1024 / kBlocksPerSm - 2048;
+  // Sums on their way between teams, and between blocks. An inbox that is too small for a split
+  // gives way to the rings' memory.
+  static constexpr int kTileVectors = kRows * kTokens / 4;
+  static constexpr int kTeamVectors = (kTeams - 1) * kTileVectors;
+  static constexpr int kInboxVectors =
+      kTokens <= 32 ? kTileVectors : (kTokens <= 64 ? kTileVectors / 2 : 0);
+
+  // Up to 64 tokens, a slot holds a chunk's panels, and the two rings keep in step. More tokens
+  // need the room for panels. A slot always serves the same team, so that none can miss a lap of
+  // its barrier.
+  static constexpr int kBudget = 226 * 1024 - (kTeamVectors + kInboxVectors) * 16;
   static constexpr int kPackedBytes = sizeof(Packed), kPanelsBytes = sizeof(Panels);
-  static constexpr int kPackedSlots =
-      std::clamp(kFeed == Feed::kDecoded ? (kBudget - 3 * kPanelsBytes) / kPackedBytes
-                                         : kBudget / (kPackedBytes + kChunkSlots * kPanelsBytes),
-                 2, 8);
+  static constexpr int kSlotsInStep =
+      std::min(kRows == 64 ? 8 : 6, kBudget / (kPackedBytes + kPanelsBytes)) / kTeams * kTeams;
+  static constexpr int kPackedSlots = kTokens <= 64 ? kSlotsInStep : (kRows == 64 ? 4 : 3);
   static constexpr int kPanelSlots =
-      std::min(12, (kBudget - kPackedSlots * kPackedBytes) / kPanelsBytes);
-  static_assert(kPanelSlots >= 2, "the tile is too large for shared memory");
+      kTokens <= 64 ? kSlotsInStep
+                    : std::min(12, (kBudget - kPackedSlots * kPackedBytes) / kPanelsBytes);
+  // Prepared activations arrive late, and the weights should not wait for them.
+  static constexpr bool kOneRing = kTokens <= 64 && kFeed != Feed::kPrepared;
+  static_assert(kPackedSlots >= 2 && kPanelSlots >= 2, "the tile is too large for shared memory");
 
   struct Shared {
     Packed packed[kPackedSlots];
     Panels panels[kPanelSlots];
+    float4 team_sums[std::max(1, kTeamVectors)], inbox[std::max(1, kInboxVectors)];
     RingBarriers<kPackedSlots> packed_ring;
-    RingBarriers<kPanelSlots> panel_ring;
-    Barrier panels_landed[kPanelSlots];  // Feed::kTransposed: from TMA to the staging warps
+    RingBarriers<kPanelSlots> second_ring;
+    Barrier panels_landed[kPanelSlots];  // from the loading warps to the staging warps
     Barrier partial_sums_landed;
+
+    // With one ring, its barriers guard a chunk's weights and its panels together.
+    __device__ RingBarriers<kPanelSlots>& panel_ring() {
+      if constexpr (kOneRing) {
+        return packed_ring;
+      } else {
+        return second_ring;
+      }
+    }
   };
   using PackedCursor = Cursor<kPackedSlots>;
   using PanelCursor = Cursor<kPanelSlots>;
 };
 
+// How the weights' scales reach shared memory. TMA needs rows that are 16-byte aligned.
+enum class ScaleRoute : int32_t { kLinearBox, kBlockedBox, kGathered };
+
 struct TensorMaps {
-  CUtensorMap weights, activations;
+  CUtensorMap weights, scales, activations;
+  ScaleRoute scale_route;
 };
 
 }  // namespace nvfp4::sm90

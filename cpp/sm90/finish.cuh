@@ -1,71 +1,10 @@
-// From accumulators to the output: the sum over a split K, then the epilogue.
+// From whole sums to the output.
 #pragma once
 
 #include "common/epilogue.cuh"
 #include "sm90/multiply.cuh"
 
 namespace nvfp4::sm90 {
-
-// Warp w's rows are finished by block w % split of the cluster. The other blocks send it their
-// accumulators, and it adds them in rank order, so the bits never vary.
-template <class C>
-struct SplitSum {
-  static constexpr int kVectors = C::kTokens / 8;  // of four sums, per thread
-  static constexpr int kWarpBytes = kVectors * 32 * sizeof(float4);
-
-  static bool fits(int split) {
-    return ceil_div(C::kMathWarps, split) * (split - 1) * kWarpBytes <=
-           C::kPackedSlots * C::kPackedBytes + C::kPanelSlots * C::kPanelsBytes;
-  }
-
-  __device__ static void init(typename C::Shared& shared, int split) {
-    const int owned_warps = ceil_div<int>(C::kMathWarps - blockIdx.x % split, split);
-    shared.partial_sums_landed.init(1);
-    shared.partial_sums_landed.arrive_and_expect_tx(owned_warps * (split - 1) * kWarpBytes);
-  }
-
-  // Returns whether this warp now holds whole sums.
-  __device__ static bool reduce(typename C::Shared& shared, int split,
-                                float (&sums)[kVectors * 4]) {
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), rank = blockIdx.x % split,
-              owner = warp % split;
-    float4* inbox = reinterpret_cast<float4*>(&shared) +
-                    warp / split * (split - 1) * kVectors * 32 + threadIdx.x % 32;
-    // The inbox overlays the rings, so every block must have left them. Warps that have exited
-    // count as arrived.
-    cute::cluster_arrive_relaxed();
-    cute::cluster_wait();
-    if (rank != owner) {
-      const float4* mine = inbox + (rank - (rank > owner)) * kVectors * 32;
-      const uint32_t address = cute::set_block_rank(cute::cast_smem_ptr_to_uint(mine), owner);
-      const uint32_t barrier =
-          cute::set_block_rank(cute::cast_smem_ptr_to_uint(&shared.partial_sums_landed), owner);
-#pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        asm volatile(
-            "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
-            "[%5];" ::"r"(address + v * 512),
-            "f"(sums[4 * v]), "f"(sums[4 * v + 1]), "f"(sums[4 * v + 2]), "f"(sums[4 * v + 3]),
-            "r"(barrier)
-            : "memory");
-      }
-      return false;
-    }
-    shared.partial_sums_landed.wait(0);
-#pragma unroll 1
-    for (int sender = 1; sender < split; ++sender, inbox += kVectors * 32) {
-#pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        const float4 part = inbox[v * 32];
-        sums[4 * v] += part.x;
-        sums[4 * v + 1] += part.y;
-        sums[4 * v + 2] += part.z;
-        sums[4 * v + 3] += part.w;
-      }
-    }
-    return true;
-  }
-};
 
 // Writes a thread's two output columns.
 template <class C>
@@ -84,13 +23,13 @@ struct TileWriter {
       : first_token_bits(args, work.batch, work.first_token) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      column_bits[r] = {args, work.batch, min(work.first_row + thread_row(r), args.n - 1)};
+      column_bits[r] = {args, work.batch, min(work.first_row + thread_row<C>(r), args.n - 1)};
     }
   }
 
   __device__ void write(const GemmArgs& args, const Work& work, Sums& sums) const {
     const Output& out = args.out;
-    const int column = work.first_row + first_thread_row();
+    const int column = work.first_row + first_thread_row<C>();
     const int token = work.first_token + threadIdx.x % 4 * 2;
     const int tokens_left = column < args.n ? args.m - token : 0;
     apply_terms(args, work.batch, token, sums);

@@ -1,6 +1,7 @@
 // The main loop of a math warpgroup: decode 64 weight rows into registers, and feed wgmma.
 #pragma once
 
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // every multiple of 8 tokens
 #include <cute/arch/mma_sm90.hpp>
 #include <cute/layout.hpp>
 #include <utility>
@@ -12,8 +13,44 @@ namespace nvfp4::sm90 {
 // The two rows of the tile behind a thread's MMA rows (g, g + 8). They are neighbours, so that it
 // can store two outputs at once. Odd quads take them in reverse, which avoids bank conflicts.
 __device__ inline bool has_reversed_rows() { return threadIdx.x / 4 % 2; }
-__device__ inline int first_thread_row() { return threadIdx.x / 4 * 2; }
-__device__ inline int thread_row(int r) { return first_thread_row() + (r ^ has_reversed_rows()); }
+template <class C>
+__device__ inline int first_thread_row() {
+  return threadIdx.x % C::kTeamThreads / 4 * 2;
+}
+template <class C>
+__device__ inline int thread_row(int r) {
+  return first_thread_row<C>() + (r ^ has_reversed_rows());
+}
+
+// Where a thread finds its two rows in a chunk of weights, in bytes.
+template <class C>
+struct RowPlaces {
+  uint32_t codes[2], scales[2], group_stride;
+
+  __device__ RowPlaces(ScaleRoute route, const Work& work) {
+    const bool blocked = route == ScaleRoute::kBlockedBox;
+    const int quarter = C::kFeed == Feed::kDirect ? 0 : threadIdx.x % 4;
+    group_stride = blocked ? 512 : 4;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const unsigned row = thread_row<C>(r), in_band = (work.first_row + row) % 128;
+      codes[r] = swizzled(row, 2 * quarter) * 16;
+      scales[r] =
+          (blocked ? in_band % 32 * 16 + in_band / 32 * 4 : row * 16) + quarter * group_stride;
+      // Left to itself, the compiler works these out again for every chunk.
+      asm("" : "+r"(codes[r]), "+r"(scales[r]));
+    }
+  }
+  // Units and groups count from the thread's first.
+  __device__ uint4 unit(const typename C::Packed& chunk, int r, int index) const {
+    return *reinterpret_cast<const uint4*>(reinterpret_cast<const char*>(chunk.codes) +
+                                           (codes[r] ^ index * 16));
+  }
+  __device__ uint32_t group(const typename C::Packed& chunk, int r, int index) const {
+    return *reinterpret_cast<const uint32_t*>(reinterpret_cast<const char*>(chunk.scales) +
+                                              index * group_stride + scales[r]);
+  }
+};
 
 // Weights in the staged order of K (see stage.cuh): a thread decodes whole words.
 template <class C>
@@ -23,14 +60,15 @@ struct StagedWeights {
   uint32_t scales[2];
   static constexpr int kStepOfLastLoad = 8;  // the first that needs it
 
-  __device__ void decode(const PackedChunk<C::kRows>& chunk, int step, uint32_t (&fragment)[4]) {
-    const int quarter = threadIdx.x % 4, block = step / 4, pair = step % 4;
+  __device__ void decode(const typename C::Packed& chunk, const RowPlaces<C>& places, int step,
+                         uint32_t (&fragment)[4]) {
+    const int block = step / 4, pair = step % 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if (step == 0) {
-        codes[r][0] = chunk.codes[swizzled(thread_row(r), 2 * quarter)];
-        codes[r][1] = chunk.codes[swizzled(thread_row(r), 2 * quarter + 1)];
-        scales[r] = reinterpret_cast<const uint32_t*>(&chunk.scales[thread_row(r)])[quarter];
+        scales[r] = places.group(chunk, r, 0);
+        codes[r][0] = places.unit(chunk, r, 0);
+        codes[r][1] = places.unit(chunk, r, 1);
       }
       const Pair<T> scale = broadcast(decode_scales<T>(scales[r], block / 2), block % 2);
       fragment[r] = decode_pair<T>(word_of(codes[r][block / 2], block % 2 * 2), pair, scale);
@@ -57,16 +95,15 @@ struct NaturalWeights {
     return select_bits<0xF0F00F0F>(bytes, select_bits<0x0000FFFF>(bytes >> 12, bytes << 12));
   }
 
-  __device__ void decode(const PackedChunk<C::kRows>& chunk, int step, uint32_t (&fragment)[4]) {
+  __device__ void decode(const typename C::Packed& chunk, const RowPlaces<C>& places, int step,
+                         uint32_t (&fragment)[4]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      if (step == 0) next_codes[r] = chunk.codes[swizzled(thread_row(r), 0)];
-      if (step % 4 == 0) {
-        scales[r] = reinterpret_cast<const uint32_t*>(&chunk.scales[thread_row(r)])[step / 4];
-      }
+      if (step == 0) next_codes[r] = places.unit(chunk, r, 0);
+      if (step % 4 == 0) scales[r] = places.group(chunk, r, step / 4);
       if (step % 2 == 0) {
         gathered[r] = gather(next_codes[r]);
-        if (step < 14) next_codes[r] = chunk.codes[swizzled(thread_row(r), step / 2 + 1)];
+        if (step < 14) next_codes[r] = places.unit(chunk, r, step / 2 + 1);
       }
       const Pair<T> scale = broadcast(decode_scales<T>(scales[r], step / 2 % 2), step % 2);
       fragment[r] = decode_pair<T>(gathered[r], step % 2 * 2, scale);
@@ -81,26 +118,38 @@ struct Multiplier {
   using Mma = decltype(cute::SM90::GMMA::rs_op_selector<
                        Element, Element, float,
                        cute::Shape<cute::_64, cute::Int<C::kTokens>, cute::_16>>());
-  using Weights = std::conditional_t<C::kStages, StagedWeights<C>, NaturalWeights<C>>;
+  using Weights =
+      std::conditional_t<C::kFeed == Feed::kDirect, NaturalWeights<C>, StagedWeights<C>>;
   static constexpr int kSums = C::kTokens / 2;
   static constexpr int kSlotSteps = C::kSlotPanels * 4;
   static_assert(sizeof(typename Mma::CRegisters) == kSums * sizeof(float), "one wgmma per step");
 
   typename C::PackedCursor packed;
   typename C::PanelCursor panels;
+  int chunks_until_turn;  // the teams' turns run on from tile to tile
+
+  __device__ explicit Multiplier(int team) : chunks_until_turn(team) {
+    packed.advance(team);
+    panels.advance(team);
+  }
 
   // sums[4j + 2r + c] is thread_row(r) with token 8j + 2 (lane % 4) + c.
-  __device__ void run(typename C::Shared& shared, const Work& work, float (&sums)[kSums]) {
+  __device__ void run(typename C::Shared& shared, ScaleRoute route, const Work& work,
+                      float (&sums)[kSums]) {
+    const RowPlaces<C> places(route, work);
 #pragma unroll
     for (float& sum : sums) sum = 0;
     pin(sums);
+    int panels_in_use = -1;
+    int chunk = work.first_chunk + chunks_until_turn;
 #pragma unroll 1
-    for (int chunk = work.first_chunk; chunk < work.end_chunk; ++chunk) {
-      multiply_chunk(shared, sums, chunk > work.first_chunk);
+    for (; chunk < work.end_chunk; chunk += C::kTeams) {
+      multiply_chunk(shared, places, sums, panels_in_use);
     }
+    if constexpr (C::kTeams > 1) chunks_until_turn = chunk - work.end_chunk;
     cute::warpgroup_wait<0>();
     pin(sums);
-    release_previous_panels(shared);
+    if (panels_in_use >= 0) release(shared, panels_in_use);
   }
 
  private:
@@ -120,19 +169,21 @@ struct Multiplier {
   __device__ static uint64_t describe(const typename C::Panels& slot, int step) {
     constexpr uint64_t kFormat = 1ull << 62 | 64ull << 32;
     const int block = step % kSlotSteps / 4, pair = step % 4;
-    const uint32_t unit = C::kFeed == Feed::kTransposed ? pair * C::kPanelUnits + block * 2
-                                                        : block * C::kPanelUnits + pair * 2;
+    const uint32_t unit =
+        C::kTransposes ? pair * C::kPanelUnits + block * 2 : block * C::kPanelUnits + pair * 2;
     // In a cluster, the address has the block's rank in its high bits.
-    return kFormat | (cute::cast_smem_ptr_to_uint(&slot) % (1 << 18) / 16 + unit);
+    uint64_t first = kFormat | cute::cast_smem_ptr_to_uint(&slot) % (1 << 18) / 16;
+    asm("" : "+l"(first));  // leaves one instruction for each step, where there would be three
+    return first + unit;
   }
 
-  __device__ void release_previous_panels(typename C::Shared& shared) {
-    if (threadIdx.x % 32 == 0) shared.panel_ring.empty[panels.previous_slot()].arrive();
+  __device__ static void release(typename C::Shared& shared, int panel_slot) {
+    if (threadIdx.x % 32 == 0) shared.panel_ring().empty[panel_slot].arrive();
   }
 
   // One batch of wgmma stays in flight while the next is decoded.
-  __device__ void multiply_chunk(typename C::Shared& shared, float (&sums)[kSums],
-                                 bool follows_chunk) {
+  __device__ void multiply_chunk(typename C::Shared& shared, const RowPlaces<C>& places,
+                                 float (&sums)[kSums], int& panels_in_use) {
     shared.packed_ring.wait_full(packed);
     Weights weights;
 #pragma unroll
@@ -140,28 +191,38 @@ struct Multiplier {
       uint32_t fragments[C::kBatchSteps][4];
 #pragma unroll
       for (int i = 0; i < C::kBatchSteps; ++i) {
-        weights.decode(shared.packed[packed.slot].weights, first + i, fragments[i]);
+        weights.decode(shared.packed[packed.slot], places, first + i, fragments[i]);
 #pragma unroll
         for (uint32_t& pair : fragments[i]) cute::warpgroup_fence_operand(pair);
       }
-      if (first % kSlotSteps == 0) shared.panel_ring.wait_full(panels);
+      const uint32_t slot = C::kOneRing ? packed.slot : panels.slot;
+      if (!C::kOneRing && first % kSlotSteps == 0) shared.panel_ring().wait_full(panels);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int i = 0; i < C::kBatchSteps; ++i) {
-        wgmma(fragments[i], describe(shared.panels[panels.slot], first + i), sums,
+        wgmma(fragments[i], describe(shared.panels[slot], first + i), sums,
               std::make_index_sequence<kSums>());
       }
       cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
+      // A team can afford to drain, since the other keeps the tensor cores busy.
+      if (C::kTeams > 1 && first + C::kBatchSteps == 16) {
+        cute::warpgroup_wait<0>();
+        release(shared, slot);
+      } else {
+        cute::warpgroup_wait<1>();
+      }
       // An arrival does not wait for loads in flight, and TMA could overtake them. Once a wgmma
       // has been issued with the last one's data, they are done.
-      if (Weights::kStepOfLastLoad / C::kBatchSteps * C::kBatchSteps == first) {
+      if (!C::kOneRing && Weights::kStepOfLastLoad / C::kBatchSteps * C::kBatchSteps == first) {
         arrive_as_warp(shared.packed_ring.empty[packed.slot]);
       }
-      if (first % kSlotSteps == 0 && (first > 0 || follows_chunk)) release_previous_panels(shared);
-      if ((first + C::kBatchSteps) % kSlotSteps == 0) panels.advance();
+      if (C::kTeams == 1 && first % kSlotSteps == 0) {
+        if (panels_in_use >= 0) release(shared, panels_in_use);
+        panels_in_use = slot;
+      }
+      if ((first + C::kBatchSteps) % kSlotSteps == 0) panels.advance(C::kTeams);
     }
-    packed.advance();
+    packed.advance(C::kTeams);
   }
 };
 

@@ -20,13 +20,13 @@ template <int kSlots>
 struct Cursor {
   uint32_t slot = 0, phase = 0;
 
-  __device__ void advance() {
-    if (++slot == kSlots) {
-      slot = 0;
+  __device__ void advance(uint32_t steps = 1) {
+    slot += steps;
+    if (slot >= kSlots) {
+      slot -= kSlots;
       phase ^= 1;
     }
   }
-  __device__ uint32_t previous_slot() const { return slot == 0 ? kSlots - 1 : slot - 1; }
 };
 
 template <int kSlots>

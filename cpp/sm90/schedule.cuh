@@ -1,56 +1,112 @@
 // Which output tiles, and which part of K, a block works on.
 #pragma once
 
+#include "common/divisor.cuh"
 #include "sm90/config.cuh"
 
 namespace nvfp4::sm90 {
 
+// The k_split that asks for stream-K.
+constexpr int kStreamed = 0;
+
 struct Work {
   int batch, first_row, first_token;
   int first_chunk, end_chunk;
+  // Stream-K: how many of the chunks before first_chunk this block must collect from earlier
+  // blocks, or that it must hand its sums to a later one.
+  int chunks_to_collect;
+  bool hands_on;
 };
 
+// Items are dealt to the blocks in turn; item i is part i % split of tile i / split. Under stream-K
+// the last tiles are not items: their chunks form one long run, of which each block takes an equal
+// share, so that no SM idles through a last, partly filled wave.
 template <class C>
 struct Schedule {
   // Tiles that run together form a band of this many token tiles, which keeps both operands in L2.
   static constexpr unsigned kBand = 1024 / C::kTokens;
 
-  __host__ __device__ static unsigned row_tiles(const GemmArgs& args) {
-    return ceil_div<unsigned>(args.n, C::kRows);
-  }
-  __host__ __device__ static unsigned token_tiles(const GemmArgs& args) {
-    return ceil_div<unsigned>(args.m, C::kTokens);
-  }
-  __host__ __device__ static int64_t tiles(const GemmArgs& args) {
-    return int64_t{args.batch} * row_tiles(args) * token_tiles(args);
+  Divisor split, chunks, batch_tiles, band_tiles, last_band;
+  unsigned full_bands, blocks, items;
+  unsigned share, longer_shares;
+
+  static int64_t row_tiles(const GemmArgs& args) { return ceil_div<int64_t>(args.n, C::kRows); }
+  static int64_t token_tiles(const GemmArgs& args) { return ceil_div<int64_t>(args.m, C::kTokens); }
+  static bool fits(const GemmArgs& args) {
+    const int64_t tiles = row_tiles(args) * token_tiles(args);
+    return tiles <= INT32_MAX && tiles * args.batch <= INT32_MAX / std::max(1, args.k_split);
   }
 
-  // Work item i is part i % k_split of tile i / k_split.
-  __device__ static Work work(const GemmArgs& args, unsigned item) {
-    const unsigned split = args.k_split, part = item % split, tile = item / split;
-    const unsigned rows = row_tiles(args), tokens = token_tiles(args);
-    const unsigned in_batch = tile % (rows * tokens);
-    const unsigned band_start = in_batch / rows / kBand * kBand;
-    const unsigned in_band = in_batch - band_start * rows;
-    const unsigned band = min(kBand, tokens - band_start);
-    const unsigned chunks = ceil_div<unsigned>(args.k, kChunk);
-    return {int(tile / (rows * tokens)), int(in_band / band * C::kRows),
-            int((band_start + in_band % band) * C::kTokens), int(chunks * part / split),
-            int(chunks * (part + 1) / split)};
+  explicit Schedule(const GemmArgs& args)
+      : split(std::max(1, args.k_split)),
+        chunks(ceil_div(args.k, kChunk)),
+        batch_tiles(row_tiles(args) * token_tiles(args)),
+        band_tiles(row_tiles(args) * std::min<int64_t>(kBand, token_tiles(args))),
+        last_band(std::max<int64_t>(1, token_tiles(args) % kBand)),
+        full_bands(token_tiles(args) / kBand) {
+    const unsigned tiles = args.batch * batch_tiles.value, sms = args.queue.sm_count;
+    // With a full wave more, every share reaches the end of a tile, and is collected without delay.
+    const unsigned streamed =
+        args.k_split == kStreamed && tiles % sms ? std::min(tiles, tiles % sms + sms) : 0;
+    const unsigned run = streamed * chunks.value;
+    items = (tiles - streamed) * split.value;
+    blocks = split.value > 1 ? items : std::min(sms, streamed ? run : items);
+    share = run / blocks;
+    longer_shares = run % blocks;
   }
 
-  // The first item is worked out before `start`, while the predecessor may still be running.
+  __device__ unsigned share_start(unsigned block) const {
+    return block * share + min(block, longer_shares);
+  }
+
+  // The first work is found before `start`, while the predecessor may still be running.
   template <class Start, class Body>
-  __device__ static void for_each(const GemmArgs& args, Start start, Body body) {
-    Work current = work(args, blockIdx.x);
-    start(current);
-    for (unsigned item = blockIdx.x;;) {
-      body(current);
-      item += gridDim.x;
-      if (item >= unsigned(tiles(args)) * args.k_split) break;
-      current = work(args, item);
+  __device__ void for_each(Start start, Body body) const {
+    unsigned item = blockIdx.x, share_end = share_start(blockIdx.x + 1);
+    Work work = next(item, share_end);
+    start(work);
+    while (true) {
+      body(work);
+      if (item >= items && share_end == share_start(blockIdx.x)) break;
+      work = next(item, share_end);
     }
   }
+
+ private:
+  // A share is taken from its end, so that what a later block waits for comes first.
+  __device__ Work next(unsigned& item, unsigned& share_end) const {
+    Work work = {};
+    unsigned tile;
+    if (item < items) {
+      tile = item / split;
+      work.first_chunk = chunks.value * (item % split) / split;
+      work.end_chunk = chunks.value * (item % split + 1) / split;
+      item += gridDim.x;
+    } else {
+      const unsigned streamed_tile = (share_end - 1) / chunks, base = streamed_tile * chunks.value;
+      tile = items + streamed_tile;
+      work.first_chunk = max(share_start(blockIdx.x), base) - base;
+      work.end_chunk = share_end - base;
+      work.hands_on = work.end_chunk < chunks.value;
+      work.chunks_to_collect = work.hands_on ? 0 : work.first_chunk;
+      share_end = base + work.first_chunk;
+    }
+    const unsigned in_batch = tile % batch_tiles;
+    const unsigned band = in_batch / band_tiles, in_band = in_batch % band_tiles;
+    const bool full = band < full_bands;
+    work.batch = tile / batch_tiles;
+    work.first_row = (full ? in_band / kBand : in_band / last_band) * C::kRows;
+    work.first_token = (band * kBand + (full ? in_band % kBand : in_band % last_band)) * C::kTokens;
+    return work;
+  }
+};
+
+// The kernel's parameters.
+template <class C>
+struct Params {
+  TensorMaps maps;
+  GemmArgs args;
+  Schedule<C> schedule;
 };
 
 }  // namespace nvfp4::sm90

@@ -4,6 +4,7 @@ A plan holds sizes, strides and a choice of kernel. It holds no tensor and nothi
 tensor's contents, so callers may overwrite or free their tensors at will.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from . import arguments, overlap
 from .canonical import Folding
 from .formats.tensor import NVFP4Tensor
+from .gpu import allocator
 from .kernels import BACKENDS
 from .kernels.abi import Relaunch
 from .kernels.call import Call
@@ -28,9 +30,7 @@ _MOST_PLANS = 4096
 
 class _Plan(NamedTuple):
     relaunch: Relaunch
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
+    new_out: Callable[[], torch.Tensor]
     spans: list[int]
 
 
@@ -56,7 +56,7 @@ def multiply(tensors: Tensors, host_alpha: float, options: Options) -> torch.Ten
         return _plan_and_run(key, tensors, host_alpha, options)
     out = tensors[OUT]
     if out is None:
-        out = torch.empty(plan.shape, dtype=plan.dtype, device=plan.device)
+        out = plan.new_out()
         addresses[OUT] = out.data_ptr()
     else:
         _claim_out(tensors, addresses, plan.spans, options[0])
@@ -107,7 +107,7 @@ def _plan_and_run(
     if relaunch and call.addresses() == addresses:  # else something was copied on the way
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
-        _plans[key] = _Plan(relaunch, shape, out.dtype, out.device, spans)
+        _plans[key] = _Plan(relaunch, allocator(shape, out.dtype, out.device), spans)
     return out
 
 

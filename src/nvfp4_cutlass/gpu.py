@@ -1,6 +1,7 @@
 """Ties built kernels to torch's devices and streams."""
 
 import functools
+import math
 import re
 import struct
 import warnings
@@ -69,6 +70,19 @@ def required_gpu() -> torch.device:
     if gpu_of(device) is None:
         raise RuntimeError("this needs an NVIDIA GPU of sm_80 or later; see `nvfp4-cutlass doctor`")
     return device
+
+
+def allocator(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    """Repeats torch.empty, in a third of its time where the device is the current GPU."""
+    plain = functools.partial(torch.empty, shape, dtype=dtype, device=device)
+    if device.type != "cuda":
+        return plain
+    strides, index = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), device.index
+    quick = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    current_device = torch._C._cuda_getDevice
+    return lambda: quick(shape, strides, dtype) if current_device() == index else plain()
 
 
 @dataclass(frozen=True)

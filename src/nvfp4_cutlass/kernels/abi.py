@@ -1,7 +1,10 @@
 """Packs a Call into the GemmArgs of cpp/common/abi.h."""
 
+import ctypes
 import struct
 from collections.abc import Callable
+
+import torch
 
 from ..formats.matrix import (
     FLOAT_TYPES,
@@ -10,7 +13,7 @@ from ..formats.matrix import (
     packed_float_strides,
     strides_of,
 )
-from ..gpu import Kernel
+from ..gpu import Kernel, allocator
 from .call import Call
 from .config import Config
 
@@ -18,7 +21,7 @@ from .config import Config
 Relaunch = Callable[[list[int], float], None]
 
 CPP_TYPES = {"nvfp4": "Nvfp4", "fp16": "__half", "bf16": "__nv_bfloat16", "fp32": "float"}
-GEMM_FIELDS = OPERAND_FIELDS * 2 + "P32s" + FLOATS_FIELDS * 2 + "16sf16sPP"
+GEMM_FIELDS = OPERAND_FIELDS * 2 + "P32s" + FLOATS_FIELDS * 2 + "16sf20sPP"
 
 
 def gemm_kernel(name: str, header: str, entry: str, *, uses_cutlass: bool = False) -> Kernel:
@@ -33,7 +36,9 @@ def bind(launch: Callable[..., None], call: Call, config: Config) -> Callable[..
     bias, alpha = packed_float_strides(call.bias), packed_float_strides(call.alpha)
     problem = call.problem
     sizes = struct.pack("4i", problem.m, problem.n, problem.k, problem.batch)
-    division = struct.pack("4i", config.k_split, *config.cluster, config.prefetch_steps)
+    division = struct.pack(
+        "5i", config.k_split, *config.cluster, config.prefetch_steps, config.warps_per_sm
+    )
 
     def relaunch(
         p: list[int], host_alpha: float, workspace: int = 0, bytes_wanted: int = 0
@@ -46,3 +51,19 @@ def bind(launch: Callable[..., None], call: Call, config: Config) -> Callable[..
         )  # fmt: skip
 
     return relaunch
+
+
+def bind_with_workspace(launch: Callable[..., None], call: Call, config: Config) -> Relaunch:
+    """As bind(), with a fresh workspace for each launch, since streams must not share one."""
+    relaunch = bind(launch, call, config)
+    wanted = ctypes.c_int64()
+    relaunch(call.addresses(), 1.0, 0, ctypes.addressof(wanted))
+    if wanted.value == 0:
+        return relaunch
+    new_workspace = allocator((wanted.value,), torch.uint8, call.out.device)
+
+    def with_workspace(addresses: list[int], host_alpha: float) -> None:
+        workspace = new_workspace()
+        relaunch(addresses, host_alpha, workspace.data_ptr())
+
+    return with_workspace

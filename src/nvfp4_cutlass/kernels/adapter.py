@@ -1,6 +1,5 @@
 """Launches the CUTLASS GEMMs that are built through cpp/adapter/gemm.cuh."""
 
-import ctypes
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -40,22 +39,6 @@ def cutlass_kernel(
 
 def output_refusal(problem: Problem) -> str | None:
     return f"needs N to be a multiple of 8, got {problem.n}" if problem.n % 8 else None
-
-
-def bind(launch: Callable[..., None], call: Call, config: Config) -> abi.Relaunch:
-    """As abi.bind, with a fresh workspace for each launch, since streams must not share one."""
-    relaunch = abi.bind(launch, call, config)
-    wanted = ctypes.c_int64()
-    relaunch(call.addresses(), 1.0, 0, ctypes.addressof(wanted))
-    if wanted.value == 0:
-        return relaunch
-    size, device = wanted.value, call.out.device
-
-    def with_workspace(addresses: list[int], host_alpha: float) -> None:
-        workspace = torch.empty(size, dtype=torch.uint8, device=device)
-        relaunch(addresses, host_alpha, workspace.data_ptr())
-
-    return with_workspace
 
 
 def with_storable_out(call: Call) -> Call:
@@ -134,7 +117,7 @@ def run_block_scaled(
     given = with_storable_out(call.aligned(code_bytes=16, scale_bytes=1))
     given = replace(given, a=without_sharing(given.a))
     ready = replace(given, a=with_blocked_scales(given.a), b=with_blocked_scales(given.b))
-    relaunch = bind(launch, ready, config)
+    relaunch = abi.bind_with_workspace(launch, ready, config)
     relaunch(ready.addresses(), call.host_alpha)
     if ready.out is not call.out:
         call.out.copy_(ready.out)

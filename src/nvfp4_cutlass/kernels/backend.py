@@ -36,10 +36,11 @@ class Backend(abc.ABC):
 
 
 class SingleKernelBackend(Backend):
-    """A backend that is one launch of one of our kernels, on either scale layout."""
+    """A backend that is one call into one of our libraries, on either scale layout."""
 
     code_alignment = 8
     scale_alignment = 1
+    bind = staticmethod(abi.bind)
 
     @abc.abstractmethod
     def kernel(self, config: Config, activations: str) -> Kernel: ...
@@ -50,7 +51,7 @@ class SingleKernelBackend(Backend):
     def run(self, call: Call, config: Config) -> abi.Relaunch | None:
         readable = call.aligned(self.code_alignment, self.scale_alignment)
         launch = self.kernel(config, call.problem.activations).on(call.out.device)
-        relaunch = abi.bind(launch, readable, config)
+        relaunch = self.bind(launch, readable, config)
         addresses = readable.addresses()
         relaunch(addresses, call.host_alpha)
         return relaunch if addresses == call.addresses() else None

@@ -10,7 +10,7 @@ import torch
 from ..formats import dequantize
 from ..formats.matrix import Matrix
 from ..gpu import Gpu, Kernel
-from . import adapter, finish_sums
+from . import abi, adapter, finish_sums
 from .backend import Backend
 from .call import ACTIVATION_DTYPES, Call, Problem
 from .config import Config
@@ -67,7 +67,7 @@ def _multiply_with_cutlass(call: Call, config: Config) -> None:
     ready = adapter.with_storable_out(call.aligned(code_bytes=16, scale_bytes=1))
     ready = replace(ready, a=adapter.without_sharing(ready.a))
     launch = _cutlass_kernel(config, call.problem).on(call.out.device)
-    adapter.bind(launch, ready, config)(ready.addresses(), call.host_alpha)
+    abi.bind_with_workspace(launch, ready, config)(ready.addresses(), call.host_alpha)
     if ready.out is not call.out:
         call.out.copy_(ready.out)
 

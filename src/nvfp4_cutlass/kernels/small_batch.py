@@ -15,14 +15,14 @@ class SmallBatch(SingleKernelBackend):
         return abi.gemm_kernel(
             f"small_batch-{activations}-{config.rows}x{config.tokens}",
             "small_batch.cuh",
-            f"small_batch::run<{input_type}, {config.rows}, {config.tokens}, true>",
+            f"small_batch::run<{input_type}, {config.rows}, {config.tokens}>",
         )
 
 
 SMALL_BATCH = SmallBatch(
     "small_batch",
     [
-        Config(f"{rows}x{tokens}_warps{warps}", rows, tokens, warps, prefetch_steps=2)
+        Config(f"{rows}x{tokens}_warps{warps}", rows, tokens, warps)
         for (rows, tokens), counts in _TILES.items()
         for warps in counts
     ],

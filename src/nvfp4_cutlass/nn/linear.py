@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .. import dispatch, registration
 from ..formats.quantize import INPUT_DTYPES, quantize
 from ..formats.tensor import NVFP4Tensor, kind_of
 from ..functional import gemm
@@ -159,9 +160,16 @@ class NVFP4Linear(torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x, bias = self._prepared(input), self._parameters["bias"]
-        if self._activations == "16bit":
+        buffers = self._buffers
+        if self._activations != "16bit":
+            return quantized_input.multiply(x, buffers["input_scale"], self.weight, bias, x.dtype)
+        # What gemm would do, less its unpacking: decoding a token is bound by the host.
+        data, scales = buffers["weight_data"], buffers["weight_scales"]
+        tensors = (x, None, None, data, scales, buffers["weight_global_scale"], None, bias, None)
+        if not registration.can_bypass(tensors):
             return gemm(x, self.weight, bias=bias)
-        return quantized_input.multiply(x, self._buffers["input_scale"], self.weight, bias, x.dtype)
+        layout = "linear" if scales.ndim == 2 else "blocked"
+        return dispatch.multiply(tensors, 1.0, (False, "linear", layout, None, "auto", None))
 
     def _prepared(self, x: torch.Tensor) -> torch.Tensor:
         if not isinstance(x, torch.Tensor):

@@ -23,7 +23,7 @@ from ..kernels.config import Config
 from ..kernels.reference import REFERENCE
 
 # Add an architecture once `make report` has passed on it.
-TESTED_ARCHS: set[int] = set()
+TESTED_ARCHS = {90}
 _FORMAT_VERSION = 1
 # More steps than any kernel has stages, also when split four ways, with a ragged last one.
 _K = 4 * 12 * 256 + 96

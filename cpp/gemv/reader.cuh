@@ -1,0 +1,80 @@
+// Reads one piece of each of a group's four weight rows.
+#pragma once
+
+#include <algorithm>
+
+#include "gemv/dot.cuh"
+
+namespace nvfp4::gemv {
+
+// With linear scales a group is four adjacent rows. Otherwise they lie 32 apart, because the
+// blocked layout keeps the scales of such rows together. kAny takes every stride and alignment.
+enum class Access { kLinear, kBlocked, kAny };
+
+inline Access access_for(const GemmArgs& args) {
+  const Scales& scales = args.b.scales;
+  if (!has_aligned_pieces(args) || args.b.row_stride > UINT32_MAX) return Access::kAny;
+  if (!scales.is_blocked()) return Access::kLinear;
+  return (uintptr_t(scales.data) | scales.batch_stride) % 16 ? Access::kAny : Access::kBlocked;
+}
+
+template <Access kAccess>
+struct GroupReader {
+  static constexpr bool kAligned = kAccess != Access::kAny;
+  const uint8_t *codes, *scales;
+  unsigned piece;
+
+  static int64_t count(int64_t rows) {
+    if (kAccess == Access::kLinear) return ceil_div<int64_t>(rows, kGroupRows);
+    return rows / 128 * 32 + std::min<int64_t>(rows % 128, 32);
+  }
+  __device__ static unsigned row(unsigned group, unsigned r) {
+    return kAccess == Access::kLinear ? group * 4 + r : group / 32 * 128 + group % 32 + r * 32;
+  }
+
+  // Past K, the last piece stands in: the token is zero there.
+  __device__ GroupReader(const GemmArgs& args, unsigned batch, unsigned wanted_piece)
+      : piece(min(wanted_piece, (args.k - 1u) / kPieceValues)) {
+    const RowReader<Nvfp4, kAligned> first_row(args.b, batch, 0);
+    codes = first_row.codes_at(piece);
+    scales = first_row.scales_at(args.b, kAccess == Access::kBlocked ? piece & ~1 : piece);
+    asm volatile("" : "+l"(codes), "+l"(scales));
+  }
+
+  // A row past the edge repeats the last; its sum is never stored.
+  __device__ void load(Group& rows, const GemmArgs& args, unsigned group) const {
+#pragma unroll
+    for (int r = 0; r < kGroupRows; ++r) {
+      const unsigned index = min(row(group, r), args.n - 1u);
+      if constexpr (kAccess == Access::kBlocked) {
+        rows[r].codes = load_once(codes_of(args, index));
+      } else {
+        rows[r].load<kAligned, true>(codes_of(args, index), scales_of(args, index),
+                                     piece * kPieceValues + 16 < args.k);
+      }
+    }
+    if constexpr (kAccess == Access::kBlocked) {
+      const uint4 words = load_cached<uint4>(scales_of(args, row(group, 0)));
+#pragma unroll
+      for (int r = 0; r < kGroupRows; ++r) rows[r].scales = word_of(words, r) >> piece % 2 * 16;
+    }
+  }
+
+  // One instruction for the warp: of the eight lanes that share a line of codes, four take a row's
+  // codes each, and the others its scales.
+  __device__ void prefetch(const GemmArgs& args, unsigned group) const {
+    const unsigned index = min(row(group, threadIdx.x / 2 % 4), args.n - 1u);
+    prefetch_to_l2(threadIdx.x % 2 ? scales_of(args, index) : codes_of(args, index));
+  }
+
+ private:
+  __device__ const uint8_t* codes_of(const GemmArgs& args, unsigned index) const {
+    return codes + uint64_t{index} * (kAligned ? uint32_t(args.b.row_stride) : args.b.row_stride);
+  }
+  __device__ const uint8_t* scales_of(const GemmArgs& args, unsigned index) const {
+    if (kAccess == Access::kLinear) return scales + uint64_t{index} * args.b.scales.row_stride_1;
+    return scales + args.b.scales.row_offset(index);
+  }
+};
+
+}  // namespace nvfp4::gemv

@@ -1,0 +1,113 @@
+// The main loop of `small_batch`.
+#pragma once
+
+#include "common/pieces.cuh"
+
+namespace nvfp4::small_batch {
+
+// The part of the output that one thread block computes. Blocks that share weights are adjacent.
+template <int kRows, int kTokens>
+struct BlockTile {
+  static_assert(128 % kRows == 0);
+  int batch, first_position, first_token;
+
+  __host__ __device__ static unsigned row_tiles(const GemmArgs& args) {
+    return ceil_div<unsigned>(args.n, 128) * (128 / kRows);
+  }
+  __host__ __device__ static unsigned token_tiles(const GemmArgs& args) {
+    return ceil_div<unsigned>(args.m, kTokens);
+  }
+  static int64_t count(const GemmArgs& args) {
+    return int64_t{args.batch} * row_tiles(args) * token_tiles(args);
+  }
+  __device__ explicit BlockTile(const GemmArgs& args) {
+    const unsigned weight_tile = blockIdx.x / token_tiles(args);
+    batch = weight_tile / row_tiles(args);
+    first_position = weight_tile % row_tiles(args) * kRows;
+    first_token = blockIdx.x % token_tiles(args) * kTokens;
+  }
+};
+
+// A thread's part in kRows weight rows and kTokens tokens. sums[r][t] is the MMA accumulator of
+// weight rows 2r and 2r + 1 with token t.
+template <class Input, bool kAligned, int kRows, int kTokens>
+struct RegisterLoop {
+  using T = MmaType<Input>;
+  using TokenReader = RowReader<Input, kAligned>;
+
+  RowReader<Nvfp4, kAligned> rows[kRows];
+  TokenReader tokens[kTokens];
+  float sums[kRows / 2][kTokens][4] = {};
+
+  // Rows and tokens past the edge repeat the last one; their sums are never stored.
+  __device__ RegisterLoop(const GemmArgs& args, int batch, int first_position, int first_token) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      rows[r] = {args.b, batch, min(row_at_position(first_position + r), args.n - 1)};
+    }
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      tokens[t] = {args.a, batch, min(first_token + 8 * t, args.m - 1)};
+    }
+  }
+
+  // Sums pieces warp_piece + lane_piece, and every `stride` after it. `meanwhile` runs once the
+  // first loads are under way.
+  template <class Meanwhile>
+  __device__ void run(const GemmArgs& args, unsigned warp_piece, unsigned lane_piece,
+                      unsigned stride, Meanwhile meanwhile) {
+    PackedPiece weights[kRows];
+    typename TokenReader::Piece activations[kTokens];
+    load_weights(weights, args, warp_piece + lane_piece);
+    load_activations(activations, args, warp_piece + lane_piece);
+    meanwhile();
+#pragma unroll 1
+    while (true) {
+      warp_piece += stride;
+      PackedPiece next[kRows];
+      load_weights(next, args, warp_piece + lane_piece);
+      multiply(weights, activations);
+      if (warp_piece * kPieceValues >= args.k) break;
+      load_activations(activations, args, warp_piece + lane_piece);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) weights[r] = next[r];
+    }
+  }
+
+ private:
+  __device__ void load_weights(PackedPiece (&pieces)[kRows], const GemmArgs& args,
+                               unsigned piece) const {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) pieces[r] = rows[r].template load<true>(args.b, piece, args.k);
+  }
+
+  __device__ void load_activations(typename TokenReader::Piece (&pieces)[kTokens],
+                                   const GemmArgs& args, unsigned piece) const {
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      pieces[t] = tokens[t].template load<false>(args.a, piece, args.k);
+    }
+  }
+
+  __device__ void multiply(const PackedPiece (&weights)[kRows],
+                           const typename TokenReader::Piece (&activations)[kTokens]) {
+#pragma unroll
+    for (int step = 0; step < 8; ++step) {
+      const int word = step / 2, pair = step % 2 * 2;
+#pragma unroll
+      for (int r = 0; r < kRows; r += 2) {
+        const uint32_t a[4] = {weights[r].template pair<T>(word, pair),
+                               weights[r + 1].template pair<T>(word, pair),
+                               weights[r].template pair<T>(word, pair + 1),
+                               weights[r + 1].template pair<T>(word, pair + 1)};
+#pragma unroll
+        for (int t = 0; t < kTokens; ++t) {
+          mma_m16n8k16<T>(sums[r / 2][t], a, activations[t].template pair<T>(word, pair),
+                          activations[t].template pair<T>(word, pair + 1));
+        }
+      }
+    }
+  }
+};
+
+}  // namespace nvfp4::small_batch
