@@ -15,6 +15,7 @@ namespace nvfp4::gemv {
 // Only Access::kAny can make several passes over K, which takes more registers than 32 warps leave.
 template <Access kAccess>
 constexpr int kMaxWarps = kAccess == Access::kAny ? 16 : 32;
+constexpr int kSmWarps = 32;  // that fit, at 64 registers a thread
 constexpr int kMaxBlockGroups = 64, kWarpValues = 32 * kPieceValues;
 
 // The grid is [batch, token, block]. The first `longer_blocks` of a token have one group more.
@@ -49,11 +50,7 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
     const Reader reader(args, batch, piece);
     const RowReader<Input, Reader::kAligned> token_reader(args.a, batch, token);
     if (is_first) {
-      const unsigned end = min(groups, args.prefetch_steps * teams);
-#pragma unroll 1
-      for (unsigned group = team; group < end; group += teams) {
-        reader.prefetch(args, first_group + group);
-      }
+      reader.prefetch(args, first_group + team);
       wait_for_predecessor();
     }
     Group rows;
@@ -69,10 +66,6 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
     float* slots = &partial[threadIdx.x / 32][lane / 8];
 #pragma unroll 1
     for (unsigned group = team;;) {
-#ifdef LAB_ROLL
-      if (group + LAB_ROLL * teams < groups)
-        reader.prefetch(args, first_group + group + LAB_ROLL * teams);
-#endif
       float sum = dot(rows);
       if (holds_sum(lane) && !is_first) sum += slots[group * kGroupRows];
       if (holds_sum(lane)) slots[group * kGroupRows] = sum;
@@ -91,13 +84,13 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
                terms[position].apply(sum, token_scale));
 }
 
-// A block has as many teams as fit in k_split warps, and the grid about warps_per_sm for each SM.
+// A block has as many teams as fit in k_split warps, and the grid fills every SM once.
 template <class Input, Access kAccess>
 Status run_with(const GemmArgs& args) {
   const int warps_along_k = ceil_div(args.k, kWarpValues);
   const int team_warps = ceil_div(warps_along_k, ceil_div(warps_along_k, kMaxWarps<kAccess>));
   const int teams = std::max(1, args.k_split / team_warps);
-  const int blocks_per_sm = std::max(1, args.warps_per_sm / (teams * team_warps));
+  const int blocks_per_sm = std::max(1, kSmWarps / (teams * team_warps));
   const int64_t vectors = int64_t{args.batch} * args.m;
   const int64_t groups = GroupReader<kAccess>::count(args.n);
   const int64_t most_groups = std::min(kMaxBlockGroups, teams * team_warps * 32 / kGroupRows);

@@ -16,7 +16,7 @@ venv/bin/python -m build --outdir dist "$checkout" >/dev/null
 case $kind in
   wheel) url=file://$(echo "$work"/dist/*.whl) ;;
   sdist) url=file://$(echo "$work"/dist/*.tar.gz) ;;
-  git) url=git+file://$checkout ;;
+  git) url=git+file://localhost$checkout ;;
   *) echo "cannot install '$kind': say wheel, sdist or git" >&2 && exit 2 ;;
 esac
 venv/bin/pip install --quiet "nvfp4-cutlass[nvcc] @ $url"

@@ -21,7 +21,8 @@ from nvfp4_cutlass.tuning import first_use, rules, selection, tables
     ("arch", "m", "activations", "backend"),
     [
         ("sm_90", 1, "nvfp4", "gemv"),
-        ("sm_90", 4, "bf16", "small_batch"),
+        ("sm_90", 4, "bf16", "sm90"),
+        ("sm_100", 4, "nvfp4", "small_batch"),
         ("sm_90", 128, "nvfp4", "sm90"),
         ("sm_80", 128, "fp16", "small_batch"),
         ("sm_89", 129, "bf16", "dense"),

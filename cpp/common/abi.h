@@ -67,8 +67,6 @@ struct GemmArgs {
   float host_alpha;
   int32_t k_split;  // how many warps or blocks share one dot product; see each kernel
   int32_t cluster_m, cluster_n;
-  int32_t prefetch_steps;  // of the main loop, that are drawn into L2 before the predecessor ends
-  int32_t warps_per_sm;
   void* workspace;
   int64_t* workspace_bytes_wanted;  // if not null, only report that, and launch nothing
   Queue queue;

@@ -71,12 +71,8 @@ __device__ inline void load_weights(const Params<C>& params, typename C::Shared&
   auto start = [&](const Work& work) {
     // The preparing kernel lets this one start only once all earlier work is done.
     if constexpr (C::kFeed == Feed::kPrepared) return;
-    const int end_chunk = min(work.end_chunk, work.first_chunk + args.prefetch_steps);
-#pragma unroll 1
-    for (int chunk = work.first_chunk; chunk < end_chunk; ++chunk) {
-      codes(work, chunk).prefetch();
-      if (with_scales) scales(work, chunk).prefetch();
-    }
+    codes(work, work.first_chunk).prefetch();
+    if (with_scales) scales(work, work.first_chunk).prefetch();
     wait_for_predecessor();
   };
   typename C::PackedCursor at;

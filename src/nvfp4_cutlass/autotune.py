@@ -97,13 +97,13 @@ def _checked_shape(shape: object) -> tuple[int, int]:
 
 
 def _contenders(problem: Problem, gpu: Gpu, device: torch.device) -> Iterable[Winner]:
-    """In the rules' order. Leaves out tiles that could not win, and would be slow to time."""
+    """In the rules' order, beginning with their choice."""
     backends = dict.fromkeys([*rules.preferred_backends(problem, gpu), "small_batch", "sm90"])
     for name in backends:
         if name == "reference" or not any(selection.candidates(problem, gpu, [name])):
             continue
         for rank, config in enumerate(rules.ranked_configs(name, problem, gpu)):
-            plausible = problem.m <= 8 * config.tokens or not config.tokens or config.tokens >= 128
+            plausible = rules.could_win(name, config, problem, gpu)
             choice = selection.Choice(name, config.name)
             if (
                 (plausible or (rank == 0 and name == next(iter(backends))))

@@ -21,7 +21,7 @@ from .config import Config
 Relaunch = Callable[[list[int], float], None]
 
 CPP_TYPES = {"nvfp4": "Nvfp4", "fp16": "__half", "bf16": "__nv_bfloat16", "fp32": "float"}
-GEMM_FIELDS = OPERAND_FIELDS * 2 + "P32s" + FLOATS_FIELDS * 2 + "16sf20sPP"
+GEMM_FIELDS = OPERAND_FIELDS * 2 + "P32s" + FLOATS_FIELDS * 2 + "16sf12sPP"
 
 
 def gemm_kernel(name: str, header: str, entry: str, *, uses_cutlass: bool = False) -> Kernel:
@@ -36,9 +36,7 @@ def bind(launch: Callable[..., None], call: Call, config: Config) -> Callable[..
     bias, alpha = packed_float_strides(call.bias), packed_float_strides(call.alpha)
     problem = call.problem
     sizes = struct.pack("4i", problem.m, problem.n, problem.k, problem.batch)
-    division = struct.pack(
-        "5i", config.k_split, *config.cluster, config.prefetch_steps, config.warps_per_sm
-    )
+    division = struct.pack("3i", config.k_split, *config.cluster)
 
     def relaunch(
         p: list[int], host_alpha: float, workspace: int = 0, bytes_wanted: int = 0

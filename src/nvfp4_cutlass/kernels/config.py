@@ -14,6 +14,4 @@ class Config:
     cluster: tuple[int, int] = (1, 1)  # along CUTLASS's M and N
     swapped: bool = False  # the weights lie along CUTLASS's M
     depth: int = 0  # values of K in one stage of a CUTLASS or Triton pipeline
-    prefetch_steps: int = 0  # see GemmArgs
-    warps_per_sm: int = 0
     prepared: bool = False  # a first launch rearranges the activations

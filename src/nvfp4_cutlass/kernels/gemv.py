@@ -13,10 +13,4 @@ class Gemv(SingleKernelBackend):
         )
 
 
-GEMV = Gemv(
-    "gemv",
-    [
-        Config(f"warps{block}_of_{sm}", 4, 1, block, prefetch_steps=steps, warps_per_sm=sm)
-        for block, sm, steps in ((16, 32, 1), (8, 32, 1), (16, 16, 2))
-    ],
-)
+GEMV = Gemv("gemv", [Config(f"4x1_warps{w}", 4, 1, w) for w in (8, 16, 32)])

@@ -72,10 +72,15 @@ class Sm90(SingleKernelBackend):
         return None
 
 
+def _splits(rows: int, tokens: int) -> tuple[int, ...]:
+    """Large clusters pay only for so few tiles that a small one is best too."""
+    return (1, 2, 3, 4, 6, STREAMED) if rows == 64 and tokens <= 128 else (1, 2, STREAMED)
+
+
 def _config(rows: int, tokens: int, prepared: bool, split: int) -> Config:
     division = {1: "", STREAMED: "_streamed"}.get(split, f"_split{split}")
     name = f"{rows}x{tokens}" + "_prepared" * prepared + division
-    return Config(name, rows, tokens, split, prefetch_steps=1, prepared=prepared)
+    return Config(name, rows, tokens, split, prepared=prepared)
 
 
 SM90 = Sm90(
@@ -85,6 +90,6 @@ SM90 = Sm90(
         for prepared, token_counts in ((False, _TOKENS), (True, _PREPARED_TOKENS))
         for tokens in token_counts
         for rows in _ROWS
-        for split in (1, 2, 3, 4, 6, STREAMED)
+        for split in _splits(rows, tokens)
     ],
 )

@@ -10,8 +10,8 @@ from ..gpu import Gpu
 from ..kernels import BACKENDS
 from ..kernels.call import Problem
 from ..kernels.config import Config
-from ..kernels.sm90 import CHUNK
 from ..kernels.triton import DOT_SCALED
+from . import sm90_time
 
 
 def preferred_backends(problem: Problem, gpu: Gpu | None) -> list[str]:
@@ -23,7 +23,7 @@ def preferred_backends(problem: Problem, gpu: Gpu | None) -> list[str]:
         fp4_backend = None
     if problem.m == 1:
         ours = ["gemv", "small_batch"]
-    elif problem.m <= 8:
+    elif problem.m <= 8 and gpu.arch != 90:
         ours = ["small_batch"]
     else:
         ours = ["sm90"] if gpu.arch == 90 else [fp4_backend] if fp4_backend else []
@@ -38,6 +38,15 @@ def ranked_configs(backend: str, problem: Problem, gpu: Gpu | None) -> list[Conf
     return sorted(configs, key=lambda config: _COSTS[backend](config, problem, gpu))
 
 
+def could_win(backend: str, config: Config, problem: Problem, gpu: Gpu) -> bool:
+    """False for a configuration that is hopeless, and would be slow to time."""
+    if backend == "sm90":
+        others = BACKENDS[backend].configs_for(problem, gpu)
+        best = min(sm90_time.estimate(other, problem, gpu) for other in others)
+        return sm90_time.estimate(config, problem, gpu) <= 1.5 * best
+    return problem.m <= 8 * config.tokens or not config.tokens or config.tokens >= 128
+
+
 def _ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 
@@ -46,24 +55,25 @@ def _tiles(config: Config, p: Problem) -> int:
     return p.batch * _ceil_div(p.n, config.rows) * _ceil_div(p.m, config.tokens)
 
 
-def _register_loop_cost(config: Config, p: Problem, gpu: Gpu) -> float:
-    """gemv and small_batch: instructions on the busiest SM, slowed if it has few warps."""
+def _gemv_cost(config: Config, p: Problem, gpu: Gpu) -> float:
+    """Small blocks start a short kernel sooner. A long one does best with two teams or more."""
+    team = _ceil_div(p.k, 1024)
+    steps_per_sm = _tiles(config, p) * team / gpu.sm_count
+    if team == 16:
+        wanted = 32
+    elif 24 <= steps_per_sm <= 64 and 8 % team <= 1:
+        wanted = 8
+    else:
+        wanted = 16
+    return abs(config.k_split - wanted)
+
+
+def _small_batch_cost(config: Config, p: Problem, gpu: Gpu) -> float:
+    """Instructions on the busiest SM, slowed if it has few warps."""
     blocks = _ceil_div(_tiles(config, p), gpu.sm_count)
-    steps = _ceil_div(p.k, config.k_split * (1024 if config.tokens == 1 else 128))
-    rows = config.rows if config.tokens == 1 else config.rows // 8
-    per_warp = 500 + steps * (rows * 80 + _ceil_div(config.tokens, 8) * 60)
+    steps = _ceil_div(p.k, config.k_split * 128)
+    per_warp = 500 + steps * (config.rows * 10 + _ceil_div(config.tokens, 8) * 60)
     return per_warp * max(blocks * config.k_split, 16)
-
-
-def _sm90_cost(config: Config, p: Problem, gpu: Gpu) -> float:
-    """Clock cycles on the busiest SM."""
-    # A cluster lies within one group of 16 or 18 SMs, so larger ones leave some idle.
-    sms = gpu.sm_count if config.k_split <= 2 else max(config.k_split, gpu.sm_count * 10 // 11)
-    waves = _ceil_div(_tiles(config, p), max(1, sms // config.k_split))
-    chunks = _ceil_div(_ceil_div(p.k, CHUNK), config.k_split)
-    per_chunk = config.rows / 4 * max(config.tokens / 2 + 6, 32)
-    finish = 1000 + config.tokens * (12 if config.k_split == 1 else 30)
-    return waves * (chunks * per_chunk + finish)
 
 
 def _block_scaled_cost(config: Config, p: Problem, gpu: Gpu) -> float:
@@ -98,9 +108,9 @@ def _triton_cost(config: Config, p: Problem, gpu: Gpu) -> float:
 
 
 _COSTS: dict[str, Callable[[Config, Problem, Gpu], float]] = {
-    "gemv": _register_loop_cost,
-    "small_batch": _register_loop_cost,
-    "sm90": _sm90_cost,
+    "gemv": _gemv_cost,
+    "small_batch": _small_batch_cost,
+    "sm90": sm90_time.estimate,
     "sm100": _block_scaled_cost,
     "sm120": _block_scaled_cost,
     "dense": _dense_cost,
