@@ -89,7 +89,7 @@ template <class Input, Access kAccess>
 Status run_with(const GemmArgs& args) {
   const int warps_along_k = ceil_div(args.k, kWarpValues);
   const int team_warps = ceil_div(warps_along_k, ceil_div(warps_along_k, kMaxWarps<kAccess>));
-  const int teams = std::max(1, args.k_split / team_warps);
+  const int teams = std::max(1, std::min(args.k_split, kMaxWarps<kAccess>) / team_warps);
   const int blocks_per_sm = std::max(1, kSmWarps / (teams * team_warps));
   const int64_t vectors = int64_t{args.batch} * args.m;
   const int64_t groups = GroupReader<kAccess>::count(args.n);

@@ -1,4 +1,4 @@
-// Many tokens against the weights on Hopper, with wgmma.
+// Two or more tokens against the weights on Hopper, with wgmma.
 //
 // Weights are wgmma's 64-row operand, decoded in registers; tokens lie on its N axis and are read
 // from shared memory. A block owns kRows x kTokens outputs. Either it walks over many tiles, or

@@ -65,6 +65,7 @@ struct Config {
   static constexpr int kBatchSteps = kMathGroups == 4                     ? 2
                                      : kMathGroups == 1 && kTokens <= 128 ? 8
                                                                           : 4;
+  // Where an equal share is too little for them, the other warpgroups give up registers.
   static constexpr int kEqualRegisters = 512 / kGroups / 8 * 8;
   static constexpr bool kMovesRegisters = kEqualRegisters < kTokens / 2 + 100;
   static constexpr int kLoadRegisters = 40, kStageRegisters = kStages ? 56 : 0;
