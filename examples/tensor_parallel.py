@@ -32,4 +32,5 @@ parallelize_module(mlp, mesh, {"0": nv.ColwiseParallel(), "2": nv.RowwiseParalle
 torch.testing.assert_close(mlp(x), expected, rtol=1.6e-2, atol=1e-3)
 shapes = [list(mlp[index].weight.shape) for index in (0, 2)]
 print(f"Rank {dist.get_rank()} holds {shapes}, and matches the unsharded MLP.")
+dist.barrier()  # a gloo thread that still holds a tensor when Python exits aborts the process
 dist.destroy_process_group()

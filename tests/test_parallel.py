@@ -156,6 +156,7 @@ def run_rank(rank, folder):
         except (Exception, pytest.fail.Exception):
             outcomes[check.__name__] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    dist.barrier()  # see examples/tensor_parallel.py
     dist.destroy_process_group()
 
 
