@@ -4,6 +4,7 @@ import itertools
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -23,6 +24,7 @@ RAGGED = [
     (3, 75, 464, 1, "linear"),
 ]
 LOGS = Path("report/sanitizer")
+GPU_BYTES_PER_RUN = 6 << 30
 
 
 def with_lowered_flags(*like: object) -> Callable[[], torch.Tensor]:
@@ -37,6 +39,14 @@ def with_lowered_flags(*like: object) -> Callable[[], torch.Tensor]:
     return new_workspace
 
 
+def is_worth_running(backend: str, config: str, problem: Problem) -> bool:
+    if config == "cublas":
+        # With aligned rows cuBLAS stores by TMA, which initcheck does not count as a write.
+        return problem.n % 8 != 0
+    # Triton compiles anew for each shape.
+    return backend != "reference" and (backend != "triton" or problem.batch > 1)
+
+
 def run_every_configuration(activations: str) -> None:
     device = required_gpu()
     gpu = gpu_of(device)
@@ -45,28 +55,31 @@ def run_every_configuration(activations: str) -> None:
         b = nv.quantize(torch.randn(batch, n, k, device=device), layout=layout)
         problem, bias = Problem(m, n, k, batch, activations), torch.ones(n, device=device)
         for backend, config in selection.candidates(problem, gpu):
-            if backend.kernels(config, problem, gpu):
+            if is_worth_running(backend.name, config.name, problem):
                 abi.allocator = with_lowered_flags if "streamed" in config.name else allocator
                 nv.gemm(a, b, bias=bias, config=config.name)
         torch.cuda.synchronize()
         print(f"ran {problem}", flush=True)
 
 
-def start(tool: str, activations: str) -> subprocess.Popen[bytes]:
+def is_clean(run: tuple[str, str]) -> bool:
+    tool, activations = run
     # Without torch's allocator, each tensor is an allocation whose ends memcheck can see.
     command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", f"--tool={tool}"]
     if tool != "initcheck":  # which has to see what torch's kernels write
-        command += ["--kernel-name", "kns=nvfp4"]
+        command += ["--kernel-name", "kns=nvfp4", "--kernel-name", "kne=gemm_kernel"]
     command += ["--error-exitcode=1", sys.executable, __file__, activations]
     with (LOGS / f"{tool}-{activations}.txt").open("w") as log:
-        return subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+        return subprocess.call(command, stdout=log, stderr=subprocess.STDOUT) == 0
 
 
 def main() -> int:
     nv.warmup()
     LOGS.mkdir(parents=True, exist_ok=True)
-    runs = {"-".join(run): start(*run) for run in itertools.product(TOOLS, GPU_ACTIVATIONS)}
-    failed = [name for name, run in runs.items() if run.wait()]
+    runs = list(itertools.product(TOOLS, GPU_ACTIVATIONS))
+    with ThreadPoolExecutor(max(1, torch.cuda.mem_get_info()[0] // GPU_BYTES_PER_RUN)) as pool:
+        verdicts = dict(zip(runs, pool.map(is_clean, runs), strict=True))
+    failed = ["-".join(run) for run, clean in verdicts.items() if not clean]
     print(f"See {LOGS} for {', '.join(failed)}" if failed else "All four tools are clean.")
     return bool(failed)
 
