@@ -47,7 +47,8 @@ def to_blocked(scales: torch.Tensor) -> torch.Tensor:
         blocked = bind_to_blocked(linear)(linear.data_ptr())
     else:
         down, across = tile_counts(rows, cols)
-        padded = torch.nn.functional.pad(linear, (0, across * 4 - cols, 0, down * 128 - rows))
+        padded = linear.new_zeros(batch, down * 128, across * 4)
+        padded[:, :rows, :cols] = linear
         blocked = padded.reshape(batch, down, 4, 32, across, 4).transpose(2, 4)
     return blocked.reshape(*lead, size).view(scales.dtype)
 
@@ -73,7 +74,7 @@ def from_blocked(blocked: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
     """
     check_scale_dtype("blocked", blocked)
     for name, count in (("rows", rows), ("cols", cols)):
-        if not isinstance(count, int | torch.SymInt) or count < 0:
+        if not isinstance(count, (int, torch.SymInt)) or count < 0:
             raise ValueError(f"{name} must be a whole number, 0 or more, got {count!r}")
     size = blocked_size(rows, cols)
     lead = _leading_shape(blocked, size)

@@ -29,7 +29,7 @@ def check_multiplier(
 ) -> torch.Tensor | float:
     """A number, one element, or an array over `row_shape`. Returns it as it should be kept."""
     if not isinstance(value, torch.Tensor):
-        if not isinstance(value, float | numbers.Real):
+        if not isinstance(value, (float, numbers.Real)):  # torch 2.8 cannot trace a union
             raise TypeError(f"{name} must be a float or a float tensor, got {kind_of(value)}")
         return float(value)
     if value.dtype not in FLOAT_DTYPES:
