@@ -27,17 +27,11 @@ __device__ inline bool is_one_vector(const Args& args, const uint8_t* address, i
 
 // Up to 16 scales of a row; the rest is padding, and zero.
 __device__ inline uint4 read_row(const Args& args, const uint8_t* address, int64_t count) {
+  if (is_one_vector(args, address, count)) return *reinterpret_cast<const uint4*>(address);
   uint32_t words[4] = {};
-  if (is_one_vector(args, address, count)) {
-    // A block needs 64 bytes of a row. Memory is quicker if L2 fetches its neighbours' too.
-    asm volatile("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "l"(address));
-  } else {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      if (i < count) words[i / 4] |= uint32_t{address[i * args.column_stride]} << i % 4 * 8;
-    }
+  for (int i = 0; i < 16; ++i) {
+    if (i < count) words[i / 4] |= uint32_t{address[i * args.column_stride]} << i % 4 * 8;
   }
   return {words[0], words[1], words[2], words[3]};
 }
