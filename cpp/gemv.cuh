@@ -80,8 +80,10 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
   float sum = 0;
 #pragma unroll 8
   for (int w = 0; w < blockDim.x / 32; ++w) sum += partial[w][position];
+  // On Blackwell, keeping this address through the main loop would spill a register.
+  const unsigned again = NVFP4_ARCH >= 100 ? min(position, groups * kGroupRows) : position;
   store_output(args.out, output_index(args.out, batch, token, column()),
-               terms[position].apply(sum, token_scale));
+               terms[again].apply(sum, token_scale));
 }
 
 // A block has as many teams as fit in k_split warps, and the grid fills every SM once.

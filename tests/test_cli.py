@@ -36,7 +36,7 @@ def test_build_needs_no_gpu(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("NVFP4_CUTLASS_CACHE", str(tmp_path))
     command = ["build", "--arch", "sm_89", "--backend", "gemv", "--activations", "bf16"]
     assert main(command) == 0
-    assert list(tmp_path.glob("gemv-bf16-*-sm_89-*/*/kernel.so"))
+    assert list(tmp_path.glob("gemv-bf16-sm_89-*/*/kernel.so"))
     capsys.readouterr()
     assert main(command) == 0
     assert "compiling" not in capsys.readouterr().err

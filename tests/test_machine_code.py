@@ -38,11 +38,13 @@ def test_register_kernels(libraries, backend, arch):
     for library in libraries(backend, arch):
         code = disassemble(library)
         assert spilled_bytes(library) == 0
-        assert "HMMA.16816" in code
+        name, blackwell = library.parents[1].name, named_gpu(arch).arch >= 100
+        in_integers = name.startswith("gemv-nvfp4") and not blackwell
+        assert ("IDP.4A" if in_integers else "HMMA.16816") in code
         # Loads that do not see a predecessor's writes, and the wait that makes an early start safe.
         assert ".CONSTANT" not in code
         assert ("ACQBULK" in code) == (named_gpu(arch).arch >= 90)
-        converts = named_gpu(arch).arch >= 100 and "bf16" not in library.parents[1].name
+        converts = blackwell and "bf16" not in name
         assert ("F2FP.F16.E2M1" in code) == converts
 
 
