@@ -102,11 +102,11 @@ def _contenders(problem: Problem, gpu: Gpu, device: torch.device) -> Iterable[Wi
     for name in backends:
         if name == "reference" or not any(selection.candidates(problem, gpu, [name])):
             continue
+        plausible = rules.plausible_configs(name, problem, gpu)
         for rank, config in enumerate(rules.ranked_configs(name, problem, gpu)):
-            plausible = rules.could_win(name, config, problem, gpu)
             choice = selection.Choice(name, config.name)
             if (
-                (plausible or (rank == 0 and name == next(iter(backends))))
+                (config in plausible or (rank == 0 and name == next(iter(backends))))
                 and selection.can_be_built(choice, problem, device)
                 and not first_use.fault(name, config.name, problem, device)
             ):

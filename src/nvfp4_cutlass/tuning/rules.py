@@ -38,13 +38,13 @@ def ranked_configs(backend: str, problem: Problem, gpu: Gpu | None) -> list[Conf
     return sorted(configs, key=lambda config: _COSTS[backend](config, problem, gpu))
 
 
-def could_win(backend: str, config: Config, problem: Problem, gpu: Gpu) -> bool:
-    """False for a configuration that is hopeless, and would be slow to time."""
+def plausible_configs(backend: str, problem: Problem, gpu: Gpu) -> list[Config]:
+    """ranked_configs, less those that are hopeless and would be slow to time."""
+    ranked = ranked_configs(backend, problem, gpu)
     if backend == "sm90":
-        others = BACKENDS[backend].configs_for(problem, gpu)
-        best = min(sm90_time.estimate(other, problem, gpu) for other in others)
-        return sm90_time.estimate(config, problem, gpu) <= 1.5 * best
-    return problem.m <= 8 * config.tokens or not config.tokens or config.tokens >= 128
+        most = 1.5 * sm90_time.estimate(ranked[0], problem, gpu)
+        return [c for c in ranked if sm90_time.estimate(c, problem, gpu) <= most]
+    return [c for c in ranked if problem.m <= 8 * c.tokens or not c.tokens or c.tokens >= 128]
 
 
 def _ceil_div(value: int, divisor: int) -> int:
