@@ -17,7 +17,7 @@ constexpr int kMaxWarps = kRows * kTokens <= 256 ? 16 : 8;
 
 template <class Input, int kRows, int kTokens, bool kAligned>
 __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32)
-    kernel(const __grid_constant__ GemmArgs args) {
+    kernel(const __grid_constant__ GemmArgs args, const Tiling<kRows, kTokens> tiling) {
   constexpr int kThreadRows = kRows / 8, kThreadTokens = kTokens / 8;
   extern __shared__ float shared[];
   auto* partial = reinterpret_cast<float (*)[kTokens][kRows + 1]>(shared);
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32)
 
   const int warps = blockDim.x / 32, warp = threadIdx.x / 32;
   const int quad = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;
-  const BlockTile<kRows, kTokens> tile(args);
+  const BlockTile tile = tiling.of_this_block();
   RegisterLoop<Input, kAligned, kThreadRows, kThreadTokens> loop(
       args, tile.batch, tile.first_position + quad * kThreadRows, tile.first_token + quad);
   let_successor_start();
@@ -69,11 +69,12 @@ template <class Input, int kRows, int kTokens>
 Status run(const GemmArgs& args) {
   const int warps = args.k_split;
   if (warps * 32 < kRows + kTokens) return "too few warps for this tile";
-  return launch(has_aligned_pieces(args) ? kernel<Input, kRows, kTokens, true>
-                                         : kernel<Input, kRows, kTokens, false>,
-                {BlockTile<kRows, kTokens>::count(args), warps * 32,
-                 warps * kTokens * (kRows + 1) * int{sizeof(float)}},
-                args.queue, args);
+  const Tiling<kRows, kTokens> tiling(args);
+  return launch(
+      has_aligned_pieces(args) ? kernel<Input, kRows, kTokens, true>
+                               : kernel<Input, kRows, kTokens, false>,
+      {tiling.blocks(args.batch), warps * 32, warps * kTokens * (kRows + 1) * int{sizeof(float)}},
+      args.queue, args, tiling);
 }
 
 }  // namespace nvfp4::small_batch

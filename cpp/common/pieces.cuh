@@ -13,10 +13,10 @@ namespace nvfp4 {
 
 constexpr int kPieceValues = 32;
 
-// Rows in the order that the blocked layout stores their scales: 0, 32, 64, 96, 1, 33, ...
-// A block that takes neighbouring positions uses whole sectors of them. Linear scales do not care.
-__device__ inline int row_at_position(unsigned position) {
-  return position / 128 * 128 + position % 4 * 32 + position % 128 / 4;
+// The blocked layout keeps together the scales of four rows that lie 32 apart. This is row r of
+// such a group.
+__device__ inline unsigned row_of_blocked_group(unsigned group, unsigned r) {
+  return group / 32 * 128 + group % 32 + r * 32;
 }
 
 // Whether every piece is whole, and can be read with one load for its codes and one for its scales.

@@ -29,7 +29,7 @@ struct GroupReader {
     return rows / 128 * 32 + std::min<int64_t>(rows % 128, 32);
   }
   __device__ static unsigned row(unsigned group, unsigned r) {
-    return kAccess == Access::kLinear ? group * 4 + r : group / 32 * 128 + group % 32 + r * 32;
+    return kAccess == Access::kLinear ? group * 4 + r : row_of_blocked_group(group, r);
   }
 
   // Past K, the last piece stands in: the token is zero there.

@@ -1,30 +1,36 @@
 // The main loop of `small_batch`.
 #pragma once
 
+#include "common/divisor.cuh"
 #include "common/pieces.cuh"
 
 namespace nvfp4::small_batch {
 
-// The part of the output that one thread block computes. Blocks that share weights are adjacent.
-template <int kRows, int kTokens>
-struct BlockTile {
-  static_assert(128 % kRows == 0);
-  int batch, first_position, first_token;
+// Rows in the order that the blocked layout stores their scales: 0, 32, 64, 96, 1, 33, ...
+// A block that takes neighbouring positions uses whole sectors of them. Linear scales do not care.
+__device__ inline int row_at_position(unsigned position) {
+  return row_of_blocked_group(position / 4, position % 4);
+}
 
-  __host__ __device__ static unsigned row_tiles(const GemmArgs& args) {
-    return ceil_div<unsigned>(args.n, 128) * (128 / kRows);
-  }
-  __host__ __device__ static unsigned token_tiles(const GemmArgs& args) {
-    return ceil_div<unsigned>(args.m, kTokens);
-  }
-  static int64_t count(const GemmArgs& args) {
-    return int64_t{args.batch} * row_tiles(args) * token_tiles(args);
-  }
-  __device__ explicit BlockTile(const GemmArgs& args) {
-    const unsigned weight_tile = blockIdx.x / token_tiles(args);
-    batch = weight_tile / row_tiles(args);
-    first_position = weight_tile % row_tiles(args) * kRows;
-    first_token = blockIdx.x % token_tiles(args) * kTokens;
+// The part of the output that one thread block computes.
+struct BlockTile {
+  int batch, first_position, first_token;
+};
+
+// Blocks that share weights are adjacent.
+template <int kRows, int kTokens>
+struct Tiling {
+  static_assert(128 % kRows == 0);
+  Divisor row_tiles, token_tiles;
+
+  explicit Tiling(const GemmArgs& args)
+      : row_tiles(ceil_div<unsigned>(args.n, 128) * (128 / kRows)),
+        token_tiles(ceil_div<unsigned>(args.m, kTokens)) {}
+  int64_t blocks(int batch) const { return int64_t{batch} * row_tiles.value * token_tiles.value; }
+  __device__ BlockTile of_this_block() const {
+    const unsigned weight_tile = blockIdx.x / token_tiles;
+    return {int(weight_tile / row_tiles), int(weight_tile % row_tiles * kRows),
+            int(blockIdx.x % token_tiles * kTokens)};
   }
 };
 

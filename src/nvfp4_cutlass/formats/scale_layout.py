@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from .. import registration
-from ..gpu import Kernel
+from ..gpu import Kernel, allocator
 
 LAYOUTS = ("linear", "blocked")
 SCALE_DTYPES = (torch.float8_e4m3fn, torch.uint8)
@@ -55,12 +55,12 @@ def to_blocked(scales: torch.Tensor) -> torch.Tensor:
 
 def bind_to_blocked(like: torch.Tensor) -> Callable[[int], torch.Tensor]:
     """to_blocked for the address of GPU scales with the geometry of `like`, [batch, rows, cols]."""
-    strides, shape, device = like.stride(), like.shape, like.device
-    size = (shape[0], blocked_size(shape[1], shape[2]))
+    strides, shape, launch = like.stride(), like.shape, KERNEL.on(like.device)
+    new_blocked = allocator((shape[0], blocked_size(shape[1], shape[2])), torch.uint8, like.device)
 
     def reformat(address: int) -> torch.Tensor:
-        blocked = torch.empty(size, dtype=torch.uint8, device=device)
-        KERNEL.on(device)(address, *strides, blocked.data_ptr(), *shape, True)
+        blocked = new_blocked()
+        launch(address, *strides, blocked.data_ptr(), *shape, True)
         return blocked
 
     return reformat
