@@ -103,3 +103,16 @@ assert all((result == 6 * 256).all() for result in results)
 @pytest.mark.gpu
 def test_the_first_call_may_be_captured(cuda):
     subprocess.run([sys.executable, "-c", FIRST_CALL_IN_A_GRAPH], check=True)
+
+
+def test_a_lazily_negated_view_keeps_its_sign(route):
+    def negated(shape, value):
+        """Such a view, like the imaginary part of a conjugate, has -value in its memory."""
+        return torch._neg_view(torch.full(shape, -value, dtype=torch.float16, device=route.device))
+
+    weights = filled((16, 64), route.device, global_scale=negated((), 0.5))
+    x, out = negated((2, 64), 1.0), negated((2, 16), 0.0)
+    assert (route.gemm(x, filled((16, 64), route.device)) == 64).all()
+    assert (route.gemm(x.resolve_neg(), weights) == 32).all()
+    route.gemm(x, weights, bias=negated((16,), 4.0), alpha=negated((), 3.0), out=out)
+    assert (out == 100).all()

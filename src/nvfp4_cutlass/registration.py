@@ -24,7 +24,9 @@ def can_bypass(tensors: Iterable[torch.Tensor | None]) -> bool:
     wants_gradients = torch.is_grad_enabled()
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES or (wants_gradients and tensor.requires_grad)
+            type(tensor) not in _PLAIN_TYPES
+            or (wants_gradients and tensor.requires_grad)
+            or tensor.is_neg()  # a view whose memory holds the opposite sign
         ):
             return False
     return True
