@@ -49,8 +49,9 @@ __device__ inline void init_barriers(const Params<C>& params, typename C::Shared
 #pragma unroll 1
     for (int slot = warp; slot < max(C::kPackedSlots, C::kPanelSlots); slot += C::kThreads / 32) {
       constexpr int kPanelFillers = C::kStages ? 4 : 1;
-      shared.packed_ring.init(slot, 1 + gathers * kScaleGatherers + C::kOneRing * kPanelFillers,
-                              C::kTeamWarps);
+      shared.packed_ring.init(
+          slot, 1 + gathers * kScaleGatherers + C::kOneRing * kPanelFillers,
+          C::kTeamWarps * releasing_lanes(params.maps.scale_route) + C::kDecodes * kWarpgroup);
       if (!C::kOneRing) shared.second_ring.init(slot, kPanelFillers, C::kTeamWarps);
       if (C::kStages && slot < C::kPanelSlots) {
         shared.panels_landed[slot].init(1 + C::kDecodes * kScaleGatherers);
@@ -66,7 +67,7 @@ __device__ inline void init_barriers(const Params<C>& params, typename C::Shared
 template <class C>
 __device__ inline void compute(const Params<C>& params, typename C::Shared& shared, int team) {
   const Divisor& split = params.schedule.split;
-  Multiplier<C> multiplier(team);
+  Multiplier<C> multiplier(team, params.maps.scale_route);
   bool follows_tile = false;
   auto start = [](const Work&) { wait_for_predecessor(); };
   params.schedule.for_each(start, [&](const Work& work) {
@@ -79,7 +80,7 @@ __device__ inline void compute(const Params<C>& params, typename C::Shared& shar
       StreamedSums<C>::hand_on(params.args, sums);
     } else if (team == 0 && (split.value == 1 || SplitSum<C>::reduce(shared, split, sums))) {
       StreamedSums<C>::collect(params, work.chunks_to_collect, sums);
-      writer.write(params.args, work, sums);
+      writer.write(params, work, sums);
     }
     __syncwarp();
   });
@@ -152,7 +153,8 @@ Status run(const GemmArgs& args) {
   }
   TensorMaps& maps = params.maps;
   describe_rows(maps.weights, args.b, args.batch, args.n, args.k / 2, C::kRows);
-  describe_rows(maps.activations, params.args.a, args.batch, args.m, token_bytes, C::kTokens);
+  describe_rows(maps.activations, params.args.a, args.batch, args.m, token_bytes,
+                params.schedule.tile_tokens);
   maps.scale_route = describe_scales(maps.scales, args, C::kRows);
   if (Status failure = take_tma_failure()) return failure;
   if constexpr (kPrepares) {

@@ -16,9 +16,11 @@ from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
 from nvfp4_cutlass.tuning import samples, selection
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
-# (M, N, K, batch, layout). Between them they take every route by which scales are loaded.
+# (M, N, K, batch, layout). Between them they take every route by which scales are loaded. A K over
+# 2048 makes every ring wrap round.
 RAGGED = [
     (37, 200, 2112, 2, "blocked"),
+    (9, 75, 2368, 1, "linear"),
     (5, 75, 1536, 1, "linear"),
     (3, 75, 448, 1, "linear"),
     (3, 75, 464, 1, "linear"),

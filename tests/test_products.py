@@ -32,6 +32,7 @@ def edge_shapes(route):
         (tokens, rows, 2048, 1),
         (max(tokens - 1, 1), rows - 1, 192, 2),
         (tokens + 1, rows + 1, 320, 3),
+        (2 * tokens - 1, rows, 512, 1),
         (3, 200, 464, 2),
         (5, 72, 96, 1),
         (tokens + 5, rows + 16, 2144, 1),

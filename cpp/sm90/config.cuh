@@ -98,6 +98,7 @@ struct Config {
                     : std::min(12, (kBudget - kPackedSlots * kPackedBytes) / kPanelsBytes);
   // Prepared activations arrive late, and the weights should not wait for them.
   static constexpr bool kOneRing = kTokens <= 64 && kFeed != Feed::kPrepared;
+  static_assert(kOneRing || !kStages);
   static_assert(kPackedSlots >= 2 && kPanelSlots >= 2, "the tile is too large for shared memory");
 
   struct Shared {
@@ -124,6 +125,12 @@ struct Config {
 
 // How the weights' scales reach shared memory. TMA needs rows that are 16-byte aligned.
 enum class ScaleRoute : int32_t { kLinearBox, kBlockedBox, kGathered };
+
+// How many lanes of a math warp tell the loaders that a chunk of weights is free. One could speak
+// for all, but racecheck orders a cp.async only after threads that have arrived themselves.
+__device__ inline int releasing_lanes(ScaleRoute route) {
+  return route == ScaleRoute::kGathered ? 32 : 1;
+}
 
 struct TensorMaps {
   CUtensorMap weights, scales, activations;

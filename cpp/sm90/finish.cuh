@@ -27,11 +27,13 @@ struct TileWriter {
     }
   }
 
-  __device__ void write(const GemmArgs& args, const Work& work, Sums& sums) const {
+  __device__ void write(const Params<C>& params, const Work& work, Sums& sums) const {
+    const GemmArgs& args = params.args;
     const Output& out = args.out;
     const int column = work.first_row + first_thread_row<C>();
-    const int token = work.first_token + threadIdx.x % 4 * 2;
-    const int tokens_left = column < args.n ? args.m - token : 0;
+    const int token_in_tile = threadIdx.x % 4 * 2, token = work.first_token + token_in_tile;
+    const int tokens = min(args.m - work.first_token, int(params.schedule.tile_tokens));
+    const int tokens_left = column < args.n ? tokens - token_in_tile : 0;
     apply_terms(args, work.batch, token, sums);
 
     const int64_t index = output_index(out, work.batch, token, column);

@@ -40,11 +40,12 @@ __device__ inline void fill_panel_slot(const Params<C>& params, typename C::Shar
   };
   auto& slot = shared.panels[index];
   Barrier& landed = C::kStages ? shared.panels_landed[index] : shared.panel_ring().full[index];
+  const unsigned box_bytes = params.schedule.tile_tokens * 128;
   if constexpr (C::kDecodes) {
-    landed.arrive_and_expect_tx(sizeof(slot.packed.codes));
+    landed.arrive_and_expect_tx(box_bytes);
     box(first_panel / kChunkPanels).load(slot.packed.codes, landed);
   } else {
-    landed.arrive_and_expect_tx(sizeof(slot.units));
+    landed.arrive_and_expect_tx(C::kSlotPanels * box_bytes);
 #pragma unroll
     for (int i = 0; i < C::kSlotPanels; ++i) box(first_panel + i).load(slot.units[i], landed);
   }

@@ -1,12 +1,10 @@
 // The main loop of a math warpgroup: decode 64 weight rows into registers, and feed wgmma.
 #pragma once
 
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // every multiple of 8 tokens
-#include <cute/arch/mma_sm90.hpp>
-#include <cute/layout.hpp>
 #include <utility>
 
 #include "sm90/schedule.cuh"
+#include "sm90/wgmma.cuh"
 
 namespace nvfp4::sm90 {
 
@@ -114,21 +112,18 @@ struct NaturalWeights {
 
 template <class C>
 struct Multiplier {
-  using Element = std::conditional_t<kIsHalf<typename C::T>, cute::half_t, cute::bfloat16_t>;
-  using Mma = decltype(cute::SM90::GMMA::rs_op_selector<
-                       Element, Element, float,
-                       cute::Shape<cute::_64, cute::Int<C::kTokens>, cute::_16>>());
   using Weights =
       std::conditional_t<C::kFeed == Feed::kDirect, NaturalWeights<C>, StagedWeights<C>>;
   static constexpr int kSums = C::kTokens / 2;
   static constexpr int kSlotSteps = C::kSlotPanels * 4;
-  static_assert(sizeof(typename Mma::CRegisters) == kSums * sizeof(float), "one wgmma per step");
 
   typename C::PackedCursor packed;
   typename C::PanelCursor panels;
   int chunks_until_turn;  // the teams' turns run on from tile to tile
+  const bool releases_weights;
 
-  __device__ explicit Multiplier(int team) : chunks_until_turn(team) {
+  __device__ Multiplier(int team, ScaleRoute route)
+      : chunks_until_turn(team), releases_weights(threadIdx.x % 32 < releasing_lanes(route)) {
     packed.advance(team);
     panels.advance(team);
   }
@@ -162,7 +157,7 @@ struct Multiplier {
   template <size_t... kIndex>
   __device__ static void wgmma(const uint32_t (&a)[4], uint64_t b, float (&sums)[kSums],
                                std::index_sequence<kIndex...>) {
-    Mma::fma(a[0], a[1], a[2], a[3], b, sums[kIndex]...);
+    Wgmma<typename C::T, C::kTokens>::fma(a[0], a[1], a[2], a[3], b, sums[kIndex]...);
   }
 
   // The matrix descriptor of one step: K-major, 128-byte swizzle, 1024 bytes between 8 tokens.
@@ -177,8 +172,9 @@ struct Multiplier {
     return first + unit;
   }
 
-  __device__ static void release(typename C::Shared& shared, int panel_slot) {
-    if (threadIdx.x % 32 == 0) shared.panel_ring().empty[panel_slot].arrive();
+  __device__ void release(typename C::Shared& shared, int panel_slot) const {
+    if (C::kOneRing ? releases_weights : threadIdx.x % 32 == 0)
+      shared.panel_ring().empty[panel_slot].arrive();
   }
 
   // One batch of wgmma stays in flight while the next is decoded.
@@ -214,7 +210,8 @@ struct Multiplier {
       // An arrival does not wait for loads in flight, and TMA could overtake them. Once a wgmma
       // has been issued with the last one's data, they are done.
       if (!C::kOneRing && Weights::kStepOfLastLoad / C::kBatchSteps * C::kBatchSteps == first) {
-        arrive_as_warp(shared.packed_ring.empty[packed.slot]);
+        __syncwarp();
+        if (releases_weights) shared.packed_ring.empty[packed.slot].arrive();
       }
       if (C::kTeams == 1 && first % kSlotSteps == 0) {
         if (panels_in_use >= 0) release(shared, panels_in_use);

@@ -27,11 +27,18 @@ struct Schedule {
   static constexpr unsigned kBand = 1024 / C::kTokens;
 
   Divisor split, chunks, batch_tiles, band_tiles, last_band;
-  unsigned full_bands, blocks, items;
+  unsigned full_bands, tile_tokens, blocks, items;
   unsigned share, longer_shares;
 
   static int64_t row_tiles(const GemmArgs& args) { return ceil_div<int64_t>(args.n, C::kRows); }
   static int64_t token_tiles(const GemmArgs& args) { return ceil_div<int64_t>(args.m, C::kTokens); }
+  // TMA is slow to fill rows that lie past the edge, so the tiles share the tokens evenly and load
+  // no more. Their other rows hold stale bytes, whose sums are never stored. Gathering the tokens'
+  // scales needs tiles that start at multiples of their size.
+  static int64_t tokens_per_tile(const GemmArgs& args) {
+    return C::kDecodes ? std::min(args.m, C::kTokens)
+                       : ceil_div<int64_t>(args.m, token_tiles(args));
+  }
   static bool fits(const GemmArgs& args) {
     const int64_t tiles = row_tiles(args) * token_tiles(args);
     return tiles <= INT32_MAX && tiles * args.batch <= INT32_MAX / std::max(1, args.k_split);
@@ -43,7 +50,8 @@ struct Schedule {
         batch_tiles(row_tiles(args) * token_tiles(args)),
         band_tiles(row_tiles(args) * std::min<int64_t>(kBand, token_tiles(args))),
         last_band(std::max<int64_t>(1, token_tiles(args) % kBand)),
-        full_bands(token_tiles(args) / kBand) {
+        full_bands(token_tiles(args) / kBand),
+        tile_tokens(tokens_per_tile(args)) {
     const unsigned tiles = args.batch * batch_tiles.value, sms = args.queue.sm_count;
     // With a full wave more, every share reaches the end of a tile, and is collected without delay.
     const unsigned streamed =
@@ -96,7 +104,8 @@ struct Schedule {
     const bool full = band < full_bands;
     work.batch = tile / batch_tiles;
     work.first_row = (full ? in_band / kBand : in_band / last_band) * C::kRows;
-    work.first_token = (band * kBand + (full ? in_band % kBand : in_band % last_band)) * C::kTokens;
+    work.first_token =
+        (band * kBand + (full ? in_band % kBand : in_band % last_band)) * tile_tokens;
     return work;
   }
 };

@@ -1,7 +1,8 @@
 // Stream-K: the block that has a tile's last chunk collects the sums of the blocks before it.
 //
 // They go through the workspace, warp to warp. A block hands on at most once, before it waits for
-// anything, and only to a later block, so the grid need not be resident all at once.
+// anything, and only to a later block. The GPU starts blocks in the order of their index, so the
+// grid need not be resident all at once.
 //
 // The workspace is never cleared. A flag is raised while it equals a 64-bit key made from its own
 // address, which other data matches by a chance of 2^-64, and its reader lowers it again.
