@@ -14,7 +14,7 @@ from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.backend import Backend
 from nvfp4_cutlass.kernels.call import Problem
 from nvfp4_cutlass.kernels.config import Config
-from nvfp4_cutlass.tuning import first_use, rules, selection, tables
+from nvfp4_cutlass.tuning import first_use, rules, selection, tables, timer
 
 
 @pytest.mark.parametrize(
@@ -244,6 +244,17 @@ def test_tune_stores_winners_that_later_calls_use(cuda, fresh):
         choice = nv.explain(result.m, 2048, 2048, activations="bf16")
         stored = tables.lookup(Problem(result.m, 2048, 2048, 1, "bf16"), gpu_of(cuda))
         assert (choice.backend, choice.config) == (result.backend, result.config) == stored
+
+
+@pytest.mark.gpu
+def test_timing_gives_its_memory_back(cuda):
+    def allocate(_):
+        return torch.zeros(64 << 20, dtype=torch.uint8, device=cuda)
+
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    timer.time_calls(dict.fromkeys("abc", allocate), count=2, rounds=1)
+    assert torch.cuda.memory_reserved() - before < 64 << 20
 
 
 @pytest.mark.gpu

@@ -57,7 +57,6 @@ def measure(
 ) -> Iterator[Measurement]:
     for _, group in itertools.groupby(problems, lambda p: (p.n, p.k, p.batch, p.activations)):
         yield from _measure_layer(list(group), settings, device)
-        torch.cuda.empty_cache()
 
 
 def _measure_layer(

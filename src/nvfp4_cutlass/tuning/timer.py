@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -24,22 +24,25 @@ def copies_for(size: int) -> int:
     return min(_MOST_COPIES, max(2, -(-_COLD_BYTES // size)))
 
 
-def capture(call: Callable[[int], object], count: int) -> torch.cuda.CUDAGraph:
-    """A graph of call(0), ..., call(count - 1)."""
-    call(0)  # compiles and loads
-    graph = torch.cuda.CUDAGraph()
-    # torch.cuda.graph() would also empty the allocator's cache, which takes far longer than this.
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        graph.capture_begin()
-        try:
-            for index in range(count):
-                call(index)
-        finally:
-            graph.capture_end()
-    torch.cuda.current_stream().wait_stream(stream)
-    return graph
+def _capture(
+    calls: Iterable[Callable[[int], object]], count: int
+) -> Iterator[torch.cuda.CUDAGraph]:
+    """For each call, a graph of call(0), ..., call(count - 1). They share their scratch memory."""
+    stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+    for call in calls:
+        call(0)  # compiles and loads
+        graph = torch.cuda.CUDAGraph()
+        # torch.cuda.graph() would also empty the allocator's cache, which takes far longer.
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            graph.capture_begin(pool)
+            try:
+                for index in range(count):
+                    call(index)
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+        yield graph
 
 
 def time_calls(
@@ -50,7 +53,7 @@ def time_calls(
     Contenders take turns and rest for as long as they ran, because a GPU under sustained load
     lowers its clock.
     """
-    graphs = {name: capture(call, count) for name, call in contenders.items()}
+    graphs = dict(zip(contenders, _capture(contenders.values(), count), strict=True))
     samples: dict[Name, list[float]] = {name: [] for name in graphs}
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     for _ in range(rounds):
@@ -64,4 +67,8 @@ def time_calls(
             milliseconds = start.elapsed_time(end)
             samples[name].append(milliseconds * 1e3 / count)
             time.sleep(2 * milliseconds / 1e3)
+    for graph in graphs.values():
+        graph.reset()
+    # Nothing reuses a dead graph's memory, and a capture that runs short cannot free it.
+    torch.cuda.empty_cache()
     return {name: statistics.median(times) for name, times in samples.items()}
