@@ -51,7 +51,13 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
     const RowReader<Input, Reader::kAligned> token_reader(args.a, batch, token);
     if (is_first) {
       reader.prefetch(args, first_group + team);
+      // Fetching more this early would slow the predecessor down.
+      const unsigned early = min(groups, 2 * teams);
+      if (position < early) Reader::prefetch_slice(args, batch, first_group + position);
       wait_for_predecessor();
+      if (position >= early && position < groups) {
+        Reader::prefetch_slice(args, batch, first_group + position);
+      }
     }
     Group rows;
     reader.load(rows, args, first_group + team);

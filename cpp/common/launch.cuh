@@ -29,6 +29,15 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+constexpr bool kBulkPrefetch = NVFP4_ARCH >= 90;
+
+// Both the address and the size are multiples of 16.
+__device__ inline void prefetch_to_l2(const void* address, unsigned bytes) {
+  if constexpr (kBulkPrefetch) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+  }
+}
+
 struct Grid {
   int64_t blocks;
   int threads;

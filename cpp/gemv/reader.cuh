@@ -21,6 +21,7 @@ inline Access access_for(const GemmArgs& args) {
 template <Access kAccess>
 struct GroupReader {
   static constexpr bool kAligned = kAccess != Access::kAny;
+  static constexpr bool kPrefetchesSlices = kAccess == Access::kBlocked && kBulkPrefetch;
   const uint8_t *codes, *scales;
   unsigned piece;
 
@@ -64,7 +65,17 @@ struct GroupReader {
   // codes each, and the others its scales.
   __device__ void prefetch(const GemmArgs& args, unsigned group) const {
     const unsigned index = min(row(group, threadIdx.x / 2 % 4), args.n - 1u);
-    prefetch_to_l2(threadIdx.x % 2 ? scales_of(args, index) : codes_of(args, index));
+    const bool takes_scales = threadIdx.x % 2 && !kPrefetchesSlices;
+    prefetch_to_l2(takes_scales ? scales_of(args, index) : codes_of(args, index));
+  }
+
+  // A group's blocked scales lie 512 bytes apart, which memory serves slowly. So each of the 32
+  // groups of 128 rows fetches one contiguous slice of all their scales.
+  __device__ static void prefetch_slice(const GemmArgs& args, unsigned batch, unsigned group) {
+    if constexpr (kPrefetchesSlices) {
+      const unsigned bytes = ceil_div(unsigned(args.k), 64u) * 16;
+      prefetch_to_l2(args.b.scales.row(batch, group / 32 * 128) + group % 32 * bytes, bytes);
+    }
   }
 
  private:
