@@ -59,7 +59,7 @@ def tune(
     results = []
     with torch.no_grad(), torch.random.fork_rng([device]):
         for problem in tqdm(problems, desc="nvfp4_cutlass: tuning", unit="shape"):
-            times = _time_candidates(problem, gpu, device)
+            times = time_candidates(problem, _contenders(problem, gpu, device), device)
             default, best = next(iter(times)), min(times, key=times.__getitem__)
             winner = best if times[best] < _WORTH_CHANGING * times[default] else default
             tables.store(problem, winner, gpu)
@@ -113,7 +113,12 @@ def _contenders(problem: Problem, gpu: Gpu, device: torch.device) -> Iterable[Wi
                 yield name, config.name
 
 
-def _time_candidates(problem: Problem, gpu: Gpu, device: torch.device) -> dict[Winner, float]:
+def time_candidates(
+    problem: Problem, candidates: Iterable[Winner], device: torch.device
+) -> dict[Winner, float]:
+    """The microseconds of each candidate that gives the right result."""
+    gpu = gpu_of(device)
+    assert gpu is not None
     a = samples.random_operand(problem.activations, (problem.m, problem.k), "linear", device)
     # NVFP4Linear keeps blocked scales on Blackwell.
     layout = "blocked" if gpu.arch >= 100 else "linear"
@@ -126,7 +131,7 @@ def _time_candidates(problem: Problem, gpu: Gpu, device: torch.device) -> dict[W
         return gemm(a, weights[copy], out=out, backend=candidate[0], config=candidate[1])
 
     right = {}
-    for candidate in _contenders(problem, gpu, device):
+    for candidate in candidates:
         out.fill_(torch.nan)
         if wrong := expected.count_wrong(call(candidate, 0)):
             message = f"rejected {' '.join(candidate)}: {wrong} elements were wrong for {problem}"

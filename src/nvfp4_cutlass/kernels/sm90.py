@@ -10,10 +10,15 @@ from .config import Config
 CHUNK = 256  # values of K in one step of the main loop
 STREAMED = 0  # the k_split of stream-K
 
-_ROWS = (64, 128)
-_TOKENS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
-_PREPARED_TOKENS = (64, 96, 128, 192, 256)
-_MOST_DECODED_TOKENS = 32  # decoding more in every block costs more than a launch does
+# (weight rows, prepared): the tokens of each tile. Sizes that are seldom the fastest are left out.
+_TILES = {
+    (64, False): (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 176, 208, 256),
+    (128, False): (8, 16, 24, 32, 48, 64, 112, 144, 176, 192, 208, 224, 240, 256),
+    (64, True): (48, 64, 96, 128, 144, 208),
+    (128, True): (80, 96, 112, 128, 144, 160, 176, 208, 224, 256),
+}
+# NVFP4 tokens that every block decodes for itself. More would cost more than a launch does.
+_DECODED_TOKENS = (8, 16, 32)
 
 
 def _feed(config: Config) -> str:
@@ -30,9 +35,9 @@ def _teams(config: Config) -> int:
 
 def _takes(config: Config, activations: str) -> bool:
     if activations == "nvfp4":
-        return config.prepared or config.tokens <= _MOST_DECODED_TOKENS
+        return config.prepared or config.tokens in _DECODED_TOKENS
     # Elsewhere staging is cheap, or the tensor cores hide the gathering of weights.
-    return not config.prepared or (config.rows == 128 and 64 < config.tokens <= 128)
+    return not config.prepared or (config.rows == 128 and config.tokens <= 160)
 
 
 class Sm90(SingleKernelBackend):
@@ -73,8 +78,10 @@ class Sm90(SingleKernelBackend):
 
 
 def _splits(rows: int, tokens: int) -> tuple[int, ...]:
-    """Large clusters pay only for so few tiles that a small one is best too."""
-    return (1, 2, 3, 4, 6, STREAMED) if rows == 64 and tokens <= 128 else (1, 2, STREAMED)
+    """As with the tiles, those that are seldom the fastest are left out."""
+    if rows == 128:
+        return (1, 2, 4, 5, STREAMED)
+    return (1, 2, 3, 4, 6, STREAMED) if tokens <= 128 else (1, 2, STREAMED)
 
 
 def _config(rows: int, tokens: int, prepared: bool, split: int) -> Config:
@@ -87,9 +94,8 @@ SM90 = Sm90(
     "sm90",
     [
         _config(rows, tokens, prepared, split)
-        for prepared, token_counts in ((False, _TOKENS), (True, _PREPARED_TOKENS))
+        for (rows, prepared), token_counts in _TILES.items()
         for tokens in token_counts
-        for rows in _ROWS
         for split in _splits(rows, tokens)
     ],
 )

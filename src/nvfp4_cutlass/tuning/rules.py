@@ -59,9 +59,9 @@ def _gemv_cost(config: Config, p: Problem, gpu: Gpu) -> float:
     """Small blocks start a short kernel sooner. A long one does best with two teams or more."""
     team = _ceil_div(p.k, 1024)
     steps_per_sm = _tiles(config, p) * team / gpu.sm_count
-    if team == 16:
+    if p.activations == "nvfp4" and (team > 8 or steps_per_sm > 128):
         wanted = 32
-    elif 24 <= steps_per_sm <= 64 and 8 % team <= 1:
+    elif 24 <= steps_per_sm <= 64 and team in (1, 2, 4, 7):  # teams that about fill 8 warps
         wanted = 8
     else:
         wanted = 16

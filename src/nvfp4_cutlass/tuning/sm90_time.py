@@ -1,6 +1,6 @@
 """An estimate of an sm90 configuration's time, in microseconds.
 
-The constants were fitted to times on an H100, over 14 layers and M from 1 to 4096.
+The constants were fitted to times on an H100, over 21 layers and M from 2 to 4096.
 """
 
 from ..gpu import Gpu
@@ -8,41 +8,50 @@ from ..kernels.call import Problem
 from ..kernels.config import Config
 from ..kernels.sm90 import CHUNK, STREAMED
 
-# Tokens of a tile: an SM's time for one chunk of it, with 64 rows and with 128.
+# By (weight rows, prepared), then by tokens: an SM's time for one chunk of such a tile.
 _CHUNK_TIMES = {
-    8: (0.35, 0.60), 16: (0.38, 0.65), 32: (0.44, 0.76), 48: (0.59, 0.89), 64: (0.66, 1.01),
-    96: (0.87, 1.40), 128: (0.92, 1.58), 160: (1.15, 1.77), 192: (1.24, 1.88), 224: (1.27, 2.14),
-    256: (1.30, 2.19),
+    (64, False): {
+        8: 0.36, 16: 0.38, 24: 0.41, 32: 0.44, 48: 0.57, 64: 0.65, 80: 0.75, 96: 0.81, 112: 0.86,
+        128: 0.92, 144: 0.99, 176: 1.09, 208: 1.18, 256: 1.35,
+    },
+    (128, False): {
+        8: 0.63, 16: 0.67, 24: 0.76, 32: 0.76, 48: 0.87, 64: 0.99, 112: 1.48, 144: 1.65, 176: 1.80,
+        192: 1.88, 208: 1.94, 224: 2.04, 240: 2.16, 256: 2.31,
+    },
+    (64, True): {
+        48: 0.44, 64: 0.53, 96: 0.66, 128: 0.79, 144: 0.80, 208: 1.12,
+    },
+    (128, True): {
+        80: 1.02, 96: 1.13, 112: 1.21, 128: 1.29, 144: 1.37, 160: 1.48, 176: 1.61, 208: 1.88,
+        224: 2.01, 256: 2.27,
+    },
 }  # fmt: skip
-_PREPARED_CHUNK_TIMES = {
-    64: (0.56, 0.89), 96: (0.77, 1.16), 128: (0.78, 1.31), 192: (1.25, 1.79), 256: (1.33, 2.17),
-}  # fmt: skip
-_BYTES_PER_MICROSECOND = 2.75e6
-_FLOP_PER_MICROSECOND = 850e6
-_START = 1.75
+_BYTES_PER_MICROSECOND = 2.61e6
+_FLOP_PER_MICROSECOND = 956e6
+_START = 1.7
 
 
 def estimate(config: Config, p: Problem, gpu: Gpu) -> float:
     rows, tokens, split = config.rows, config.tokens, max(1, config.k_split)
     tiles = p.batch * -(-p.n // rows) * -(-p.m // tokens)
     chunks, sums = -(-p.k // CHUNK), rows * tokens / 1024
-    chunk_time = (_PREPARED_CHUNK_TIMES if config.prepared else _CHUNK_TIMES)[tokens][rows // 128]
+    chunk_time = _CHUNK_TIMES[rows, config.prepared][tokens]
     if p.activations == "nvfp4" and not config.prepared:
-        chunk_time *= 1 + 0.49 * tokens / rows  # every block decodes its tokens
+        chunk_time *= 1 + 0.67 * tokens / rows  # every block decodes its tokens
 
     # A cluster lies within one group of SMs, so larger ones leave some idle.
     sms = gpu.sm_count if split <= 2 else gpu.sm_count - 5 * split
     waves = -(-tiles // max(1, sms // split))
-    busy, extra = waves * -(-chunks // split) * chunk_time, waves * 0.056 * sums
+    busy, extra = waves * -(-chunks // split) * chunk_time, waves * 0.076 * sums
     if split > 1:
-        extra += waves * (0.55 + 0.08 * sums) + (waves - 1) * _START
+        extra += waves * (0.18 * (split + 1) + 0.067 * sums) + (waves - 1) * 1.2
     elif config.k_split == STREAMED:
         busy = -(-tiles * chunks // sms) * chunk_time
-        extra += 1.04 + 0.22 * sums + 0.4 * min(sms / tiles, chunks)
-    if tokens > 2 * rows and (config.k_split == STREAMED or p.m > 2 * tokens):
-        busy *= 1.25  # L2 cannot feed such tiles unless many read the same activations at once
+        extra += 0.51 + 0.15 * sums + 0.56 * min(sms / tiles, chunks)
+        if tokens > 2 * rows:
+            busy *= 1.08  # L2 is slow to feed such tiles unless many read the same activations
     if config.prepared:
-        extra += 2 + p.batch * p.m * p.k * (0.44e-6 if p.activations == "nvfp4" else 0.68e-6)
+        extra += 2.16 + p.batch * p.m * p.k * (0.56e-6 if p.activations == "nvfp4" else 0.95e-6)
 
     # However well the work is spread, memory and the power limit set a floor, and slow it nearby.
     floor = max(

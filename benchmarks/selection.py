@@ -1,0 +1,57 @@
+"""How far the rules' choice is from the fastest, on layers that they were not fitted to."""
+
+import itertools
+import statistics
+
+import torch
+
+import nvfp4_cutlass as nv
+from nvfp4_cutlass.autotune import time_candidates
+from nvfp4_cutlass.gpu import gpu_of, required_gpu
+from nvfp4_cutlass.kernels.call import Problem
+from nvfp4_cutlass.kernels.config import Config
+from nvfp4_cutlass.tuning import selection
+
+LAYERS = [(9216, 3072), (2304, 9216), (8960, 1536), (15360, 3840), (4544, 4544), (5120, 27648)]
+TOKENS = [1, 3, 24, 200, 700]
+BACKENDS = ["gemv", "small_batch", "sm90", "sm100", "sm120", "dense"]
+
+
+def has_a_chance(config: Config, m: int) -> bool:
+    """Judged by the tile's size alone, so that the rules do not pick their own rivals."""
+    return not config.tokens or m / 12 <= config.tokens <= max(3 * m, 16)
+
+
+def chosen_over_best(problem: Problem, device: torch.device) -> float:
+    choice = selection.usable(problem, device, "auto", None)
+    chosen = (choice.backend, choice.config)
+    rivals = [
+        (backend.name, config.name)
+        for backend, config in selection.candidates(problem, gpu_of(device), BACKENDS)
+        if has_a_chance(config, problem.m)
+    ]
+    times = time_candidates(problem, dict.fromkeys([chosen, *rivals]), device)
+    best = min(times, key=times.get)
+    print(
+        f"{problem}: {' '.join(chosen)} takes {times[chosen]:.1f} us;",
+        f"the best of {len(times)}, {' '.join(best)}, {times[best]:.1f} us",
+        flush=True,
+    )
+    return times[chosen] / times[best]
+
+
+def main() -> None:
+    device = required_gpu()
+    nv.warmup()
+    print(torch.cuda.get_device_name(device))
+    for activations in ("bf16", "nvfp4"):
+        ratios = [
+            chosen_over_best(Problem(m, n, k, 1, activations), device)
+            for (n, k), m in itertools.product(LAYERS, TOKENS)
+        ]
+        mean = statistics.geometric_mean(ratios)
+        print(f"{activations}: {mean:.3f} in geometric mean, {max(ratios):.2f} at worst")
+
+
+if __name__ == "__main__":
+    main()
