@@ -15,8 +15,9 @@ namespace nvfp4::small_batch {
 template <int kRows, int kTokens>
 constexpr int kMaxWarps = kRows * kTokens <= 256 ? 16 : 8;
 
+// Unless told that one block an SM will do, ptxas spills the unaligned loop to make room for two.
 template <class Input, int kRows, int kTokens, bool kAligned>
-__global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32)
+__global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32, kAligned ? 0 : 1)
     kernel(const __grid_constant__ GemmArgs args, const Tiling<kRows, kTokens> tiling) {
   constexpr int kThreadRows = kRows / 8, kThreadTokens = kTokens / 8;
   extern __shared__ float shared[];
