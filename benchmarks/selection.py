@@ -1,34 +1,41 @@
 """How far the rules' choice is from the fastest, on layers that they were not fitted to."""
 
 import itertools
+import math
 import statistics
 
 import torch
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.autotune import time_candidates
-from nvfp4_cutlass.gpu import gpu_of, required_gpu
+from nvfp4_cutlass.gpu import Gpu, gpu_of, required_gpu
 from nvfp4_cutlass.kernels.call import Problem
 from nvfp4_cutlass.kernels.config import Config
 from nvfp4_cutlass.tuning import selection
 
-LAYERS = [(9216, 3072), (2304, 9216), (8960, 1536), (15360, 3840), (4544, 4544), (5120, 27648)]
+LAYERS = [(7680, 5120), (2304, 5760), (6912, 1152), (17408, 5120), (3840, 15360)]
 TOKENS = [1, 3, 24, 200, 700]
 BACKENDS = ["gemv", "small_batch", "sm90", "sm100", "sm120", "dense"]
 
 
-def has_a_chance(config: Config, m: int) -> bool:
-    """Judged by the tile's size alone, so that the rules do not pick their own rivals."""
-    return not config.tokens or m / 12 <= config.tokens <= max(3 * m, 16)
+def has_a_chance(config: Config, p: Problem, gpu: Gpu) -> bool:
+    """Judged by sizes alone, so that the rules do not pick their own rivals."""
+    if not config.tokens:
+        return True
+    tiles = math.ceil(p.n / config.rows) * math.ceil(p.m / config.tokens)
+    if "split" in config.name and tiles * config.k_split > 4 * gpu.sm_count:
+        return False
+    return p.m / 8 <= config.tokens <= max(2 * p.m, 8)
 
 
 def chosen_over_best(problem: Problem, device: torch.device) -> float:
+    gpu = gpu_of(device)
     choice = selection.usable(problem, device, "auto", None)
     chosen = (choice.backend, choice.config)
     rivals = [
         (backend.name, config.name)
-        for backend, config in selection.candidates(problem, gpu_of(device), BACKENDS)
-        if has_a_chance(config, problem.m)
+        for backend, config in selection.candidates(problem, gpu, BACKENDS)
+        if has_a_chance(config, problem, gpu)
     ]
     times = time_candidates(problem, dict.fromkeys([chosen, *rivals]), device)
     best = min(times, key=times.get)

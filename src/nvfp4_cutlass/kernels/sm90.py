@@ -17,6 +17,7 @@ _TILES = {
     (64, True): (48, 64, 96, 128, 144, 208),
     (128, True): (80, 96, 112, 128, 144, 160, 176, 208, 224, 256),
 }
+_SPLITS = (1, 2, 3, 4, 5, 6, STREAMED)
 # NVFP4 tokens that every block decodes for itself. More would cost more than a launch does.
 _DECODED_TOKENS = (8, 16, 32)
 
@@ -77,13 +78,6 @@ class Sm90(SingleKernelBackend):
         return None
 
 
-def _splits(rows: int, tokens: int) -> tuple[int, ...]:
-    """As with the tiles, those that are seldom the fastest are left out."""
-    if rows == 128:
-        return (1, 2, 4, 5, STREAMED)
-    return (1, 2, 3, 4, 6, STREAMED) if tokens <= 128 else (1, 2, STREAMED)
-
-
 def _config(rows: int, tokens: int, prepared: bool, split: int) -> Config:
     division = {1: "", STREAMED: "_streamed"}.get(split, f"_split{split}")
     name = f"{rows}x{tokens}" + "_prepared" * prepared + division
@@ -96,6 +90,6 @@ SM90 = Sm90(
         _config(rows, tokens, prepared, split)
         for (rows, prepared), token_counts in _TILES.items()
         for tokens in token_counts
-        for split in _splits(rows, tokens)
+        for split in _SPLITS
     ],
 )
