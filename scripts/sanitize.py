@@ -1,6 +1,5 @@
 """Runs every configuration that this GPU takes under compute-sanitizer's four tools."""
 
-import itertools
 import subprocess
 import sys
 from collections.abc import Callable
@@ -26,7 +25,7 @@ RAGGED = [
     (3, 75, 464, 1, "linear"),
 ]
 LOGS = Path("report/sanitizer")
-GPU_BYTES_PER_RUN = 6 << 30
+GPU_BYTES_PER_RUN = 12 << 30  # the tools take memory for each kernel that they have seen
 
 
 def with_lowered_flags(*like: object) -> Callable[[], torch.Tensor]:
@@ -78,7 +77,8 @@ def is_clean(run: tuple[str, str]) -> bool:
 def main() -> int:
     nv.warmup()
     LOGS.mkdir(parents=True, exist_ok=True)
-    runs = list(itertools.product(TOOLS, GPU_ACTIVATIONS))
+    runs = [(tool, activations) for activations in GPU_ACTIVATIONS for tool in TOOLS]
+    runs.sort(key=lambda run: run[0] != "racecheck")  # the slowest first
     with ThreadPoolExecutor(max(1, torch.cuda.mem_get_info()[0] // GPU_BYTES_PER_RUN)) as pool:
         verdicts = dict(zip(runs, pool.map(is_clean, runs), strict=True))
     failed = ["-".join(run) for run, clean in verdicts.items() if not clean]
