@@ -1,7 +1,10 @@
 """Runs every configuration that this GPU takes under compute-sanitizer's four tools."""
 
+import itertools
+import os
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,12 +12,12 @@ from pathlib import Path
 import torch
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.gpu import allocator, gpu_of, required_gpu
+from nvfp4_cutlass.gpu import Gpu, allocator, gpu_of, required_gpu
 from nvfp4_cutlass.kernels import abi
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
 from nvfp4_cutlass.tuning import samples, selection
 
-TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+TOOLS = ("racecheck", "memcheck", "initcheck", "synccheck")  # the slowest first
 # (M, N, K, batch, layout). Between them they take every route by which scales are loaded. A K over
 # 2048 makes every ring wrap round.
 RAGGED = [
@@ -25,7 +28,10 @@ RAGGED = [
     (3, 75, 464, 1, "linear"),
 ]
 LOGS = Path("report/sanitizer")
-GPU_BYTES_PER_RUN = 12 << 30  # the tools take memory for each kernel that they have seen
+# The tools' memory grows as kernels run, so each process takes one part of them.
+PARTS = 4
+GPU_BYTES_PER_RUN = 12 << 30
+HOST_BYTES_PER_RUN = 24 << 30
 
 
 def with_lowered_flags(*like: object) -> Callable[[], torch.Tensor]:
@@ -48,38 +54,47 @@ def is_worth_running(backend: str, config: str, problem: Problem) -> bool:
     return backend != "reference" and (backend != "triton" or problem.batch > 1)
 
 
-def run_every_configuration(activations: str) -> None:
+def configurations_in(part: int, problem: Problem, gpu: Gpu) -> list[str]:
+    """Configurations of one tile share a kernel, and so a part."""
+    tiles = defaultdict(list)
+    for backend, config in selection.candidates(problem, gpu):
+        if is_worth_running(backend.name, config.name, problem):
+            tiles[backend.name, config.rows, config.tokens, config.prepared].append(config.name)
+    return [name for names in list(tiles.values())[part::PARTS] for name in names]
+
+
+def run_configurations(activations: str, part: str) -> None:
     device = required_gpu()
     gpu = gpu_of(device)
     for m, n, k, batch, layout in RAGGED:
         a = samples.random_operand(activations, (batch, m, k), layout, device)
         b = nv.quantize(torch.randn(batch, n, k, device=device), layout=layout)
         problem, bias = Problem(m, n, k, batch, activations), torch.ones(n, device=device)
-        for backend, config in selection.candidates(problem, gpu):
-            if is_worth_running(backend.name, config.name, problem):
-                abi.allocator = with_lowered_flags if "streamed" in config.name else allocator
-                nv.gemm(a, b, bias=bias, config=config.name)
+        for config in configurations_in(int(part), problem, gpu):
+            abi.allocator = with_lowered_flags if "streamed" in config else allocator
+            nv.gemm(a, b, bias=bias, config=config)
         torch.cuda.synchronize()
         print(f"ran {problem}", flush=True)
 
 
-def is_clean(run: tuple[str, str]) -> bool:
-    tool, activations = run
+def is_clean(run: tuple[str, str, str]) -> bool:
+    tool, activations, part = run
     # Without torch's allocator, each tensor is an allocation whose ends memcheck can see.
     command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", f"--tool={tool}"]
     if tool != "initcheck":  # which has to see what torch's kernels write
         command += ["--kernel-name", "kns=nvfp4", "--kernel-name", "kne=gemm_kernel"]
-    command += ["--error-exitcode=1", sys.executable, __file__, activations]
-    with (LOGS / f"{tool}-{activations}.txt").open("w") as log:
+    command += ["--error-exitcode=1", sys.executable, __file__, activations, part]
+    with (LOGS / f"{tool}-{activations}-{part}.txt").open("w") as log:
         return subprocess.call(command, stdout=log, stderr=subprocess.STDOUT) == 0
 
 
 def main() -> int:
     nv.warmup()
     LOGS.mkdir(parents=True, exist_ok=True)
-    runs = [(tool, activations) for activations in GPU_ACTIVATIONS for tool in TOOLS]
-    runs.sort(key=lambda run: run[0] != "racecheck")  # the slowest first
-    with ThreadPoolExecutor(max(1, torch.cuda.mem_get_info()[0] // GPU_BYTES_PER_RUN)) as pool:
+    runs = list(itertools.product(TOOLS, GPU_ACTIVATIONS, map(str, range(PARTS))))
+    host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    fit = min(torch.cuda.mem_get_info()[0] // GPU_BYTES_PER_RUN, host_bytes // HOST_BYTES_PER_RUN)
+    with ThreadPoolExecutor(max(1, fit)) as pool:
         verdicts = dict(zip(runs, pool.map(is_clean, runs), strict=True))
     failed = ["-".join(run) for run, clean in verdicts.items() if not clean]
     print(f"See {LOGS} for {', '.join(failed)}" if failed else "All four tools are clean.")
@@ -87,4 +102,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(run_every_configuration(sys.argv[1]) if sys.argv[1:] else main())
+    sys.exit(run_configurations(*sys.argv[1:]) if sys.argv[1:] else main())
