@@ -3,6 +3,7 @@
 By default one kernel of each family is compiled; --all-kernels compiles them all.
 """
 
+import ctypes
 import functools
 import itertools
 import re
@@ -16,6 +17,7 @@ from oracle import assert_product, block, poisoned, random_operand
 import nvfp4_cutlass as nv
 from nvfp4_cutlass import arguments, jit
 from nvfp4_cutlass.canonical import Folding
+from nvfp4_cutlass.formats import scale_layout
 from nvfp4_cutlass.formats.matrix import Matrix
 from nvfp4_cutlass.formats.scale_layout import blocked_size
 from nvfp4_cutlass.gpu import named_gpu
@@ -58,8 +60,19 @@ def compiled(request):
 load = functools.cache(HostGemm)
 
 
+def bind_to_blocked_on_the_host(like):
+    span = 1 + sum((size - 1) * step for size, step in zip(like.shape, like.stride(), strict=True))
+
+    def reformat(address):
+        memory = torch.frombuffer((ctypes.c_uint8 * span).from_address(address), dtype=torch.uint8)
+        return nv.to_blocked(memory.as_strided(like.shape, like.stride()))
+
+    return reformat
+
+
 @pytest.fixture
-def host(compiled, build):
+def host(compiled, build, monkeypatch):
+    monkeypatch.setattr(scale_layout, "bind_to_blocked", bind_to_blocked_on_the_host)
     return load(adapter.cutlass_kernel(*build), GPUS[build[0]])
 
 
@@ -84,10 +97,13 @@ def test_our_scale_layout_is_cutlass_s(host):
             assert torch.equal(ours[offsets], scales)
 
 
-def run_on_host(host, config, a, b, out, bias=None, alpha=None):
+def call_of(a, b, out, bias=None, alpha=None):
     geometry = arguments.check(False, a, b, bias, 1.0, out, None)
-    call = Folding(geometry).call(a, b, bias, alpha, 2.0, out)
-    adapter.run_block_scaled(host.launcher(computes=True), call, config)
+    return Folding(geometry).call(a, b, bias, alpha, 2.0, out)
+
+
+def run_on_host(host, config, *operands):
+    return adapter.run_block_scaled(host.launcher(computes=True), call_of(*operands), config)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +129,19 @@ def test_the_arguments_give_the_right_product(host, build, layout, a_lead, b_lea
         run_on_host(host, config, a.given, b.given, out, bias, torch.tensor(0.25))
         assert_product(out, a.values, b.values, 0.5, bias[..., None, :])
         assert frame.isnan().sum() == frame.numel() - out.numel()
+
+
+def test_a_repeated_call_uses_its_own_operands(host, build, layout):
+    _, config, dtype = build
+    first_a, first_b, a, b = (
+        random_operand("nvfp4", (2, rows, 512), "cpu", layout, None, (0x20, 0x40))
+        for rows in (5, 136, 5, 136)
+    )
+    first_out, out = (poisoned((2, 5, 136), dtype, "cpu") for _ in range(2))
+    relaunch = run_on_host(host, config, first_a.given, first_b.given, first_out)
+    call = call_of(a.given, b.given, out)
+    relaunch(call.addresses(), call.host_alpha)
+    assert_product(out, a.values, b.values, 2.0)
 
 
 def test_the_host_reference_notices_reversed_nibbles(host, build):
