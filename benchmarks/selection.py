@@ -1,7 +1,6 @@
 """How far the rules' choice is from the fastest, on layers that they were not fitted to."""
 
 import itertools
-import math
 import statistics
 
 import torch
@@ -22,8 +21,7 @@ def has_a_chance(config: Config, p: Problem, gpu: Gpu) -> bool:
     """Judged by sizes alone, so that the rules do not pick their own rivals."""
     if not config.tokens:
         return True
-    tiles = math.ceil(p.n / config.rows) * math.ceil(p.m / config.tokens)
-    if "split" in config.name and tiles * config.k_split > 4 * gpu.sm_count:
+    if "split" in config.name and config.tile_count(p) * config.k_split > 4 * gpu.sm_count:
         return False
     return p.m / 8 <= config.tokens <= max(2 * p.m, 8)
 

@@ -85,7 +85,9 @@ def is_clean(run: tuple[str, str, str]) -> bool:
         command += ["--kernel-name", "kns=nvfp4", "--kernel-name", "kne=gemm_kernel"]
     command += ["--error-exitcode=1", sys.executable, __file__, activations, part]
     with (LOGS / f"{tool}-{activations}-{part}.txt").open("w") as log:
-        return subprocess.call(command, stdout=log, stderr=subprocess.STDOUT) == 0
+        status = subprocess.call(command, stdout=log, stderr=subprocess.STDOUT)
+    print(f"{log.name}: {f'exit status {status}' if status else 'clean'}", flush=True)
+    return status == 0
 
 
 def main() -> int:

@@ -43,8 +43,9 @@ def to_blocked(scales: torch.Tensor) -> torch.Tensor:
     *lead, rows, cols = scales.shape
     batch, size = math.prod(lead), blocked_size(rows, cols)
     linear = scales.view(torch.uint8).reshape(batch, rows, cols)
-    if _launcher(linear):
-        blocked = bind_to_blocked(linear)(linear.data_ptr())
+    if launch := _launcher(linear):
+        blocked = linear.new_empty(batch, size)
+        launch(linear.data_ptr(), *linear.stride(), blocked.data_ptr(), *linear.shape, True)
     else:
         down, across = tile_counts(rows, cols)
         padded = linear.new_zeros(batch, down * 128, across * 4)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from .call import Problem
+
 
 @dataclass(frozen=True)
 class Config:
@@ -15,3 +17,6 @@ class Config:
     swapped: bool = False  # the weights lie along CUTLASS's M
     depth: int = 0  # values of K in one stage of a CUTLASS or Triton pipeline
     prepared: bool = False  # a first launch rearranges the activations
+
+    def tile_count(self, p: Problem) -> int:
+        return p.batch * -(-p.n // self.rows) * -(-p.m // self.tokens)

@@ -51,14 +51,10 @@ def _ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 
 
-def _tiles(config: Config, p: Problem) -> int:
-    return p.batch * _ceil_div(p.n, config.rows) * _ceil_div(p.m, config.tokens)
-
-
 def _gemv_cost(config: Config, p: Problem, gpu: Gpu) -> float:
     """Small blocks start a short kernel sooner. A long one does best with two teams or more."""
     team = _ceil_div(p.k, 1024)
-    steps_per_sm = _tiles(config, p) * team / gpu.sm_count
+    steps_per_sm = config.tile_count(p) * team / gpu.sm_count
     if p.activations == "nvfp4" and (team > 8 or steps_per_sm > 128):
         wanted = 32
     elif 24 <= steps_per_sm <= 64 and team in (1, 2, 4, 7):  # teams that about fill 8 warps
@@ -70,7 +66,7 @@ def _gemv_cost(config: Config, p: Problem, gpu: Gpu) -> float:
 
 def _small_batch_cost(config: Config, p: Problem, gpu: Gpu) -> float:
     """Instructions on the busiest SM, slowed if it has few warps."""
-    blocks = _ceil_div(_tiles(config, p), gpu.sm_count)
+    blocks = _ceil_div(config.tile_count(p), gpu.sm_count)
     steps = _ceil_div(p.k, config.k_split * 128)
     per_warp = 500 + steps * (config.rows * 10 + _ceil_div(config.tokens, 8) * 60)
     return per_warp * max(blocks * config.k_split, 16)

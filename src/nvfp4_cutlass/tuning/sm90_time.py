@@ -33,7 +33,7 @@ _START = 1.34
 
 def estimate(config: Config, p: Problem, gpu: Gpu) -> float:
     rows, tokens, split = config.rows, config.tokens, max(1, config.k_split)
-    tiles = p.batch * -(-p.n // rows) * -(-p.m // tokens)
+    tiles = config.tile_count(p)
     chunks, sums = -(-p.k // CHUNK), rows * tokens / 1024
     chunk_time = _CHUNK_TIMES[rows, config.prepared][tokens]
     if p.activations == "nvfp4" and not config.prepared:
