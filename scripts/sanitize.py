@@ -69,6 +69,7 @@ def run_configurations(activations: str, part: str) -> None:
     for m, n, k, batch, layout in RAGGED:
         a = samples.random_operand(activations, (batch, m, k), layout, device)
         b = nv.quantize(torch.randn(batch, n, k, device=device), layout=layout)
+        b.to_layout("blocked").to_layout("linear").dequantize()
         problem, bias = Problem(m, n, k, batch, activations), torch.ones(n, device=device)
         for config in configurations_in(int(part), problem, gpu):
             abi.allocator = with_lowered_flags if "streamed" in config else allocator

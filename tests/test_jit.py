@@ -1,7 +1,10 @@
 """The loader, on tiny libraries that need no GPU."""
 
 import dataclasses
+import fcntl
+import multiprocessing
 import os
+import re
 import shutil
 import signal
 import struct
@@ -67,7 +70,7 @@ def fake_nvcc(folder, monkeypatch, body, version="13.0.1"):
     monkeypatch.setenv("CUDA_HOME", str(script.parents[1]))
 
 
-def start_loader(spec):
+def start_loader(spec, launcher=()):
     code = (
         "import pathlib, sys, types\n"
         # Skips the package's __init__, and with it the seconds that importing torch takes.
@@ -79,8 +82,27 @@ def start_loader(spec):
         "assert 'torch' not in sys.modules"
     )
     return subprocess.Popen(
-        [sys.executable, "-c", code], stderr=subprocess.PIPE, text=True, start_new_session=True
+        [*launcher, sys.executable, "-c", code],
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
     )
+
+
+@pytest.fixture
+def load_as_a_user():
+    """Loads in a process that file modes bind, even under root. Gives what it said."""
+    launcher = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+
+    def load(spec):
+        process = start_loader(spec, launcher)
+        said = process.communicate(timeout=300)[1]
+        assert process.returncode == 0, said
+        return said
+
+    if launcher and (not shutil.which("setpriv") or subprocess.call([*launcher, "true"])):
+        pytest.skip("root needs setpriv to be bound by file modes")
+    return load
 
 
 def test_builds_once_and_again_when_a_header_changes(spec, capsys):
@@ -187,6 +209,36 @@ def test_a_cache_that_cannot_be_made_still_gives_a_result(spec, root):
     root.write_text("a file is in the way")
     with pytest.warns(nv.PerformanceWarning, match="is not a folder.*NVFP4_CUTLASS_CACHE"):
         assert message_of(spec) == "first"
+
+
+def test_a_read_only_cache_serves_what_it_holds_and_warns_of_the_rest(spec, root, load_as_a_user):
+    jit.ensure_built([spec])
+    subprocess.run(["chmod", "-R", "a-w", root], check=True)
+    assert load_as_a_user(spec) == ""
+    (spec.headers / "inner.h").write_text('#define MESSAGE "second"\n')
+    assert re.search("is read-only.*Set NVFP4_CUTLASS_CACHE", load_as_a_user(spec))
+
+
+def test_a_read_only_home_still_gives_a_result(spec, tmp_path, monkeypatch, load_as_a_user):
+    home = tmp_path / "my home"
+    home.mkdir(mode=0o555)
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.delenv("NVFP4_CUTLASS_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    assert re.search("my home is read-only.*Set NVFP4_CUTLASS_CACHE", load_as_a_user(spec))
+
+
+def test_a_process_forked_during_a_build_does_not_keep_the_lock(tmp_path):
+    worker = multiprocessing.get_context("fork").Process(target=signal.pause)
+    with (tmp_path / ".lock").open("a") as rival:
+        with cache.lock(tmp_path):
+            with pytest.raises(BlockingIOError):
+                fcntl.flock(rival, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            worker.start()
+        try:
+            fcntl.flock(rival, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        finally:
+            worker.kill()
 
 
 def test_nothing_is_loaded_from_a_folder_that_others_can_write_to(spec, root):

@@ -1,6 +1,7 @@
 """The backends that need no nvcc, as far as a CPU can check them, and the fall back to them."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,8 @@ from oracle import assert_product, poisoned, random_operand, values_of
 import nvfp4_cutlass as nv
 from nvfp4_cutlass import arguments
 from nvfp4_cutlass.canonical import Folding
+from nvfp4_cutlass.cli import main
+from nvfp4_cutlass.jit import cache
 from nvfp4_cutlass.kernels import BACKENDS, finish_sums
 from nvfp4_cutlass.kernels.triton import DOT_SCALED, kernel_arguments, warps_for
 
@@ -126,3 +129,24 @@ assert "nvcc extra" in str(warning.message)
 def test_no_compiler_gives_right_results_and_one_warning(tmp_path):
     environment = {**os.environ, "NVFP4_CUTLASS_CACHE": str(tmp_path)}
     subprocess.run([sys.executable, "-c", NO_COMPILER], env=environment, check=True)
+
+
+PREBUILT = """
+import warnings, torch, nvfp4_cutlass as nv
+from nvfp4_cutlass.jit import toolchain
+toolchain._probe_nvcc = lambda path: None
+warnings.simplefilter("error", nv.PerformanceWarning)
+nv.warmup()
+x = torch.full((300, 256), 6.0, dtype=torch.float16, device="cuda")
+weights = nv.quantize(x[:128], 1.0, layout="blocked")
+for a in (x[:1], x, nv.quantize(x, 1.0)):
+    assert (nv.gemm(a, weights) == 36 * 256).all()
+"""
+
+
+@pytest.mark.gpu
+def test_a_copy_of_a_built_cache_needs_no_compiler_and_no_fallback(cuda, tmp_path):
+    assert main(["build"]) == 0
+    copy = shutil.copytree(cache.root(), tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
+    environment = {**os.environ, "NVFP4_CUTLASS_CACHE": str(copy), "PATH": ""}
+    subprocess.run([sys.executable, "-c", PREBUILT], env=environment, check=True)

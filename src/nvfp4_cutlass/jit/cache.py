@@ -125,7 +125,12 @@ def lock(folder: Path) -> Iterator[None]:
                 time.sleep(0.1)
             except OSError:
                 break
-        yield
+        try:
+            yield
+        finally:
+            # Closing is not enough: a process that was forked meanwhile shares the file.
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def write_text(path: Path, text: str) -> None:
