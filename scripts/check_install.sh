@@ -6,7 +6,7 @@ set -euo pipefail
 kind=${1:?say what to install: wheel, sdist or git}
 shift
 checkout=$(cd "$(dirname "$0")/.." && pwd)
-work=$(mktemp -d)
+work=$(mktemp -d --suffix=" with a space")
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
@@ -14,9 +14,9 @@ python3 -m venv venv
 venv/bin/pip install --quiet build "$@"
 venv/bin/python -m build --outdir dist "$checkout" >/dev/null
 case $kind in
-  wheel) url=file://$(echo "$work"/dist/*.whl) ;;
-  sdist) url=file://$(echo "$work"/dist/*.tar.gz) ;;
-  git) url=git+file://localhost$checkout ;;
+  wheel) url=file://${work// /%20}/$(echo dist/*.whl) ;;
+  sdist) url=file://${work// /%20}/$(echo dist/*.tar.gz) ;;
+  git) url=git+file://localhost${checkout// /%20} ;;
   *) echo "cannot install '$kind': say wheel, sdist or git" >&2 && exit 2 ;;
 esac
 venv/bin/pip install --quiet "nvfp4-cutlass[nvcc] @ $url"
@@ -26,7 +26,7 @@ grep -q nv.gemm example.py
 
 # Only the host compiler is left to find, and not the toolkit beside it.
 mkdir bin
-for tool in gcc g++ as ld sh touch; do ln -s "$(command -v $tool)" bin/; done
+for tool in gcc g++ as ld sh touch tee; do ln -s "$(command -v $tool)" bin/; done
 isolated() { env -u CUDA_HOME PATH="$work/bin" NVFP4_CUTLASS_CACHE="$work/cache" "$@"; }
 isolated venv/bin/python example.py
 isolated venv/bin/nvfp4-cutlass doctor | grep "ok  nvcc .*$work/venv"

@@ -118,8 +118,9 @@ def test_a_header_edited_during_a_build_leaves_nothing_stale(spec, monkeypatch):
     run_ninja = build._run_ninja
 
     def compile_then_edit(*arguments):
-        run_ninja(*arguments)
+        output = run_ninja(*arguments)
         (spec.headers / "inner.h").write_text('#define MESSAGE "second"\n')
+        return output
 
     monkeypatch.setattr(build, "_run_ninja", compile_then_edit)
     assert [message_of(spec), message_of(spec)] == ["first", "second"]
@@ -179,12 +180,22 @@ def test_a_compile_error_is_quoted_and_other_builds_are_kept(spec, root):
     assert cache.find(spec) is not None
 
 
-def test_a_full_disk_names_the_remedy(spec, tmp_path, monkeypatch):
-    fake_nvcc(
-        tmp_path, monkeypatch, "echo 'ld: final link failed: No space left on device'; exit 1"
-    )
-    with pytest.raises(nv.BuildError, match=r"(?s)No space left.*NVFP4_CUTLASS_CACHE"):
+@pytest.mark.parametrize("cause", ["No space left on device", "Disk quota exceeded"])
+def test_a_compiler_that_cannot_write_names_the_remedy(spec, tmp_path, monkeypatch, cause):
+    fake_nvcc(tmp_path, monkeypatch, f"echo 'ld: final link failed: {cause}'; exit 1")
+    with pytest.raises(nv.BuildError, match=f"{cause}.*NVFP4_CUTLASS_CACHE"):
         jit.ensure_built([spec])
+
+
+@pytest.mark.parametrize("size", ["4k", "200k"])
+def test_a_disk_too_full_even_for_the_log(spec, root, size):
+    root.mkdir()
+    mount = f'mount -t tmpfs -o size={size},mode=755 tmpfs "$0" && exec "$@"'
+    on_a_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, root]
+    if not shutil.which("unshare") or subprocess.call([*on_a_small_disk, "true"]):
+        pytest.skip("needs a mount namespace")
+    said = start_loader(spec, on_a_small_disk).communicate(timeout=300)[1]
+    assert re.search("BuildError: .*No space left.*Set NVFP4_CUTLASS_CACHE", said)
 
 
 def test_eight_processes_after_a_killed_build(spec, tmp_path, monkeypatch):

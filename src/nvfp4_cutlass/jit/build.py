@@ -16,6 +16,7 @@ from . import cache, toolchain
 from .spec import BuildSpec
 
 _ABANDONED_AFTER_S = 24 * 3600
+_DISK_FULL = re.compile("No space left on device|Disk quota exceeded")
 
 
 def ensure_built(specs: Sequence[BuildSpec]) -> list[Path]:
@@ -53,7 +54,7 @@ def _build(specs: Sequence[BuildSpec]) -> dict[BuildSpec, Path]:
         work = Path(name)
         names = [_copy_sources(work, job, spec) for job, spec in enumerate(specs)]
         _write_jobs(work, specs)
-        _run_ninja(work, specs)
+        output = _run_ninja(work, specs)
         # Keep every success before reporting the first failure.
         built = {
             spec: cache.publish(work / str(job), names[job], _compiler_for(spec))
@@ -62,7 +63,9 @@ def _build(specs: Sequence[BuildSpec]) -> dict[BuildSpec, Path]:
         }
         for job, spec in enumerate(specs):
             if spec not in built:
-                raise _failure(spec, work / str(job) / cache.LOG, root)
+                if full := _DISK_FULL.search(output):
+                    raise OSError(full[0])
+                raise _failure(spec, work / str(job) / cache.LOG, output, root)
     return built
 
 
@@ -96,7 +99,9 @@ def _write_jobs(work: Path, specs: Sequence[BuildSpec]) -> None:
 
     compilers = {_compiler_for(spec) for spec in specs}
     library_dirs = {nvcc: nvcc.library_dirs() for nvcc in compilers}
-    lines = ["rule nvcc", "  command = $job && touch $out", "  description = $label"]
+    # The output goes to ninja as well, because a full disk has no room for the log.
+    rule = "($job && touch $out) 2>&1 | tee $log"
+    lines = ["rule nvcc", f"  command = {rule}", "  description = $label"]
     for size in {spec.gigabytes for spec in specs}:
         lines += [f"pool gb{size}", f"  depth = {_parallel_jobs(size)}"]
     for job, spec in enumerate(specs):
@@ -107,9 +112,9 @@ def _write_jobs(work: Path, specs: Sequence[BuildSpec]) -> None:
             words += [f"-I{cutlass}/include", f"-I{cutlass}/tools/util/include"]
         words += [f"-L{link(folder)}" for folder in library_dirs[nvcc]]
         words += [f"{job}/kernel.cu", "-o", f"{job}/{cache.LIBRARY}"]
-        command = f"{shlex.join(words)} > {job}/{cache.LOG} 2>&1".replace("$", "$$")
+        command = shlex.join(words).replace("$", "$$")
         lines += [f"build {job}.done: nvcc", f"  job = {command}", f"  label = {spec.label}"]
-        lines.append(f"  pool = gb{spec.gigabytes}")
+        lines += [f"  log = {job}/{cache.LOG}", f"  pool = gb{spec.gigabytes}"]
     (work / "build.ninja").write_text("\n".join(lines) + "\n")
 
 
@@ -123,29 +128,32 @@ def _parallel_jobs(gigabytes_each: int = 1) -> int:
     return max(1, min(len(os.sched_getaffinity(0)), fit))
 
 
-def _run_ninja(work: Path, specs: Sequence[BuildSpec]) -> None:
+def _run_ninja(work: Path, specs: Sequence[BuildSpec]) -> str:
+    """Shows progress, and returns all that ninja and the compilers printed."""
+    output = []
     with subprocess.Popen(
         [toolchain.find_ninja(), "-k0", f"-j{_parallel_jobs()}"],
         cwd=work,
-        env={**os.environ, "NINJA_STATUS": "[%f/%t] ", "TMPDIR": "."},
+        env={**os.environ, "NINJA_STATUS": "[%f/%t] ", "TMPDIR": ".", "LC_ALL": "C"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-        text=True,
+        stderr=subprocess.STDOUT,
+        errors="replace",
     ) as ninja:
         for line in ninja.stdout or ():
+            output.append(line)
             if len(specs) > 1 and line.startswith("["):
                 cache.say(line.rstrip())
+    return "".join(output)
 
 
-def _failure(spec: BuildSpec, log: Path, root: Path) -> BuildError:
-    text = log.read_text(errors="replace") if log.exists() else ""
+def _failure(spec: BuildSpec, log: Path, ninja_output: str, root: Path) -> BuildError:
+    text = log.read_text(errors="replace") if log.exists() else ninja_output
     kept = root / f"{spec.label}.failed.log"
     kept.write_text(text)
-    first = re.search(r"^.*(error|fatal|No space left|Killed).*$", text, re.MULTILINE | re.I)
+    first = re.search(r"^.*(error|fatal|Killed).*$", text, re.MULTILINE | re.I)
     cause = first[0].strip() if first else text.strip()[-200:] or "the compiler was stopped"
-    if "No space left" in text:
-        remedy = cache.REMEDY
-    elif "Killed" in text or "signal 9" in text:
+    if "Killed" in text or "signal 9" in text:
         remedy = "The compiler may have run out of memory: set MAX_JOBS=1."
     else:
         remedy = "Run `nvfp4-cutlass doctor` to check nvcc, its host compiler and CUTLASS."
