@@ -4,6 +4,8 @@ import concurrent.futures
 import gc
 import pathlib
 import resource
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -70,6 +72,36 @@ def test_threads_with_streams_of_their_own(cuda, calls):
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(4)))
+
+
+def test_a_thread_that_has_never_used_cuda(cuda, calls):
+    weights = filled((256, 1024), cuda)
+    for m, config in calls:
+        x, out = torch.ones(m, 1024, device=cuda).half(), torch.zeros(m, 256, device=cuda)
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            pool.submit(nv.gemm, x, weights, out=out, config=config).result()
+        assert (out == 1024).all()
+
+
+EAGER_AND_REPLAYED = """
+import torch, nvfp4_cutlass as nv
+weights = nv.quantize(torch.full((1024, 4096), 6.0, device="cuda"), 1.0)
+for m, config in {calls}:
+    x = torch.ones(m, 4096, dtype=torch.float16, device="cuda")
+    assert (nv.gemm(x, weights, config=config) == 6 * 4096).all()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = nv.gemm(x, weights, config=config).float()
+    x *= 2
+    graph.replay()
+    assert (result == 12 * 4096).all()
+"""
+
+
+@pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_torch_s_other_allocators(calls, allocator, monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", allocator)
+    subprocess.run([sys.executable, "-c", EAGER_AND_REPLAYED.format(calls=calls)], check=True)
 
 
 def resident_bytes():

@@ -105,6 +105,17 @@ def test_the_first_call_may_be_captured(cuda):
     subprocess.run([sys.executable, "-c", FIRST_CALL_IN_A_GRAPH], check=True)
 
 
+def test_inference_mode_and_tensors_that_outlive_it(route, activations):
+    with torch.inference_mode():
+        x, weights = ones(activations, (3, 64), route.device), filled((16, 64), route.device)
+        out = torch.empty(3, 16, device=route.device)
+        for alpha in (1.0, 2.0):  # the second call finds the first one's plan
+            assert (route.gemm(x, weights, alpha=alpha, out=out) == 64 * alpha).all()
+        assert (route.gemm(x, weights) == 64).all()
+    result = route.gemm(x, weights)
+    assert (result == 64).all() and not result.is_inference()
+
+
 def test_a_lazily_negated_view_keeps_its_sign(route):
     def negated(shape, value):
         """Such a view, like the imaginary part of a conjugate, has -value in its memory."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import fcntl
+import io
 import multiprocessing
 import os
 import re
@@ -169,6 +170,18 @@ def test_a_compiler_too_old_for_the_target(spec, tmp_path, monkeypatch):
     fake_nvcc(tmp_path, monkeypatch, "exit 1", version="12.4.131")
     with pytest.raises(nv.BuildError, match=r"is version 12\.4\.131, .* needs 12\.9 or later"):
         jit.ensure_built([dataclasses.replace(spec, target="sm_100f")])
+
+
+def test_no_host_compiler(spec, tmp_path, monkeypatch):
+    monkeypatch.setenv("NVCC_CCBIN", str(tmp_path / "g++"))
+    with pytest.raises(nv.BuildError, match=r"needs a g\+\+.*install"):
+        jit.ensure_built([spec])
+
+
+def test_a_build_needs_no_stderr(spec, monkeypatch):
+    with open("/dev/full", "wb", buffering=0) as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", io.TextIOWrapper(full, write_through=True))
+        assert message_of(spec) == "first"
 
 
 def test_a_compile_error_is_quoted_and_other_builds_are_kept(spec, root):

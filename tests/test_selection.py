@@ -229,6 +229,12 @@ def test_a_damaged_table_is_ignored_and_kept(table, text):
     assert table.with_suffix(".damaged").read_text() == text
 
 
+def test_a_table_that_cannot_be_written_names_the_remedy(table):
+    table.mkdir()
+    with pytest.raises(OSError, match=r"cannot write the tuning table.*Set NVFP4_CUTLASS_CACHE"):
+        tables.store(problem(64), ("dense", "cublas"), H100)
+
+
 def test_a_table_from_a_later_release_is_not_overwritten(table):
     table.write_text('{"version": 2}')
     with pytest.raises(ValueError, match="format version 2"):

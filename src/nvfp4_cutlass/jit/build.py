@@ -151,10 +151,12 @@ def _failure(spec: BuildSpec, log: Path, ninja_output: str, root: Path) -> Build
     text = log.read_text(errors="replace") if log.exists() else ninja_output
     kept = root / f"{spec.label}.failed.log"
     kept.write_text(text)
-    first = re.search(r"^.*(error|fatal|Killed).*$", text, re.MULTILINE | re.I)
+    first = re.search(r"^.*(error|fatal|not found|Killed).*$", text, re.MULTILINE | re.I)
     cause = first[0].strip() if first else text.strip()[-200:] or "the compiler was stopped"
     if "Killed" in text or "signal 9" in text:
         remedy = "The compiler may have run out of memory: set MAX_JOBS=1."
+    elif "host compiler" in text:
+        remedy = "nvcc needs a g++ that it supports on PATH: install one."
     else:
         remedy = "Run `nvfp4-cutlass doctor` to check nvcc, its host compiler and CUTLASS."
     return BuildError(f"{spec.label} failed to compile: {cause}\nThe log is {kept}. {remedy}")

@@ -106,7 +106,10 @@ def _remove_if_owner(folder: Path, owner: int) -> None:
 
 
 def say(message: str) -> None:
-    print(f"nvfp4_cutlass: {message}", file=sys.stderr, flush=True)
+    # A daemon's stderr may be gone, which is no reason to fail a build.
+    with contextlib.suppress(OSError, ValueError):
+        if sys.stderr:
+            print(f"nvfp4_cutlass: {message}", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -88,6 +88,14 @@ def lookup(problem: Problem, gpu: Gpu) -> Winner | None:
 def store(problem: Problem, winner: Winner, gpu: Gpu) -> None:
     """Adds one result to whatever the file holds by now."""
     path = path_for(gpu)
+    try:
+        _add_to(path, problem, winner)
+    except OSError as error:
+        raise OSError(f"cannot write the tuning table {path}: {error}. {cache.REMEDY}") from error
+    _loaded.cache_clear()
+
+
+def _add_to(path: Path, problem: Problem, winner: Winner) -> None:
     cache.make_folder(path.parent)
     with cache.lock(path.parent):
         try:
@@ -107,4 +115,3 @@ def store(problem: Problem, winner: Winner, gpu: Gpu) -> None:
         cache.write_text(
             path, json.dumps({"version": FORMAT_VERSION, "entries": entries}, indent=1)
         )
-    _loaded.cache_clear()
