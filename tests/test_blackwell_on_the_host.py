@@ -15,7 +15,7 @@ from machine_code import disassemble, spilled_bytes
 from oracle import assert_product, block, poisoned, random_operand
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass import arguments, jit
+from nvfp4_cutlass import arguments, jit, overlap
 from nvfp4_cutlass.canonical import Folding
 from nvfp4_cutlass.formats import scale_layout
 from nvfp4_cutlass.formats.matrix import Matrix
@@ -61,7 +61,7 @@ load = functools.cache(HostGemm)
 
 
 def bind_to_blocked_on_the_host(like):
-    span = 1 + sum((size - 1) * step for size, step in zip(like.shape, like.stride(), strict=True))
+    span = overlap.span(like)
 
     def reformat(address):
         memory = torch.frombuffer((ctypes.c_uint8 * span).from_address(address), dtype=torch.uint8)

@@ -114,34 +114,32 @@ NO_COMPILER = """
 import warnings, torch, nvfp4_cutlass as nv
 from nvfp4_cutlass.jit import toolchain
 toolchain._probe_nvcc = lambda path: None
-with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always")
+def check_products():
     x = torch.full((300, 256), 6.0, dtype=torch.float16, device="cuda")
     weights = nv.quantize(x[:128], 1.0, layout="blocked")
     for a in (x[:1], x, nv.quantize(x, 1.0)):
         assert (nv.gemm(a, weights) == 36 * 256).all()
+"""
+WITH_ONE_WARNING = """
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    check_products()
 (warning,) = [w for w in caught if w.category is nv.PerformanceWarning]
 assert "nvcc extra" in str(warning.message)
+"""
+WITH_NO_WARNING = """
+warnings.simplefilter("error", nv.PerformanceWarning)
+nv.warmup()
+check_products()
 """
 
 
 @pytest.mark.gpu
 def test_no_compiler_gives_right_results_and_one_warning(tmp_path):
     environment = {**os.environ, "NVFP4_CUTLASS_CACHE": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", NO_COMPILER], env=environment, check=True)
-
-
-PREBUILT = """
-import warnings, torch, nvfp4_cutlass as nv
-from nvfp4_cutlass.jit import toolchain
-toolchain._probe_nvcc = lambda path: None
-warnings.simplefilter("error", nv.PerformanceWarning)
-nv.warmup()
-x = torch.full((300, 256), 6.0, dtype=torch.float16, device="cuda")
-weights = nv.quantize(x[:128], 1.0, layout="blocked")
-for a in (x[:1], x, nv.quantize(x, 1.0)):
-    assert (nv.gemm(a, weights) == 36 * 256).all()
-"""
+    subprocess.run(
+        [sys.executable, "-c", NO_COMPILER + WITH_ONE_WARNING], env=environment, check=True
+    )
 
 
 @pytest.mark.gpu
@@ -149,4 +147,6 @@ def test_a_copy_of_a_built_cache_needs_no_compiler_and_no_fallback(cuda, tmp_pat
     assert main(["build"]) == 0
     copy = shutil.copytree(cache.root(), tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
     environment = {**os.environ, "NVFP4_CUTLASS_CACHE": str(copy), "PATH": ""}
-    subprocess.run([sys.executable, "-c", PREBUILT], env=environment, check=True)
+    subprocess.run(
+        [sys.executable, "-c", NO_COMPILER + WITH_NO_WARNING], env=environment, check=True
+    )

@@ -27,8 +27,7 @@ class Triton(Backend):
         from .triton_kernel import gemm_kernel  # importing triton is slow
 
         call = call.aligned(code_bytes=1, scale_bytes=1)
-        problem = call.problem
-        tiles = -(-problem.m // config.tokens) * -(-problem.n // config.rows) * problem.batch
+        tiles = config.tile_count(call.problem)
         with torch.cuda.device_of(call.out):
             gemm_kernel[(tiles,)](*kernel_arguments(call, config), num_warps=warps_for(config))
 
