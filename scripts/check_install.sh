@@ -26,7 +26,7 @@ grep -q nv.gemm example.py
 
 # Only the host compiler is left to find, and not the toolkit beside it.
 mkdir bin
-for tool in gcc g++ as ld sh touch tee; do ln -s "$(command -v $tool)" bin/; done
+for tool in gcc g++ as ld sh; do ln -s "$(command -v $tool)" bin/; done
 isolated() { env -u CUDA_HOME PATH="$work/bin" NVFP4_CUTLASS_CACHE="$work/cache" "$@"; }
 isolated venv/bin/python example.py
 isolated venv/bin/nvfp4-cutlass doctor | grep "ok  nvcc .*$work/venv"

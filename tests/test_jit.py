@@ -18,7 +18,8 @@ import pytest
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass import jit
-from nvfp4_cutlass.jit import build, cache, toolchain
+from nvfp4_cutlass.jit import cache, toolchain
+from nvfp4_cutlass.jit.job import Job
 
 pytestmark = pytest.mark.nvcc
 
@@ -71,29 +72,45 @@ def fake_nvcc(folder, monkeypatch, body, version="13.0.1"):
     monkeypatch.setenv("CUDA_HOME", str(script.parents[1]))
 
 
-def start_loader(spec, launcher=()):
-    code = (
+def start_python(code, launcher=()):
+    imports = (
         "import pathlib, sys, types\n"
         # Skips the package's __init__, and with it the seconds that importing torch takes.
         "package = sys.modules['nvfp4_cutlass'] = types.ModuleType('nvfp4_cutlass')\n"
         f"package.__path__ = {list(nv.__path__)!r}\n"
         "from nvfp4_cutlass import jit\n"
-        f"headers = pathlib.Path({str(spec.headers)!r})\n"
-        f"jit.load(jit.BuildSpec('probe', {SOURCE!r}, 'sm_80', headers=headers), 4)(bytes(4))\n"
-        "assert 'torch' not in sys.modules"
     )
     return subprocess.Popen(
-        [*launcher, sys.executable, "-c", code],
+        [*launcher, sys.executable, "-c", imports + code],
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
     )
 
 
+def start_loader(spec, launcher=()):
+    code = (
+        f"headers = pathlib.Path({str(spec.headers)!r})\n"
+        f"jit.load(jit.BuildSpec('probe', {SOURCE!r}, 'sm_80', headers=headers), 4)(bytes(4))\n"
+        "assert 'torch' not in sys.modules"
+    )
+    return start_python(code, launcher)
+
+
+def as_a_user():
+    """A launcher under which file modes bind even root."""
+    if os.geteuid() != 0:
+        return []
+    launcher = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    if not shutil.which("setpriv") or subprocess.call([*launcher, "true"]):
+        pytest.skip("root needs setpriv to be bound by file modes")
+    return launcher
+
+
 @pytest.fixture
 def load_as_a_user():
     """Loads in a process that file modes bind, even under root. Gives what it said."""
-    launcher = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    launcher = as_a_user()
 
     def load(spec):
         process = start_loader(spec, launcher)
@@ -101,8 +118,6 @@ def load_as_a_user():
         assert process.returncode == 0, said
         return said
 
-    if launcher and (not shutil.which("setpriv") or subprocess.call([*launcher, "true"])):
-        pytest.skip("root needs setpriv to be bound by file modes")
     return load
 
 
@@ -116,14 +131,13 @@ def test_builds_once_and_again_when_a_header_changes(spec, capsys):
 
 
 def test_a_header_edited_during_a_build_leaves_nothing_stale(spec, monkeypatch):
-    run_ninja = build._run_ninja
+    start = Job.start
 
-    def compile_then_edit(*arguments):
-        output = run_ninja(*arguments)
+    def edit_then_start(job):
         (spec.headers / "inner.h").write_text('#define MESSAGE "second"\n')
-        return output
+        start(job)
 
-    monkeypatch.setattr(build, "_run_ninja", compile_then_edit)
+    monkeypatch.setattr(Job, "start", edit_then_start)
     assert [message_of(spec), message_of(spec)] == ["first", "second"]
 
 
@@ -132,8 +146,13 @@ def test_the_key_depends_on_content_alone(spec, tmp_path):
     (moved / "unrelated.h").write_text("")
     os.utime(moved / "inner.h", (0, 0))
     assert dataclasses.replace(spec, headers=moved).key() == spec.key()
-    changes = [{"target": "sm_89"}, {"extra_flags": ("-DX",)}, {"uses_cutlass": True}, {}]
+    changes = [{"target": "sm_89"}, {"source": SOURCE + " "}, {"uses_cutlass": True}, {}]
     assert len({dataclasses.replace(spec, **change).key() for change in changes}) == len(changes)
+
+
+def test_keys_are_those_of_earlier_releases(spec, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    assert cache.folder_name(spec) == "probe-sm_80-cc0760d7018ad77d"
 
 
 @pytest.mark.parametrize("damage", ["truncate", "flip", "manifest", "delete"])
@@ -214,7 +233,7 @@ def test_a_disk_too_full_even_for_the_log(spec, root, size):
 def test_eight_processes_after_a_killed_build(spec, tmp_path, monkeypatch):
     started = tmp_path / "started"
     with monkeypatch.context() as patch:
-        fake_nvcc(tmp_path, patch, f"echo half > 0/kernel.so; touch '{started}'; sleep 5")
+        fake_nvcc(tmp_path, patch, f"echo half > out/kernel.so; touch '{started}'; sleep 5")
         victim = start_loader(spec)
     deadline = time.monotonic() + 60
     while not started.exists() and time.monotonic() < deadline:

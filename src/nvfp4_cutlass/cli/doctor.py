@@ -34,7 +34,6 @@ def run(arguments: argparse.Namespace) -> int:
     tools = {
         "nvcc": _attempt(lambda: _nvcc(gpu)),
         "C++": _host_compiler(),
-        "ninja": _attempt(lambda: Finding(True, toolchain.find_ninja())),
         "CUTLASS": _attempt(_cutlass),
     }
     print(f"nvfp4_cutlass {__version__}, torch {torch.__version__}")

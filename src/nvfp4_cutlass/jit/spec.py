@@ -29,7 +29,6 @@ class BuildSpec:
     target: str
     uses_cutlass: bool = False
     gigabytes: int = 1  # of memory, that the compiler needs
-    extra_flags: tuple[str, ...] = ()
     headers: Path = toolchain.HEADERS
 
     @property
@@ -51,7 +50,6 @@ class BuildSpec:
             *_COMMON_FLAGS,
             f"-gencode=arch=compute_{self._arch},code={self.target}",
             f"-DNVFP4_ARCH={self._arch.rstrip('af')}",
-            *self.extra_flags,
         )
 
     def key(self, included: dict[str, str] | None = None) -> str:

@@ -1,4 +1,4 @@
-"""Finds nvcc, ninja, the CUTLASS headers and our own."""
+"""Finds nvcc, the CUTLASS headers and our own."""
 
 import functools
 import importlib.util
@@ -89,18 +89,6 @@ def find_nvcc(oldest: Version = (12, 0)) -> Nvcc:
             f"{dotted(oldest)} or later. {NVCC_REMEDY}"
         )
     raise BuildError(f"no working nvcc in CUDA_HOME, on PATH or in a wheel. {NVCC_REMEDY}")
-
-
-def find_ninja() -> str:
-    # The wheel's folder is not on PATH unless its virtual environment was activated.
-    folders = [os.environ.get("PATH", os.defpath)]
-    if _package_dirs("ninja"):
-        import ninja
-
-        folders.insert(0, ninja.BIN_DIR)
-    if path := shutil.which("ninja", path=os.pathsep.join(folders)):
-        return path
-    raise BuildError("ninja was not found. Run `pip install ninja`.")
 
 
 def find_cutlass() -> Cutlass:

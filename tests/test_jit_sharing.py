@@ -1,0 +1,169 @@
+"""Processes that build into one cache. Each fake compile lasts until the test lets it end."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from test_jit import fake_nvcc, start_python
+
+from nvfp4_cutlass import jit
+from nvfp4_cutlass.jit import cache, locks
+
+# A kernel's source is its name. Like nvcc, the script leaves the work to a child.
+COMPILE = """
+name=$(cat out/kernel.cu)
+sh -c 'echo "$0 $$" >> "$GATES/started"
+  until [ -e "$GATES/$0" ] || [ -e "$GATES/all" ]; do sleep 0.02; done' "$name"
+echo built > out/kernel.so
+"""
+BUILD = """
+import os, signal
+from concurrent.futures import ThreadPoolExecutor
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGUSR1, lambda *_: os.fork() or (os.write(2, b"forked\\n"), signal.pause()))
+jit.resources.cores, jit.resources.free_gigabytes = lambda: {cores}, lambda: {free}
+specs = [jit.BuildSpec(name, name, "sm_80", gigabytes={gigabytes}) for name in {names!r}]
+build = lambda: jit.ensure_built(specs)
+{run}
+"""
+
+
+def spec(name):
+    return jit.BuildSpec(name, name, "sm_80")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_running(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
+def succeeds(process):
+    return process.wait(timeout=30) == 0
+
+
+class Builds:
+    def __init__(self, gates):
+        self.gates, self.processes = gates, []
+
+    def start(self, names, cores=1, free=100, gigabytes=1, run="build()"):
+        code = BUILD.format(names=names, cores=cores, free=free, gigabytes=gigabytes, run=run)
+        self.processes.append(start_python(code))
+        return self.processes[-1]
+
+    def compilers(self):
+        return [line.split() for line in (self.gates / "started").read_text().splitlines()]
+
+    def started(self):
+        return "".join(sorted(name for name, _ in self.compilers()))
+
+    def wait_for(self, names):
+        wait_until(lambda: self.started() == names)
+
+    def finish(self, name):
+        (self.gates / name).touch()
+
+
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    monkeypatch.setenv("NVFP4_CUTLASS_CACHE", str(tmp_path / "the cache"))
+    monkeypatch.setenv("GATES", str(tmp_path))
+    monkeypatch.delenv("MAX_JOBS", raising=False)
+    fake_nvcc(tmp_path, monkeypatch, COMPILE)
+    (tmp_path / "started").touch()
+    builds = Builds(tmp_path)
+    yield builds
+    for process in builds.processes:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+
+
+@pytest.mark.parametrize("name", ["z", "f"], ids=["unrelated", "queued"])
+def test_one_kernel_does_not_wait_for_a_warmup_that_fills_the_machine(builds, name):
+    warmup = builds.start("abcdef", free=1)
+    builds.wait_for("a")
+    builds.finish(name)
+    assert succeeds(builds.start(name, free=1))
+    builds.finish("all")
+    assert succeeds(warmup)
+    assert builds.started().count(name) == 1
+
+
+def test_a_library_is_published_while_the_warmup_goes_on(builds):
+    warmup = builds.start("abcdef")
+    builds.wait_for("a")
+    waiter = builds.start("a")
+    assert "waiting" in waiter.stderr.readline()
+    builds.finish("a")
+    assert succeeds(waiter)
+    builds.wait_for("ab")
+    assert warmup.poll() is None
+
+
+def test_warmups_share_the_work_in_whatever_order_they_ask(builds):
+    processes = [builds.start(names) for names in ("abcdef", "abcdef", "fedcba")]
+    builds.wait_for("abf")
+    builds.finish("all")
+    assert all(map(succeeds, processes))
+    assert builds.started() == "abcdef"
+
+
+def test_warmups_share_the_memory(builds):
+    first = builds.start("abc", cores=8, free=13, gigabytes=6)
+    builds.wait_for("ab")
+    second = builds.start("abc", cores=8, free=13, gigabytes=6)
+    assert "waiting" in second.stderr.readline()
+    builds.finish("all")
+    assert succeeds(first) and succeeds(second)
+    assert builds.started() == "abc"
+
+
+def test_a_killed_build_holds_neither_key_nor_memory_though_its_fork_lives(builds):
+    victim = builds.start("a", free=6, gigabytes=6)
+    assert "compiling" in victim.stderr.readline()
+    victim.send_signal(signal.SIGUSR1)
+    assert "forked" in victim.stderr.readline()
+    victim.kill()
+    victim.wait()
+    heir = builds.start("a", free=6, gigabytes=6)
+    assert "compiling" in heir.stderr.readline()
+
+
+def test_a_stuck_build_is_not_waited_for_for_ever(builds, monkeypatch):
+    stuck = builds.start("a")
+    builds.wait_for("a")
+    os.killpg(stuck.pid, signal.SIGSTOP)
+    builds.finish("a")
+    monkeypatch.setattr(locks, "PATIENCE_S", 0)
+    assert jit.ensure_built([spec("a")])
+
+
+@pytest.mark.parametrize(
+    ("send", "run"),
+    [
+        (os.kill, "build()"),
+        (os.killpg, "build()"),
+        (os.killpg, "ThreadPoolExecutor().submit(build).result()"),
+    ],
+    ids=["process", "group", "thread"],
+)
+def test_ctrl_c_stops_the_compilers_and_keeps_what_is_done(builds, send, run):
+    builds.finish("a")
+    warmup = builds.start("abcdef", cores=2, run=run)
+    builds.wait_for("abc")
+    send(warmup.pid, signal.SIGINT)
+    warmup.wait(timeout=30)
+    wait_until(lambda: not any(is_running(pid) for _, pid in builds.compilers()))
+    assert builds.started() == "abc" and cache.find(spec("a"))
+    assert not list(cache.root().glob(".build-*"))
