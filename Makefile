@@ -8,13 +8,18 @@ NVCC_EXTRA := $(shell command -v nvidia-smi >/dev/null && ! command -v nvcc >/de
 COMMA := ,
 SOURCES_CPP = $(shell find cpp tests -name '*.h' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test report lint format
+.PHONY: demo test test-changed test-all report lint format
 
 demo: $(VENV)/.nvfp4-demo
 	$(BIN)/python examples/gemm_and_gemv.py
 
 test: $(VENV)/.nvfp4-test
 	$(BIN)/python -m pytest $(ARGS)
+
+# These compile whole families, and record those that pass. Commit the record with the change.
+test-changed test-all: $(VENV)/.nvfp4-test
+	$(BIN)/python -m pytest --kernels=$(@:test-%=%)
+	$(BIN)/python tests/kernel_builds.py record
 
 report: $(VENV)/.nvfp4-test
 	scripts/report.sh $(BIN)/python $(ARCH)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.gpu import required_gpu
+from nvfp4_cutlass.runtime.device import required_gpu
 from nvfp4_cutlass.tuning import timer
 
 DEVICE = required_gpu()

@@ -107,7 +107,14 @@ class Decoder:
         self.slots = torch.arange(length, device=DEVICE)
         past = getattr(prefill, CACHE)
         self.caches = [LayerCache(layer, length, self.position) for layer in past.layers]
-        self.eager_logits = model(self.token, **{CACHE: past}).logits.float()
+        self.eager_layers = []  # each one's input and output in the model's own first step
+        hooks = [
+            layer.register_forward_hook(lambda _, args, y: self.eager_layers.append((args[0], y)))
+            for layer in model.model.layers
+        ]
+        self.eager_logits = model(self.token, **{CACHE: past}).logits
+        for hook in hooks:
+            hook.remove()
         for layer in model.model.layers:
             layer.self_attn.layer_idx = 0  # unused by LayerCache, but compiled code checks it
         self.stages = [
@@ -142,22 +149,38 @@ class Decoder:
         self.token.copy_(self.first_token)
         self.position.fill_(CONTEXT)
 
-    def compiled_step(self) -> Callable[[], object]:
-        """Compiles, captures on a GPU, and checks the first step against the eager model."""
-        step, logits = self.step, self.step()
+    def largest_error(self) -> float:
+        """Of any compiled stage, on the eager model's input to it.
+
+        Compiled code rounds to bf16 in other places, and a whole step would amplify that.
+        """
+        embed, run_layer, pick = self.stages
+        hidden, mask, rotation = embed()
+        pairs = [(hidden, self.eager_layers[0][0])]
+        layers = zip(self.model.model.layers, self.caches, self.eager_layers, strict=True)
+        for layer, cache, (x, y) in layers:
+            pairs.append((run_layer(layer, cache, x, mask, rotation), y))
+        pairs.append((pick(y), self.eager_logits))
         self.rewind()
-        if DEVICE.type == "cuda":
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                logits = self.step()
-            step = graph.replay
-            step()
-        # Compiled code rounds to bf16 in other places, and the layers amplify that.
-        error = float((logits - self.eager_logits).norm() / self.eager_logits.norm())
-        print(f"compiled against eager logits: relative error {error:.1e}", flush=True)
-        if not error < 0.2:
+        errors = [(ours - eager).float().norm() / eager.float().norm() for ours, eager in pairs]
+        return float(torch.stack(errors).max())
+
+    def compiled_step(self) -> Callable[[], object]:
+        """Compiles, checks, and on a GPU captures."""
+        error = self.largest_error()
+        print(f"compiled against eager stages: relative error {error:.1e} at most", flush=True)
+        if not error < 2.0**-6:  # four roundings to bf16
             raise SystemExit("The compiled step is wrong.")
-        return step
+        if DEVICE.type != "cuda":
+            return self.step
+        expected, graph = self.step(), torch.cuda.CUDAGraph()
+        self.rewind()
+        with torch.cuda.graph(graph):
+            logits = self.step()
+        graph.replay()
+        if not torch.equal(logits, expected):
+            raise SystemExit("The captured step is wrong.")
+        return graph.replay
 
 
 def seconds(work: Callable[[], object], repeats: int = 3) -> float:

@@ -12,6 +12,10 @@
 
 namespace nvfp4::gemv {
 
+struct Args : GemmArgs {
+  int32_t warps;  // of a block, at most
+};
+
 // Only Access::kAny can make several passes over K, which takes more registers than 32 warps leave.
 template <Access kAccess>
 constexpr int kMaxWarps = kAccess == Access::kAny ? 16 : 32;
@@ -92,12 +96,12 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
                terms[again].apply(sum, token_scale));
 }
 
-// A block has as many teams as fit in k_split warps, and the grid fills every SM once.
+// A block has as many teams as fit in its warps, and the grid fills every SM once.
 template <class Input, Access kAccess>
-Status run_with(const GemmArgs& args) {
+Status run_with(const Args& args) {
   const int warps_along_k = ceil_div(args.k, kWarpValues);
   const int team_warps = ceil_div(warps_along_k, ceil_div(warps_along_k, kMaxWarps<kAccess>));
-  const int teams = std::max(1, std::min(args.k_split, kMaxWarps<kAccess>) / team_warps);
+  const int teams = std::max(1, std::min(args.warps, kMaxWarps<kAccess>) / team_warps);
   const int blocks_per_sm = std::max(1, kSmWarps / (teams * team_warps));
   const int64_t vectors = int64_t{args.batch} * args.m;
   const int64_t groups = GroupReader<kAccess>::count(args.n);
@@ -113,7 +117,7 @@ Status run_with(const GemmArgs& args) {
 }
 
 template <class Input>
-Status run(const GemmArgs& args) {
+Status run(const Args& args) {
   const Access access = args.k > 32 * kWarpValues ? Access::kAny : access_for(args);
   if (access == Access::kLinear) return run_with<Input, Access::kLinear>(args);
   if (access == Access::kBlocked) return run_with<Input, Access::kBlocked>(args);

@@ -137,8 +137,9 @@ template <class T>
 __device__ inline uint8_t quantize_block(const Block<T>& block, float global_scale, uint2& codes) {
   const float largest = __uint_as_float(block.largest());
   float wanted = largest / (6 * global_scale);
-  wanted = wanted == 0 ? 1 : fminf(fmaxf(wanted, 0x1p-9f), 448);
-  const bool usable = isfinite(largest) && isfinite(global_scale) && global_scale > 0;
+  // Under a global scale of 0, a block of zeros gives 0 / 0.
+  wanted = wanted == 0 || largest == 0 ? 1 : fminf(fmaxf(wanted, 0x1p-9f), 448);
+  const bool usable = isfinite(largest) && isfinite(global_scale) && global_scale >= 0;
   const uint8_t scale = usable ? __nv_cvt_float_to_fp8(wanted, __NV_SATFINITE, __NV_E4M3) : 0x7F;
   codes = encode_block(block, largest, __fmul_rn(__low2float(e4m3_to_half(scale)), global_scale));
   return scale;

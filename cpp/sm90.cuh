@@ -2,7 +2,7 @@
 //
 // Weights are wgmma's 64-row operand, decoded in registers; tokens lie on its N axis and are read
 // from shared memory. A block owns kRows x kTokens outputs. Either it walks over many tiles, or
-// the k_split blocks of a cluster share one tile; see schedule.cuh.
+// the blocks of a cluster share one tile; see schedule.cuh.
 //
 //   weights -----TMA--> packed ring -----------------------------> math warpgroups --> out
 //   activations -TMA--> panel ring --(staging warpgroup, in place)------^
@@ -18,8 +18,6 @@
 //
 // K must be a multiple of 64, operands 16-byte aligned, and scales 4-byte aligned.
 #pragma once
-
-#include <atomic>
 
 #include "sm90/finish.cuh"
 #include "sm90/load.cuh"
@@ -58,7 +56,7 @@ __device__ inline void init_barriers(const Params<C>& params, typename C::Shared
       }
     }
     if (warp == C::kThreads / 32 - 1) SplitSum<C>::init(shared, params.schedule.split);
-    cutlass::arch::fence_barrier_init();
+    fence_barrier_init();
   }
   __syncthreads();
   SplitSum<C>::open_inbox(params.schedule.split);
@@ -124,7 +122,7 @@ __global__ void __launch_bounds__(C::kThreads, 1) kernel(const __grid_constant__
 }
 
 template <class C>
-Status run(const GemmArgs& args) {
+Status run(const Args& args) {
   constexpr int kSharedBytes = sizeof(typename C::Shared);
   static_assert(kSharedBytes <= 227 * 1024);
   constexpr bool kPrepares = C::kFeed == Feed::kPrepared;
@@ -138,12 +136,12 @@ Status run(const GemmArgs& args) {
   const Divisor& split = params.schedule.split;
   if (!SplitSum<C>::fits(split)) return "the partial sums of this split do not fit shared memory";
 
-  static std::atomic<uint64_t> ready_devices = 0;
-  const uint64_t device_bit = args.queue.device < 64 ? 1ull << args.queue.device : 0;
-  if (!(ready_devices & device_bit)) {
+  // The limit belongs to a context, and setting it for every launch would cost host time.
+  static thread_local unsigned long long ready_context = 0;
+  if (const auto context = current_context_id(); context == 0 || context != ready_context) {
     NVFP4_RETURN_IF_FAILED(
         cudaFuncSetAttribute(kernel<C>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
-    ready_devices |= device_bit;
+    ready_context = context;
   }
 
   int64_t token_bytes = C::kDecodes ? args.k / 2 : int64_t{args.k} * 2;

@@ -1,7 +1,7 @@
 // A few tokens against the weights, on mma.sync.
 //
 // A block owns kRows weight rows and kTokens tokens. Each of its warps covers that whole tile for
-// every k_split-th run of 128 values of K: quad g of a warp reads weight rows of its own and
+// its turn of the runs of 128 values of K: quad g of a warp reads weight rows of its own and
 // token g of every eight, and its four threads take neighbouring pieces. The warps' sums meet in
 // shared memory and are added in a fixed order.
 #pragma once
@@ -10,6 +10,10 @@
 #include "small_batch/loop.cuh"
 
 namespace nvfp4::small_batch {
+
+struct Args : GemmArgs {
+  int32_t warps;  // of a block; they share K
+};
 
 // Wide tiles need more registers than 16 warps would leave them.
 template <int kRows, int kTokens>
@@ -67,8 +71,8 @@ __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32, kAligned ? 0 :
 }
 
 template <class Input, int kRows, int kTokens>
-Status run(const GemmArgs& args) {
-  const int warps = args.k_split;
+Status run(const Args& args) {
+  const int warps = args.warps;
   if (warps * 32 < kRows + kTokens) return "too few warps for this tile";
   const Tiling<kRows, kTokens> tiling(args);
   return launch(

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.gpu import Gpu, allocator, gpu_of, required_gpu
-from nvfp4_cutlass.kernels import abi
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
+from nvfp4_cutlass.runtime import plan
+from nvfp4_cutlass.runtime.device import Gpu, allocator, gpu_of, required_gpu
 from nvfp4_cutlass.tuning import samples, selection
 
 TOOLS = ("racecheck", "memcheck", "initcheck", "synccheck")  # the slowest first
@@ -38,6 +38,9 @@ def with_lowered_flags(*like: object) -> Callable[[], torch.Tensor]:
     """Stream-K polls flags that nothing has written, by design; see cpp/sm90/stream.cuh."""
     allocate, flag_bytes = allocator(*like), gpu_of(required_gpu()).sm_count * 128
 
+    if like[1] != torch.uint8:  # the result
+        return allocate
+
     def new_workspace() -> torch.Tensor:
         workspace = allocate()
         workspace[:flag_bytes] = 0
@@ -59,7 +62,7 @@ def configurations_in(part: int, problem: Problem, gpu: Gpu) -> list[str]:
     tiles = defaultdict(list)
     for backend, config in selection.candidates(problem, gpu):
         if is_worth_running(backend.name, config.name, problem):
-            tiles[backend.name, config.rows, config.tokens, config.prepared].append(config.name)
+            tiles[backend.name, tuple(backend.kernels(config, problem, gpu))].append(config.name)
     return [name for names in list(tiles.values())[part::PARTS] for name in names]
 
 
@@ -72,7 +75,7 @@ def run_configurations(activations: str, part: str) -> None:
         b.to_layout("blocked").to_layout("linear").dequantize()
         problem, bias = Problem(m, n, k, batch, activations), torch.ones(n, device=device)
         for config in configurations_in(int(part), problem, gpu):
-            abi.allocator = with_lowered_flags if "streamed" in config else allocator
+            plan.allocator = with_lowered_flags if "streamed" in config else allocator
             nv.gemm(a, b, bias=bias, config=config)
         torch.cuda.synchronize()
         print(f"ran {problem}", flush=True)

@@ -1,24 +1,47 @@
 import dataclasses
+import signal
+import subprocess
+import sys
 
+import kernel_builds
 import pytest
 import torch
+from pretend_gpu import PretendGpu
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass import dispatch, planning
-from nvfp4_cutlass.gpu import default_device, gpu_of, named_gpu
 from nvfp4_cutlass.jit import toolchain
 from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
-from nvfp4_cutlass.tuning import first_use, selection
+from nvfp4_cutlass.runtime import planner
+from nvfp4_cutlass.runtime.device import default_device, gpu_of, named_gpu
+from nvfp4_cutlass.tuning import builds, first_use, selection
 
 PORTABLE_BACKENDS = ("gemv", "small_batch")
+# What runs on a pretend GPU, and on which: each way in which a backend makes its steps.
+PRETEND_ROUTES = [
+    (90, "auto", None),
+    (80, "small_batch", None),
+    (90, "dense", None),
+    (100, "sm100", None),
+]
+PRETEND_CONFIGS = [
+    (90, "gemv", "4x1_warps16"),
+    (90, "sm90", "128x80_prepared_streamed"),
+    (90, "dense", "wgmma_128x64_swapped_split2"),
+    (80, "dense", "cublas"),
+    (120, "scaled_mm", "cublaslt"),
+]
 
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--all-kernels",
-        action="store_true",
-        help="compile and inspect every kernel, instead of one of each family",
+        "--kernels",
+        choices=kernel_builds.SCOPES,
+        default="sample",
+        help="compile a sample of each family, the whole of those that changed, or all",
+    )
+    parser.addoption(
+        "--all-kernels", dest="kernels", action="store_const", const="all", help="--kernels=all"
     )
     parser.addoption(
         "--require-arch",
@@ -30,9 +53,10 @@ def pytest_addoption(parser):
 def _is_for(item, gpu):
     """Whether a test's backend, configuration and activations can meet on `gpu`."""
     parameters = getattr(item, "callspec", None) and item.callspec.params
-    for name in ("route", "gpu_route", "config_route"):
+    for name in ("route", "gpu_route", "config_route", "gpu_config_route"):
         if parameters and name in parameters and parameters[name][1] != "auto":
-            _, backend, config = parameters[name]
+            kind, backend, config = parameters[name]
+            gpu = named_gpu(f"sm_{kind}") if isinstance(kind, int) else gpu
             kinds = [parameters["activations"]] if "activations" in parameters else ["nvfp4"]
             return any(_takes(backend, config, Problem(1, 128, 2048, 1, k), gpu) for k in kinds)
     return True
@@ -43,12 +67,47 @@ def _takes(backend, config, problem, gpu):
     return any(config in (None, candidate.name) for _, candidate in fitting)
 
 
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("builds"):
+        chosen = kernel_builds.chosen(metafunc.config.getoption("kernels"))
+        cases = [
+            pytest.param(build, id=str(build), marks=pytest.mark.nvcc)
+            for build in chosen
+            if build.family in marker.args
+        ]
+        metafunc.parametrize("build", cases)
+
+
 def pytest_collection_modifyitems(config, items):
     # What is meant for another architecture is left out, so that any skip on a GPU means something.
     gpu = gpu_of(default_device()) or named_gpu("sm_90")
     kept = [item for item in items if _is_for(item, gpu)]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
-    items[:] = kept
+    items[:] = sorted(kept, key=_needs_a_build)
+
+
+def _needs_a_build(item):
+    return item.get_closest_marker("builds") is not None
+
+
+def _has_nvcc():
+    try:
+        return bool(toolchain.find_nvcc((12, 9)))
+    except nv.BuildError:
+        return False
+
+
+@pytest.fixture(scope="session", autouse=True)
+def build_meanwhile(request):
+    """The tests of machine code come last, and their kernels compile while the others run."""
+    if sum(map(_needs_a_build, request.session.items)) < 10 or not _has_nvcc():
+        yield
+        return
+    command = [sys.executable, kernel_builds.__file__, "build", request.config.getoption("kernels")]
+    # A failure shows in the test that needs that kernel.
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as builder:
+        yield
+        builder.send_signal(signal.SIGINT)
 
 
 def pytest_sessionstart(session):
@@ -73,11 +132,8 @@ def pytest_runtest_makereport(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
-    if item.get_closest_marker("nvcc"):
-        try:
-            toolchain.find_nvcc((12, 9))
-        except nv.BuildError:
-            pytest.skip("needs nvcc 12.9 or later")
+    if item.get_closest_marker("nvcc") and not _has_nvcc():
+        pytest.skip("needs nvcc 12.9 or later")
 
 
 @pytest.fixture(autouse=True)
@@ -100,18 +156,27 @@ def cuda(warm):
 def gpu_without_a_target(warm):
     stand_in = dataclasses.replace(gpu_of(default_device()), arch=87)
     assert stand_in.target == "compute_80"
-    problems = planning.samples_for(GPU_ACTIVATIONS, [torch.bfloat16])
-    planning.prebuild(planning.specs_for(stand_in, problems, PORTABLE_BACKENDS))
+    problems = builds.samples_for(GPU_ACTIVATIONS, [torch.bfloat16])
+    builds.prebuild(builds.specs_for(stand_in, problems, PORTABLE_BACKENDS))
     return stand_in
 
 
 @pytest.fixture
 def ptx(cuda, gpu_without_a_target, monkeypatch):
     """The GPU, running the sm_80 build of every kernel through PTX."""
-    monkeypatch.setattr("nvfp4_cutlass.gpu._gpu_at", lambda index: gpu_without_a_target)
+    monkeypatch.setattr(
+        "nvfp4_cutlass.runtime.device._describe",
+        lambda d: gpu_without_a_target if d.type == "cuda" else None,
+    )
     monkeypatch.setattr(first_use, "TESTED_ARCHS", {gpu_without_a_target.arch})
-    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(planner, "_plans", type(planner._plans)())
     return cuda
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """pretend(90) makes the CPU an H100 for the rest of the test."""
+    return lambda arch, sm_count=None: PretendGpu(monkeypatch, arch, sm_count)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -132,6 +197,13 @@ class Route:
         problem = Problem(m, n, k, 1, activations)
         return _takes(self.backend, self.config, problem, gpu_of(self.device))
 
+    def nearest(self, n, k):
+        """The smallest N and K from these up that the backend takes."""
+        if self.backend == "auto":
+            return n, k
+        backend = BACKENDS[self.backend]
+        return n + -n % backend.n_multiple, k + -k % backend.k_multiple
+
     def gemm(self, a, b, **keywords):
         return nv.gemm(a, b, **self.keywords, **keywords)
 
@@ -139,8 +211,15 @@ class Route:
         return nv.gemv(matrix, vector, **self.keywords, **keywords)
 
 
-def _routes(gpu_choices):
-    yield pytest.param(("cpu", "auto", None), id="cpu")
+BY_BACKEND = [(name, None) for name in ["auto", *BACKENDS]]
+BY_CONFIG = [(name, config) for name in BACKENDS for config in nv.configs(name)]
+
+
+def _routes(gpu_choices, pretended=None):
+    if pretended:
+        yield pytest.param(("cpu", "auto", None), id="cpu")
+        for arch, backend, config in pretended:
+            yield pytest.param((arch, backend, config), id=f"{config or backend}-pretend{arch}")
     for backend, config in gpu_choices:
         name = f"{backend}-{config}" if config else backend
         yield pytest.param(("cuda", backend, config), id=name, marks=pytest.mark.gpu)
@@ -150,24 +229,31 @@ def _routes(gpu_choices):
 
 def _route(request):
     kind, backend, config = request.param
-    device = torch.device("cpu") if kind == "cpu" else request.getfixturevalue(kind)
+    if isinstance(kind, int):
+        request.getfixturevalue("pretend")(kind)
+    device = request.getfixturevalue(kind) if kind in ("cuda", "ptx") else torch.device("cpu")
     return Route(device, backend, config)
 
 
-@pytest.fixture(params=list(_routes((name, None) for name in ["auto", *BACKENDS])))
+@pytest.fixture(params=list(_routes(BY_BACKEND, PRETEND_ROUTES)))
 def route(request):
     """Every backend, with the configuration that it would choose."""
     return _route(request)
 
 
-@pytest.fixture(params=list(_routes((name, None) for name in ["auto", *BACKENDS]))[1:])
+@pytest.fixture(params=list(_routes(BY_BACKEND)))
 def gpu_route(request):
     return _route(request)
 
 
-@pytest.fixture(params=list(_routes((name, c) for name in BACKENDS for c in nv.configs(name))))
+@pytest.fixture(params=list(_routes(BY_CONFIG, PRETEND_CONFIGS)))
 def config_route(request):
     """Every configuration of every backend."""
+    return _route(request)
+
+
+@pytest.fixture(params=list(_routes(BY_CONFIG)))
+def gpu_config_route(request):
     return _route(request)
 
 

@@ -44,7 +44,7 @@ void compute(const Built::Arguments& made) {
 
 #define HOST_API extern "C" __attribute__((visibility("default")))
 
-HOST_API const char* host_launch(const GemmArgs* args, EncodeFunction encoder, bool computes) {
+HOST_API const char* host_launch(const adapter::Args* args, EncodeFunction encoder, bool computes) {
   if (args->workspace_bytes_wanted) return Built::run(*args);
   const Built::Arguments made = Built::arguments(*args);
   if (Built::Device::can_implement(made) != cutlass::Status::kSuccess) return "cannot implement";

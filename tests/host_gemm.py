@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import struct
 from pathlib import Path
 
 import torch
@@ -51,24 +50,14 @@ def spec_for(kernel, gpu):
 
 class HostGemm:
     def __init__(self, kernel, gpu):
-        self.gpu, self.fields = gpu, struct.Struct(kernel.fields + "Pii")
-        spec = spec_for(kernel, gpu)
-        (self.path,) = jit.ensure_built([spec])
-        jit.load(spec, self.fields.size)  # checks the size of the arguments
+        (self.path,) = jit.ensure_built([spec_for(kernel, gpu)])
         self.library = ctypes.CDLL(str(self.path))
         self.library.host_launch.restype = ctypes.c_char_p
         self.library.host_launch.argtypes = [ctypes.c_char_p, Encoder, ctypes.c_bool]
         self.descriptors, self.broken_rules = 0, []
 
-    def launcher(self, computes):
-        """Stands in for Kernel.on(device)."""
-
-        def launch(*fields):
-            args = self.fields.pack(*fields, 0, 0, self.gpu.sm_count)
-            if failure := self.library.host_launch(args, Encoder(self._encode), computes):
-                raise RuntimeError(f"{failure.decode()} {self.broken_rules}")
-
-        return launch
+    def launch(self, packed, computes):
+        return self.library.host_launch(packed, Encoder(self._encode), computes)
 
     def _encode(self, where, kind, rank, address, sizes, strides, box, steps, *modes):
         self.broken_rules = ["the check itself raised"]  # ctypes would swallow the exception

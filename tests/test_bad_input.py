@@ -11,6 +11,10 @@ def ones(*shape, device, dtype=torch.float16):
     return torch.ones(shape, dtype=dtype, device=device)
 
 
+class NVFP4Tensor(torch.Tensor):
+    """As torchao has."""
+
+
 CASES = {
     "dense weights": (
         lambda d: {"b": ones(8, 64, device=d)},
@@ -45,6 +49,12 @@ CASES = {
         "out's elements must not share memory",
     ),
     "out_dtype": (lambda d: {"out_dtype": torch.int8}, TypeError, "out_dtype must be"),
+    "out_dtype a string": (lambda d: {"out_dtype": "float16"}, TypeError, "'float16', which is no"),
+    "a foreign tensor": (
+        lambda d: {"b": ones(8, 64, device=d).as_subclass(NVFP4Tensor)},
+        TypeError,
+        "wrap its codes and scales in ours.*test_bad_input.NVFP4Tensor, a tensor subclass",
+    ),
     "two types": (lambda d: {"out_dtype": torch.float32}, TypeError, "out is torch.float16, but"),
     "backend": (lambda d: {"backend": "fast"}, ValueError, "backend must be one of gemv"),
     "config": (lambda d: {"config": "1x1"}, ValueError, "config must be a name"),
@@ -66,7 +76,25 @@ def test_gemm(device, change, error, message):
     assert out.isnan().all()
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda dtype: filled((8, 64), "cpu").dequantize(dtype),
+        lambda dtype: nv.explain(1, 16, 16, out_dtype=dtype),
+        lambda dtype: nv.from_pretrained(".", dtype=dtype),
+    ],
+)
+def test_a_type_s_name_is_not_a_type(call):
+    with pytest.raises(
+        TypeError, match=r"torch\.float16, .* got 'float16', which is no torch\.dtype"
+    ):
+        call("float16")
+
+
 def test_gemv_uses_its_own_names(device):
+    x = ones(64, device=device)
+    with pytest.raises(ValueError, match="shares memory with vector"):
+        nv.gemv(filled((8, 64), device), x, out=x[:8])
     with pytest.raises(ValueError, match="batch sizes of vector and matrix"):
         nv.gemv(filled((2, 8, 64), device), ones(3, 64, device=device))
 

@@ -1,83 +1,52 @@
 """What can be shown about the CUTLASS kernels for Blackwell without the GPU.
 
-By default one kernel of each family is compiled; --all-kernels compiles them all.
+kernel_builds.py says which are compiled.
 """
 
-import ctypes
-import functools
 import itertools
 import re
 
 import pytest
 import torch
-from host_gemm import HostGemm, broken_tma_rules, spec_for
+from host_gemm import HostGemm, broken_tma_rules
 from machine_code import disassemble, spilled_bytes
-from oracle import assert_product, block, poisoned, random_operand
+from oracle import assert_product, poisoned, random_operand
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass import arguments, jit, overlap
-from nvfp4_cutlass.canonical import Folding
-from nvfp4_cutlass.formats import scale_layout
 from nvfp4_cutlass.formats.matrix import Matrix
 from nvfp4_cutlass.formats.scale_layout import blocked_size
-from nvfp4_cutlass.gpu import named_gpu
-from nvfp4_cutlass.kernels import BACKENDS, abi, adapter
-from nvfp4_cutlass.kernels.call import Call
+from nvfp4_cutlass.kernels import BACKENDS, adapter
+from nvfp4_cutlass.kernels.call import Call, Epilogue, Problem
+from nvfp4_cutlass.runtime.steps import Steps
 
-pytestmark = [
-    pytest.mark.nvcc,
-    pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
+each_build = pytest.mark.builds("sm100", "sm120")
 
-GPUS = {"sm100": named_gpu("sm_100"), "sm120": named_gpu("sm_120")}
 SHARED_LIMIT = {"sm100": 227 * 1024, "sm120": 99 * 1024}
 
 
-def builds(everything):
-    """(family, config, output type): each config in bf16, and each family in the other types."""
-    for family in GPUS:
-        configs = list(BACKENDS[family].configs.values())
-        split = next(config for config in configs if config.k_split > 1)
-        for config in configs if everything else [split]:
-            yield family, config, torch.bfloat16
-        if everything:
-            yield family, split, torch.float16
-            yield family, configs[-1] if family == "sm100" else configs[1], torch.float32
-
-
-def pytest_generate_tests(metafunc):
-    if "build" in metafunc.fixturenames:
-        chosen = list(builds(metafunc.config.getoption("all_kernels")))
-        metafunc.parametrize("build", chosen, ids=lambda b: f"{b[0]}-{b[1].name}-{str(b[2])[6:]}")
-
-
-@pytest.fixture(scope="module")
-def compiled(request):
-    chosen = builds(request.config.getoption("all_kernels"))
-    jit.ensure_built([spec_for(adapter.cutlass_kernel(*b), GPUS[b[0]]) for b in chosen])
-
-
-load = functools.cache(HostGemm)
-
-
-def bind_to_blocked_on_the_host(like):
-    span = overlap.span(like)
-
-    def reformat(address):
-        memory = torch.frombuffer((ctypes.c_uint8 * span).from_address(address), dtype=torch.uint8)
-        return nv.to_blocked(memory.as_strided(like.shape, like.stride()))
-
-    return reformat
-
-
 @pytest.fixture
-def host(compiled, build, monkeypatch):
-    monkeypatch.setattr(scale_layout, "bind_to_blocked", bind_to_blocked_on_the_host)
-    return load(adapter.cutlass_kernel(*build), GPUS[build[0]])
+def host(build, pretend, monkeypatch):
+    """A pretend GPU on which this build's own launch code takes the place of the stand-in."""
+    host, gpu = HostGemm(build.kernel, build.gpu), pretend(build.gpu.arch)
+    stand_in = gpu.enter
+
+    def enter(kernel, packed):
+        if kernel.name.startswith(build.family):
+            assert kernel == build.kernel
+            return host.launch(packed, gpu.computes)
+        return stand_in(kernel, packed)
+
+    gpu.enter, host.gpu = enter, gpu
+    # A split of a short K is slow but right, and the host's reference is slow at a long one.
+    host.divides = adapter.Config.divides
+    monkeypatch.setattr(adapter.Config, "divides", lambda *_: True)
+    return host
 
 
+@each_build
 def test_machine_code(host, build):
-    family, config, _ = build
+    family, (config, _) = build.family, build.uses[0]
     assert spilled_bytes(host.path) == 0
     assert 0 < host.library.host_shared_bytes() <= SHARED_LIMIT[family]
     code = disassemble(host.path)
@@ -89,7 +58,8 @@ def test_machine_code(host, build):
         assert bool(re.search(r"UTCOMMA\S*\.2CTA", code)) == config.name.startswith("2sm")
 
 
-def test_our_scale_layout_is_cutlass_s(host):
+@each_build
+def test_our_scale_layout_is_cutlass_s(host, build):
     for shape in itertools.product((1, 3), (1, 127, 128, 129, 300), (1, 2, 4, 5, 30)):
         scales = torch.randint(1, 127, shape, dtype=torch.uint8)
         ours = nv.to_blocked(scales).flatten()
@@ -97,15 +67,7 @@ def test_our_scale_layout_is_cutlass_s(host):
             assert torch.equal(ours[offsets], scales)
 
 
-def call_of(a, b, out, bias=None, alpha=None):
-    geometry = arguments.check(False, a, b, bias, 1.0, out, None)
-    return Folding(geometry).call(a, b, bias, alpha, 2.0, out)
-
-
-def run_on_host(host, config, *operands):
-    return adapter.run_block_scaled(host.launcher(computes=True), call_of(*operands), config)
-
-
+@each_build
 @pytest.mark.parametrize(
     ("a_lead", "b_lead", "k"),
     [
@@ -118,45 +80,39 @@ def run_on_host(host, config, *operands):
     ],
 )
 def test_the_arguments_give_the_right_product(host, build, layout, a_lead, b_lead, k):
-    _, config, dtype = build
     a = random_operand("nvfp4", (*a_lead, k), "cpu", layout, torch.rand(a_lead), (0x20, 0x40))
     b = random_operand("nvfp4", (*b_lead, k), "cpu", layout, torch.rand(b_lead), (0x20, 0x40))
     *lead, m, n = (a.values @ b.values.mT).shape
     bias = torch.randn(*lead, n).bfloat16()
-    for margin in (8, 3):  # the second is misaligned
+    # A margin of 3 is misaligned.
+    for (config, dtype), margin in itertools.product(build.uses, (8, 3)):
         frame = poisoned((*lead, m + 1, n + 2 * margin), dtype, "cpu")
         out = frame[..., 1:, margin:-margin]
-        run_on_host(host, config, a.given, b.given, out, bias, torch.tensor(0.25))
+        nv.gemm(a.given, b.given, bias=bias, alpha=torch.tensor([0.5]), out=out, config=config.name)
         assert_product(out, a.values, b.values, 0.5, bias[..., None, :])
         assert frame.isnan().sum() == frame.numel() - out.numel()
 
 
+@each_build
 def test_a_repeated_call_uses_its_own_operands(host, build, layout):
-    _, config, dtype = build
-    first_a, first_b, a, b = (
-        random_operand("nvfp4", (2, rows, 512), "cpu", layout, None, (0x20, 0x40))
-        for rows in (5, 136, 5, 136)
-    )
-    first_out, out = (poisoned((2, 5, 136), dtype, "cpu") for _ in range(2))
-    relaunch = run_on_host(host, config, first_a.given, first_b.given, first_out)
-    call = call_of(a.given, b.given, out)
-    relaunch(call.addresses(), call.host_alpha)
-    assert_product(out, a.values, b.values, 2.0)
+    config, dtype = build.uses[0]
+    for alpha in (2.0, 3.0):
+        a, b = (
+            random_operand("nvfp4", (2, rows, 512), "cpu", layout, None, (0x20, 0x40))
+            for rows in (5, 136)
+        )
+        result = nv.gemm(a.given, b.given, alpha=alpha, out_dtype=dtype, config=config.name)
+        assert_product(result, a.values, b.values, alpha)
 
 
+@each_build
 def test_the_host_reference_notices_reversed_nibbles(host, build):
+    config, dtype = build.uses[0]
     a, b = (random_operand("nvfp4", (16, 64), "cpu") for _ in range(2))
     a.given.data.copy_((a.given.data << 4) | (a.given.data >> 4))
-    out = poisoned((16, 16), torch.float32, "cpu").to(build[2])
-    run_on_host(host, build[1], a.given, b.given, out)
+    result = nv.gemm(a.given, b.given, out_dtype=dtype, config=config.name)
     with pytest.raises(AssertionError, match="elements are wrong"):
-        assert_product(out, a.values, b.values, 2.0)
-
-
-def test_padding_that_the_mma_reads_is_zeroed():
-    scales = torch.randint(1, 127, (2, 5, 6), dtype=torch.uint8)
-    matrix = Matrix(torch.zeros(2, 5, 48, dtype=torch.uint8), block(scales, padding=0x7F))
-    assert torch.equal(adapter.with_blocked_scales(matrix).scales, block(scales))
+        assert_product(result, a.values, b.values)
 
 
 def untouched(*shape, dtype=torch.uint8):
@@ -174,36 +130,39 @@ SWEEP = list(
 )
 
 
-def test_cutlass_accepts_what_selection_returns_and_its_descriptors_are_legal(host, build):
-    family, config, dtype = build
-    gpu, before, tried = GPUS[family], host.descriptors, 0
-    for m, n, k, batch in SWEEP:
-        a, b = (
-            Matrix(untouched(batch, rows, k // 2), untouched(batch, blocked_size(rows, k // 16)))
-            for rows in (m, n)
-        )
-        call = Call(a, b, untouched(batch, m, n, dtype=dtype), None, None, 1.0)
+@each_build
+def test_cutlass_accepts_what_selection_may_return_and_its_descriptors_are_legal(
+    host, build, monkeypatch
+):
+    monkeypatch.setattr(adapter.Config, "divides", host.divides)
+    backend, host.gpu.computes, tried = BACKENDS[build.family], False, 0
+    for (config, dtype), (m, n, k, batch) in itertools.product(build.uses, SWEEP):
         # A tuning table may name any of these, and the rules choose among them.
-        fitting = BACKENDS[family].configs_for(call.problem, gpu)
-        choice = nv.explain(m, n, k, batch=batch, arch=f"sm_{gpu.arch}")
-        assert choice.backend != family or BACKENDS[family].configs[choice.config] in fitting
-        if config in fitting:
-            abi.bind_with_workspace(host.launcher(computes=False), call, config)(
-                call.addresses(), 1.0
+        if config in backend.configs_for(Problem(m, n, k, batch, "nvfp4"), build.gpu):
+            a, b = (
+                nv.NVFP4Tensor(
+                    untouched(batch, rows, k // 2),
+                    untouched(batch, blocked_size(rows, k // 16)),
+                    layout="blocked",
+                )
+                for rows in (m, n)
             )
+            nv.gemm(a, b, out_dtype=dtype, config=config.name)
             assert not host.broken_rules
             tried += 1
-    assert tried > 100 and host.descriptors - before >= 5 * tried
+    assert tried > 100 and host.descriptors >= 5 * tried
 
 
+@each_build
 def test_a_refused_descriptor_stops_the_launch(host, build, capfd):
+    (config, dtype), host.gpu.computes = build.uses[0], False
     data = untouched(1, 128, 1024 + 8)[..., 8:]  # rows of 8 bytes more than a multiple of 16
-    matrix = Matrix(data, untouched(1, blocked_size(128, 128)))
-    call = Call(matrix, matrix, untouched(1, 128, 128, dtype=build[2]), None, None, 1.0)
+    tensors = (data, untouched(1, blocked_size(128, 128)), untouched(1, 128, 128, dtype=dtype))
+    steps = Steps(host.gpu.device, tensors)
+    matrix, out = Matrix(*steps.inputs[:2], "blocked"), steps.inputs[2]
+    adapter.launch(steps, build.kernel, Call(matrix, matrix, out, Epilogue(), 1.0), config)
     with pytest.raises(RuntimeError, match="could not encode a TMA descriptor"):
-        abi.bind_with_workspace(host.launcher(computes=False), call, build[1])(
-            call.addresses(), 1.0
-        )
+        steps.plan(out).run_on(tensors)
 
 
 def test_the_tma_rules_can_be_broken():

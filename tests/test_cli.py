@@ -10,7 +10,6 @@ from nvfp4_cutlass.bench.measure import Measurement
 from nvfp4_cutlass.cli import main
 from nvfp4_cutlass.jit import toolchain
 from nvfp4_cutlass.kernels import BACKENDS
-from nvfp4_cutlass.kernels.backend import SingleKernelBackend
 from nvfp4_cutlass.kernels.call import Problem
 from nvfp4_cutlass.tuning import samples
 
@@ -97,9 +96,9 @@ def test_bench_writes_json(cuda, tmp_path, capsys):
 
 @pytest.mark.gpu
 def test_bench_refuses_to_time_a_wrong_result(cuda, monkeypatch, capsys):
-    def write_zeros(self, call, config):
-        call.out.zero_()
+    def write_zeros(steps, call, config):
+        steps.in_torch(torch.Tensor.zero_, call.out)
 
-    monkeypatch.setattr(SingleKernelBackend, "run", write_zeros)
+    monkeypatch.setattr(BACKENDS["gemv"], "add_steps", write_zeros)
     assert main(["bench", "--shape", "1x2064x2048", "--no-humming"]) == 1
     assert "wrong" in capsys.readouterr().err

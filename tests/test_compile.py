@@ -4,6 +4,7 @@ import pytest
 import torch
 from oracle import filled, random_operand
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 
 import nvfp4_cutlass as nv
 
@@ -79,6 +80,36 @@ def test_a_gradient_that_we_cannot_give_is_an_error():
         nv.gemm(torch.ones(1, 16), filled((4, 16), "cpu"), alpha=alpha).sum().backward()
 
 
+def with_a_tangent(function, x):
+    with forward_ad.dual_level():
+        return function(forward_ad.make_dual(x, torch.ones_like(x)))
+
+
+TRANSFORMS = {
+    "forward mode": with_a_tangent,
+    "jvp": lambda f, x: torch.func.jvp(f, (x,), (x,)),
+    "vmap": lambda f, x: torch.vmap(f)(x),
+    "grad": lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+@pytest.mark.parametrize("name", ["gemm", "gemv", "layer", "calibrated layer"])
+def test_transforms_that_we_lack_are_refused(device, name, transform):
+    function, x = products(device)[name], floats(3, K, device=device)
+    expected = function(x)
+    with pytest.raises(NotImplementedError, match=r"backward\(\) or torch.autograd.grad"):
+        transform(function, x)
+
+    def beside(y):
+        """A call that the transform does not reach still works within it."""
+        assert torch.equal(function(x), expected)
+        return y * 2
+
+    if name in ("gemm", "gemv"):
+        transform(beside, x)
+
+
 def assert_passes_opcheck(operator, *args):
     assert set(torch.library.opcheck(operator.default, args).values()) == {"SUCCESS"}
 
@@ -91,6 +122,13 @@ def test_opcheck_gemm(device, kind, is_gemv):
     bias = floats(N, device=device).requires_grad_()
     options = (is_gemv, "linear", "blocked", torch.bfloat16, "auto", None)
     assert_passes_opcheck(torch.ops.nvfp4_cutlass.gemm, *a, *b, bias, None, 0.5, *options)
+
+
+@pytest.mark.parametrize("quantizes", [False, True])
+def test_opcheck_linear(device, quantizes):
+    x, bias = (floats(*shape, device=device).requires_grad_() for shape in ((2, 3, K), (N,)))
+    tensors = (x, *as_bytes(weights((N, K), device).given), bias, None)
+    assert_passes_opcheck(torch.ops.nvfp4_cutlass.linear, *tensors, "linear", quantizes, None)
 
 
 @pytest.mark.parametrize("scale", [None, 0.01])

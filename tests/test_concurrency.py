@@ -12,7 +12,7 @@ import torch
 from oracle import filled, random_operand
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass import dispatch
+from nvfp4_cutlass.runtime import planner
 
 pytestmark = pytest.mark.gpu
 
@@ -110,7 +110,7 @@ def resident_bytes():
 
 
 def test_memory_stays_flat_over_100000_calls_as_m_changes(cuda, monkeypatch):
-    monkeypatch.setattr(dispatch, "_MOST_PLANS", 100)
+    monkeypatch.setattr(planner, "_MOST_PLANS", 100)
     weights, x = filled((128, 256), cuda), torch.ones(2000, 256, device=cuda).bfloat16()
 
     def run(count):
@@ -122,4 +122,4 @@ def test_memory_stays_flat_over_100000_calls_as_m_changes(cuda, monkeypatch):
     run(100_000)
     assert torch.cuda.memory_allocated() == gpu
     assert resident_bytes() - host < 4 << 20
-    assert len(dispatch._plans) <= 100
+    assert len(planner._plans) <= 100

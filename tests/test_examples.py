@@ -62,5 +62,5 @@ def test_decode_benchmark():
     pytest.importorskip("transformers")
     options = ["--shape=tiny", "--tokens=4", "--only=nvfp4", "--fuse"]
     text = output_of("benchmarks/decode.py", *options)
-    assert "compiled against eager logits" in text
+    assert "compiled against eager stages" in text
     assert "compiled tokens/s" in text

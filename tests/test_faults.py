@@ -7,6 +7,8 @@ import pytest
 import torch
 from oracle import DTYPES, filled, wrap
 
+import nvfp4_cutlass as nv
+
 pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
 
 
@@ -16,23 +18,18 @@ def ones(kind, shape, device, layout="linear"):
     return torch.ones(shape, dtype=DTYPES[kind], device=device)
 
 
-def or_automatic(route, activations, m, n, k):
-    """A shape that a backend refuses must still come out right by default."""
-    return route if route.takes(activations, m, n, k) else type(route)(route.device, "auto")
-
-
 def test_unwritten_padding_cannot_give_nan(route, activations, layout):
-    route = or_automatic(route, activations, 1, 32, 80)
+    n, k = route.nearest(32, 80)
     torch.full((1 << 20,), 0x7F, dtype=torch.uint8, device=route.device)  # freed, and dirty
-    weights = filled((32, 80), route.device).to_layout(layout)
-    assert (route.gemm(ones(activations, (1, 80), route.device), weights) == 80).all()
+    weights = filled((n, k), route.device).to_layout(layout)
+    assert (route.gemm(ones(activations, (1, k), route.device), weights) == k).all()
 
 
 def test_a_ragged_tensor_parallel_shard(route, activations, layout):
-    route = or_automatic(route, activations, 40, 200, 464)
-    a, b = ones(activations, (40, 464), route.device, layout), filled((200, 464), route.device)
-    bias = torch.full((200,), 2.0, device=route.device)
-    assert (route.gemm(a, b.to_layout(layout), bias=bias) == 466).all()
+    n, k = route.nearest(200, 400)
+    a, b = ones(activations, (40, k), route.device, layout), filled((n, k), route.device)
+    bias = torch.full((n,), 2.0, device=route.device)
+    assert (route.gemm(a, b.to_layout(layout), bias=bias) == k + 2).all()
 
 
 def test_fp16_does_not_overflow_before_the_global_scale(route, activations):
@@ -48,12 +45,11 @@ def test_fused_parts_keep_their_own_global_scales(route, activations):
 
 
 def test_subnormal_scales_are_not_flushed(route, activations):
-    route = or_automatic(route, activations, 1, 8, 64)
-    data = torch.full((8, 32), 0x77, dtype=torch.uint8, device=route.device)
-    scales = data.new_tensor([1, 2, 3, 4, 5, 6, 7, 0x7E])[:, None].repeat(1, 4)
+    data = torch.full((16, 32), 0x77, dtype=torch.uint8, device=route.device)
+    scales = data.new_tensor([1, 2, 3, 4, 5, 6, 7, 0x7E])[:, None].repeat(2, 4)
     x = ones(activations, (1, 64), route.device)
     result = route.gemm(x, wrap(data, scales, global_scale=512.0), out_dtype=torch.float32)
-    assert result[0].tolist() == [384 * b for b in range(1, 8)] + [384 * 448 * 512]
+    assert result[0].tolist() == [*(384 * b for b in range(1, 8)), 384 * 448 * 512] * 2
 
 
 @pytest.mark.gpu
@@ -88,6 +84,41 @@ def test_a_graph_survives_larger_calls_and_sees_new_inputs(gpu_route):
     assert (result == 2048).all()
 
 
+IN_A_GREEN_CONTEXT = """
+import ctypes, torch, nvfp4_cutlass as nv
+def context():
+    handle = ctypes.c_void_p()
+    assert ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(handle)) == 0
+    return handle.value
+x = torch.full((300, 1024), 6.0, dtype=torch.float16, device="cuda")
+weights = nv.quantize(x[:256], 1.0)
+nv.gemm(x, weights)
+torch.cuda.synchronize()
+primary, green = context(), torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+green.set_context()
+inside = context()
+assert inside != primary
+for m, keywords in [(1, {}), (24, {}), (300, {}), (8, {"backend": "small_batch"}),
+                    (300, {"backend": "dense"}), (8, {"backend": "triton"}), *EXTRA]:
+    for _ in range(2):
+        a = nv.quantize(x[:m], 1.0, layout="blocked").to_layout("linear").dequantize(x.dtype)
+        assert (nv.gemm(a, weights, **keywords) == 36 * 1024).all(), (m, keywords)
+        assert context() == inside, (m, keywords)
+green.pop_context()
+assert context() == primary and (nv.gemm(x, weights) == 36 * 1024).all()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not hasattr(torch.cuda, "green_contexts"), reason="needs a later torch")
+def test_calls_stay_in_a_green_context(cuda):
+    # Stream-K's blocks wait for each other, and here they do not all fit at once.
+    extra = [(300, {"config": "64x32_streamed"})] * (nv.explain(8, 64, 64).backend == "sm90")
+    subprocess.run(
+        [sys.executable, "-c", f"EXTRA = {extra}{IN_A_GREEN_CONTEXT}"], check=True, timeout=120
+    )
+
+
 FIRST_CALL_IN_A_GRAPH = """
 import torch, nvfp4_cutlass as nv
 x = torch.ones(4096, 256, dtype=torch.float16, device="cuda")
@@ -116,7 +147,8 @@ def test_inference_mode_and_tensors_that_outlive_it(route, activations):
     assert (result == 64).all() and not result.is_inference()
 
 
-def test_a_lazily_negated_view_keeps_its_sign(route):
+@pytest.mark.parametrize("activations", ["fp16"])
+def test_a_lazily_negated_view_keeps_its_sign(route, activations):
     def negated(shape, value):
         """Such a view, like the imaginary part of a conjugate, has -value in its memory."""
         return torch._neg_view(torch.full(shape, -value, dtype=torch.float16, device=route.device))

@@ -27,7 +27,6 @@ pytestmark = pytest.mark.nvcc
 SOURCE = """
 #include "outer.h"
 #define API extern "C" __attribute__((visibility("default")))
-API unsigned long nvfp4_args_size() { return 4; }
 API const char* nvfp4_launch(const int* fail) { return *fail ? MESSAGE : nullptr; }
 """
 
@@ -49,11 +48,9 @@ def spec(tmp_path, root):
 
 
 def message_of(spec):
-    launch = jit.load.__wrapped__(spec, 4)
-    launch(struct.pack("i", 0))
-    with pytest.raises(RuntimeError, match="probe-sm_80 failed to launch") as failure:
-        launch(struct.pack("i", 1))
-    return str(failure.value).rpartition(": ")[2]
+    entry = jit.load.__wrapped__(spec)
+    assert entry(struct.pack("i", 0)) is None
+    return entry(struct.pack("i", 1)).decode()
 
 
 def hide_nvcc(monkeypatch):
@@ -91,7 +88,7 @@ def start_python(code, launcher=()):
 def start_loader(spec, launcher=()):
     code = (
         f"headers = pathlib.Path({str(spec.headers)!r})\n"
-        f"jit.load(jit.BuildSpec('probe', {SOURCE!r}, 'sm_80', headers=headers), 4)(bytes(4))\n"
+        f"jit.load(jit.BuildSpec('probe', {SOURCE!r}, 'sm_80', headers=headers))(bytes(4))\n"
         "assert 'torch' not in sys.modules"
     )
     return start_python(code, launcher)
@@ -290,11 +287,6 @@ def test_nothing_is_loaded_from_a_folder_that_others_can_write_to(spec, root):
     with pytest.warns(nv.PerformanceWarning, match="other users can write"):
         (private,) = jit.ensure_built([spec])
     assert root in exposed.parents and root not in private.parents
-
-
-def test_a_wrong_argument_size_is_caught_at_load(spec):
-    with pytest.raises(nv.BuildError, match="takes 4 bytes of arguments, but Python packs 8"):
-        jit.load.__wrapped__(spec, 8)
 
 
 def test_cutlass_dir_overrides_the_wheel(tmp_path, monkeypatch):

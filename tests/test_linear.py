@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 import subprocess
 import sys
 
@@ -9,8 +10,8 @@ import torch.utils._pytree as pytree
 from oracle import DTYPES, assert_product, filled, random_operand, values_of
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.gpu import Gpu
 from nvfp4_cutlass.nn import linear
+from nvfp4_cutlass.runtime.device import Gpu
 
 N, K = 200, 464
 MODERATE = (0x28, 0x40)  # scale bytes whose sums fit in fp16
@@ -188,15 +189,89 @@ def test_swapped_buffers_are_used():
         ("weight_scales", torch.ones(N, K // 16), "weight_scales must be torch.uint8"),
         ("weight_global_scale", torch.ones(1).half(), "must be torch.float32"),
         ("weight_global_scale", None, "weight_global_scale is missing"),
+        *(
+            ("input_scale", torch.tensor([bad]), "input_scale must be positive and finite")
+            for bad in (0.0, -1.0, torch.nan, torch.inf)
+        ),
+        ("input_scale", torch.ones(2), r"input_scale must have shape \[1\]"),
+        ("input_scale", 1.0, "input_scale must be a tensor"),
+        ("pre_quant_scale", torch.full((K,), torch.nan), "pre_quant_scale holds NaN"),
+        ("bias", torch.ones(N + 1), "bias must have shape"),
     ],
 )
 def test_a_bad_state_dict_changes_nothing(key, value, message):
-    model, source = (torch.nn.Sequential(random_layer("cpu")[0]) for _ in range(2))
+    model, source = (
+        torch.nn.Sequential(random_layer("cpu", input_scale=s, pre_quant_scale=torch.rand(K))[0])
+        for s in (1.0, 2.0)
+    )
     before = copy.deepcopy(model.state_dict())
     state = {k: v for k, v in {**source.state_dict(), f"0.{key}": value}.items() if v is not None}
     with pytest.raises(RuntimeError, match=f"layer '0'.*{message}"):
         model.load_state_dict(state)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_bad_scale_is_refused_without_its_weight():
+    layer, _ = random_layer("cpu", input_scale=0.5)
+    with pytest.raises(RuntimeError, match="input_scale must be positive"):
+        layer.load_state_dict({"input_scale": torch.zeros(1)}, strict=False)
+    layer.load_state_dict({"input_scale": torch.ones(1)}, strict=False)
+    assert layer.input_scale == 1
+
+
+SHARERS = {
+    "one tensor": lambda q, bias: (nv.NVFP4Linear(q, bias), nv.NVFP4Linear(q, bias)),
+    "a layer's weight": lambda q, bias: (
+        first := nv.NVFP4Linear.fuse([nv.NVFP4Linear(q, bias)]),
+        nv.NVFP4Linear(first.weight, bias),
+    ),
+    "copied together": lambda q, bias: copy.deepcopy(SHARERS["one tensor"](q, bias)),
+}
+
+
+@pytest.mark.parametrize("make", SHARERS.values(), ids=SHARERS)
+def test_loading_leaves_alone_what_a_layer_shares(device, make):
+    weight, bias = random_operand("nvfp4", (N, K), device), torch.randn(N, device=device)
+    (other, _), x, old_bias = random_layer(device), random_input(device, 3), bias.clone()
+    a, b = make(weight.given, bias)
+    assert a.weight.data.data_ptr() == b.weight.data.data_ptr()
+    parameter = a.bias
+    a.load_state_dict(other.state_dict())
+    assert torch.equal(a(x), other(x)) and a.bias is parameter
+    assert_product(b(x), x.double(), weight.values, bias=old_bias)
+    assert torch.equal(weight.given.dequantize(torch.float64), weight.values)
+    assert torch.equal(bias, old_bias)
+
+
+def test_loading_writes_in_place_where_nothing_is_shared():
+    """A CUDA graph keeps the addresses."""
+    owner, (borrower, _) = nv.NVFP4Linear.from_linear(torch.nn.Linear(K, N)), random_layer("cpu")
+    held, source = owner.state_dict(), random_layer("cpu")[0].state_dict()
+    for layer in (owner, borrower):
+        addresses = [t.data_ptr() for t in (*layer.buffers(), layer.bias)]
+        layer.load_state_dict(source)
+        assert [t.data_ptr() for t in (*layer.buffers(), layer.bias)] == addresses
+    assert torch.equal(held["weight_data"], source["weight_data"])
+
+
+@pytest.mark.parametrize("protocol", [0, 2, pickle.HIGHEST_PROTOCOL, "torch.save"])
+def test_weights_round_trip(layout, protocol):
+    t = random_operand("nvfp4", (N, K), "cpu", layout, torch.rand(N)).given
+    float4 = nv.NVFP4Tensor(t.data.view(torch.float4_e2m1fn_x2), t.scales, 0.5, layout)
+    for weight in (t, float4, nv.NVFP4Linear(t).half().weight):
+        if protocol == "torch.save":
+            torch.save(weight, stream := io.BytesIO())
+            loaded = torch.load(io.BytesIO(stream.getvalue()))
+        else:
+            loaded = pickle.loads(pickle.dumps(weight, protocol))
+        assert (loaded.data.dtype, loaded.scales.dtype) == (weight.data.dtype, weight.scales.dtype)
+        assert torch.equal(loaded.dequantize(), weight.dequantize())
+    assert loaded.dtype == torch.float16
+
+
+def test_a_pickle_from_a_later_release_is_refused():
+    with pytest.raises(ValueError, match=r"pickled in format 3.*upgrade"):
+        copy.copy(WEIGHT).__setstate__({"version": 3})
 
 
 def test_blackwell_keeps_only_blocked_scales(blackwell, mode):
@@ -214,6 +289,9 @@ def test_blackwell_keeps_only_blocked_scales(blackwell, mode):
     other.to_empty(device="cpu").load_state_dict(layer.state_dict())
     assert other.weight.layout == "blocked"
     assert torch.equal(other(x), layer(x))
+    assert "weight_scales" in other.load_state_dict({}, strict=False).missing_keys
+    blank = nv.NVFP4Linear(filled((N, K), "cpu"), activations=mode)
+    assert torch.equal(torch.func.functional_call(blank, layer.state_dict(), x), layer(x))
     assert_product(nv.NVFP4Linear.fuse([layer, other])(x), seen, weight.values.repeat(2, 1))
 
 
@@ -244,6 +322,13 @@ def test_fusing_biases_and_input_scales():
 WEIGHT = filled((4, 32), "cpu")
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_fusing_keeps_the_mode_and_the_inner_parts(training):
+    q, k, v = (nv.NVFP4Linear(filled((n, 16), "cpu")).train(training) for n in (4, 2, 3))
+    fused = nv.NVFP4Linear.fuse([q, nv.NVFP4Linear.fuse([k, v])])
+    assert (fused.training, fused.split_sizes) == (training, (4, 2, 3))
+
+
 def fuse_with(**keywords):
     first = nv.NVFP4Linear(WEIGHT, pre_quant_scale=torch.ones(32))
     return nv.NVFP4Linear.fuse([first, nv.NVFP4Linear(WEIGHT, **keywords)])
@@ -260,6 +345,13 @@ def fuse_with(**keywords):
         (lambda: nv.NVFP4Linear(WEIGHT, input_scale=0.0), ValueError, "input_scale .* positive"),
         (lambda: nv.NVFP4Linear(WEIGHT, input_scale=torch.ones(2)), ValueError, "one element"),
         (lambda: nv.NVFP4Linear(WEIGHT, pre_quant_scale=torch.ones(4)), ValueError, r"\[32\]"),
+        (lambda: fuse_with(pre_quant_scale=torch.ones(32) / 0), ValueError, "NaN or infinity"),
+        (lambda: nv.NVFP4Linear(WEIGHT)(torch.ones(32).int()), TypeError, "input must be a float"),
+        (
+            lambda: nv.NVFP4Linear(WEIGHT)(torch.ones(32, device="meta").half()),
+            ValueError,
+            "is on meta",
+        ),
         (lambda: nv.NVFP4Linear(WEIGHT)(torch.ones(1, 16)), ValueError, r"input .* 32\]"),
         (lambda: nv.NVFP4Linear.from_linear(torch.nn.Linear(24, 4)), ValueError, "multiple of 16"),
         (lambda: nv.NVFP4Linear.fuse([]), ValueError, "empty"),

@@ -1,61 +1,103 @@
 """Our own kernels compile for every architecture, to the instructions that they should.
 
-By default one configuration of each backend is compiled; --all-kernels compiles them all.
+kernel_builds.py says which are compiled.
 """
 
+import dataclasses
+import re
+from pathlib import Path
+
+import kernel_builds
 import pytest
-import torch
 from machine_code import build_log, disassemble, spilled_bytes
 
+import nvfp4_cutlass as nv
 from nvfp4_cutlass import jit
-from nvfp4_cutlass.gpu import named_gpu
-from nvfp4_cutlass.kernels import BACKENDS
-from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
-from nvfp4_cutlass.tuning import selection
+from nvfp4_cutlass.jit.toolchain import HEADERS
+from nvfp4_cutlass.runtime.kernel import Kernel, Queue, Struct
 
-pytestmark = pytest.mark.nvcc
-
-
-@pytest.fixture
-def libraries(request):
-    def build(backend, arch, activations=GPU_ACTIVATIONS, out_dtypes=(torch.bfloat16,)):
-        gpu = named_gpu(arch)
-        specs = {
-            BACKENDS[backend].kernels(config, problem, gpu)[0].spec(gpu.target): None
-            for problem in (Problem(1, 128, 2048, 1, a, o) for a in activations for o in out_dtypes)
-            for _, config in selection.candidates(problem, gpu, [backend])
-            if config.tokens
-        }
-        assert specs
-        return jit.ensure_built([*specs][: None if request.config.getoption("all_kernels") else 1])
-
-    return build
+# Outside the main loop, where it costs nothing that we can measure.
+KNOWN_SPILLS = {"sm90-fp16-128x48": 8, "sm90-bf16-128x48": 8}
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
-@pytest.mark.parametrize("backend", ["gemv", "small_batch"])
-def test_register_kernels(libraries, backend, arch):
-    for library in libraries(backend, arch):
-        code = disassemble(library)
-        assert spilled_bytes(library) == 0
-        name, blackwell = library.parents[1].name, named_gpu(arch).arch >= 100
-        in_integers = name.startswith("gemv-nvfp4") and not blackwell
-        assert ("IDP.4A" if in_integers else "HMMA.16816") in code
-        # Loads that do not see a predecessor's writes, and the wait that makes an early start safe.
-        assert ".CONSTANT" not in code
-        assert ("ACQBULK" in code) == (named_gpu(arch).arch >= 90)
-        converts = blackwell and "bf16" not in name
-        assert ("F2FP.F16.E2M1" in code) == converts
+@pytest.mark.builds("gemv", "small_batch")
+def test_register_kernels(build):
+    library = build.library()
+    code, name, arch = disassemble(library), build.kernel.name, build.gpu.arch
+    assert spilled_bytes(library) == 0
+    in_integers = name.startswith("gemv-nvfp4") and arch < 100
+    assert ("IDP.4A" if in_integers else "HMMA.16816") in code
+    # Loads that do not see a predecessor's writes, and the wait that makes an early start safe.
+    assert ".CONSTANT" not in code
+    assert ("ACQBULK" in code) == (arch >= 90)
+    assert ("F2FP.F16.E2M1" in code) == (arch >= 100 and "bf16" not in name)
 
 
-def test_sm90(libraries):
-    for library in libraries("sm90", "sm_90"):
-        code = disassemble(library)
-        assert "HGMMA" in code and "UTMALDG" in code and ".CONSTANT" not in code
-        assert "serialized" not in build_log(library)
+@pytest.mark.builds("sm90")
+def test_sm90(build):
+    library = build.library()
+    code = disassemble(library)
+    assert "HGMMA" in code and "UTMALDG" in code and ".CONSTANT" not in code
+    assert "serialized" not in build_log(library)
+    assert spilled_bytes(library) <= KNOWN_SPILLS.get(build.kernel.name, 0)
 
 
-def test_dense_on_hopper(libraries):
-    for library in libraries("dense", "sm_90", ["fp16", "bf16"]):
-        assert spilled_bytes(library) == 0
-        assert "HGMMA" in disassemble(library)
+@pytest.mark.builds("dense")
+def test_dense_on_hopper(build):
+    assert spilled_bytes(build.library()) == 0
+    assert "HGMMA" in disassemble(build.library())
+
+
+@pytest.mark.builds("helpers")
+def test_helpers(build):
+    assert spilled_bytes(build.library()) == 0
+    waits = build.gpu.arch >= 90 and build.kernel.name != "read_only"
+    assert ("ACQBULK" in disassemble(build.library())) == waits
+
+
+def test_the_sample_touches_every_family_target_and_feed():
+    sample = kernel_builds.chosen("sample")
+    assert set(kernel_builds.SAMPLE) <= set(map(str, sample))
+    assert {build.family for build in sample} == set(kernel_builds.families())
+    assert {build.target for build in sample} == set(kernel_builds.GPUS)
+
+    def kinds(builds):
+        configs = [build.uses[0][0] for build in builds if build.family == "sm90"]
+        return {(c.feed, c.teams) for c in configs} | {(c.feed, c.rows) for c in configs}
+
+    assert kinds(sample) == kinds(kernel_builds.families()["sm90"])
+
+
+def test_only_a_changed_family_is_compiled_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel_builds, "RECORD", tmp_path / "record.json")
+    record = str({**kernel_builds.digests(), "gemv": "older"}).replace("'", '"')
+    kernel_builds.RECORD.write_text(record)
+    changed, sample = (set(kernel_builds.chosen.__wrapped__(s)) for s in ("changed", "sample"))
+    assert changed == sample | set(kernel_builds.families()["gemv"])
+
+
+@pytest.mark.nvcc
+def test_fields_that_python_swaps_or_mistypes_do_not_compile():
+    (_, stream), (_, whole), _ = Queue._fields_
+    wrong = [("stream", stream), ("sm_count", whole), ("device", whole)]
+    swapped = type("Swapped", (Struct,), {"cpp_name": "Queue", "_fields_": wrong})
+    spec = Kernel("swapped", "common/abi.h", "", swapped).spec("sm_80")
+    # Only the checks, and one more that takes an integer for a float.
+    source = spec.source.partition("NVFP4_EXPORT")[0]
+    source += "NVFP4_CHECK_FIELD(Output, type, 32, 4, kIsFloat);"
+    with pytest.raises(nv.BuildError, match="disagree on Queue::sm_count") as failure:
+        jit.ensure_built([dataclasses.replace(spec, source=source)])
+    log = Path(re.search(r"The log is (.*?\.log)", str(failure.value))[1]).read_text()
+    fields = set(re.findall(r'failed with "Python and C\+\+ disagree on (\S+)"', log))
+    assert fields == {"Queue::sm_count", "Queue::device", "Output::type"}
+
+
+def test_every_barrier_of_cutlass_s_has_a_compiler_fence():
+    barrier = re.compile(r"cutlass::arch::(?!Sm\d|OpClass)|cute::cluster_|barrier_\.")
+    fenced = 0
+    for header in HEADERS.rglob("*.cuh"):
+        for line in filter(barrier.search, header.read_text().splitlines()):
+            if not line.endswith(" barrier_;"):
+                assert header.name == "barrier.cuh" and "fenced(" in line, f"{header}: {line}"
+                fenced += 1
+    assert fenced >= 10

@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import parallelize_module
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.gpu import Gpu
 from nvfp4_cutlass.nn import linear
+from nvfp4_cutlass.runtime.device import Gpu
 
 RANKS = 2
 N, K = 200, 464

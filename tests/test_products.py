@@ -15,6 +15,7 @@ from oracle import (
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.kernels import BACKENDS
+from nvfp4_cutlass.kernels.config import Tiled
 
 pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
 
@@ -25,7 +26,7 @@ NARROW = (0x30, 0x40)
 def edge_shapes(route):
     """(M, N, K, L) around the edges of this route's tile and of its pipeline."""
     config = BACKENDS[route.backend].configs[route.config] if route.config else None
-    rows, tokens = (config.rows, config.tokens) if config and config.rows else (128, 16)
+    rows, tokens = (config.rows, config.tokens) if isinstance(config, Tiled) else (128, 16)
     return [
         (1, 1, 16, 1),
         (1, 1, 64, 1),
@@ -95,8 +96,8 @@ def test_epilogue(config_route, activations, out_dtype):
 
 
 @pytest.mark.gpu
-def test_more_tiles_than_sms_give_the_same_bits_every_time(config_route, activations):
-    route = config_route
+def test_more_tiles_than_sms_give_the_same_bits_every_time(gpu_config_route, activations):
+    route = gpu_config_route
     m, n, k = (1100 if route.backend != "gemv" else 9), 5008, 2112
     a = random_operand(activations, (m, k), route.device, scale_bytes=NARROW)
     b = random_operand("nvfp4", (n, k), route.device, scale_bytes=NARROW)

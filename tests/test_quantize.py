@@ -54,6 +54,22 @@ def test_zeros_stay_zeros(device):
     assert not result.dequantize().any()
 
 
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+def test_a_row_whose_scale_is_zero_gives_zeros(device, layout, dtype):
+    x = torch.randn(4, 32, device=device).to(dtype)
+    x[2], x[3] = (
+        0,
+        torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps,
+    )  # its scale underflows
+    result = nv.quantize(x, x.abs().amax(-1) / 2688, layout=layout)
+    result.validate()
+    for values in (result.dequantize(), nv.gemm(result, result)):
+        assert values[:2].any() and values.isfinite().all() and not values[2:].any()
+    expected = nv.quantize(x.cpu(), result.global_scale.cpu(), layout=layout)
+    assert torch.equal(bits(result.scales), bits(expected.scales))
+    assert torch.equal(bits(result.data), expected.data)
+
+
 @pytest.mark.parametrize("global_scale", [None, 0.01])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_nan_and_infinity_never_become_finite(route, activations, value, global_scale):

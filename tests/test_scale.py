@@ -9,8 +9,8 @@ from oracle import assert_product, filled, random_operand, values_of, wrap
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats import codes
-from nvfp4_cutlass.gpu import gpu_of
 from nvfp4_cutlass.kernels import finish_sums
+from nvfp4_cutlass.runtime.device import gpu_of
 
 needs_a_large_gpu = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_properties(0).total_memory < 30e9,

@@ -1,20 +1,25 @@
 """explain, the first-use check and the tuning tables."""
 
+import dataclasses
 import itertools
 import json
+from pathlib import Path
 
 import pytest
 import torch
-from oracle import assert_product, filled, random_operand
+from oracle import DTYPES, assert_product, filled, random_operand
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass import autotune, dispatch, jit, planning
-from nvfp4_cutlass.gpu import TYPICAL_SM_COUNT, Gpu, gpu_of, named_gpu
-from nvfp4_cutlass.kernels import BACKENDS
-from nvfp4_cutlass.kernels.backend import Backend
-from nvfp4_cutlass.kernels.call import Problem
-from nvfp4_cutlass.kernels.config import Config
-from nvfp4_cutlass.tuning import first_use, rules, selection, tables, timer
+from nvfp4_cutlass.formats.matrix import Matrix
+from nvfp4_cutlass.jit import cache
+from nvfp4_cutlass.kernels import BACKENDS, finish_sums, reference
+from nvfp4_cutlass.kernels.backend import Backend, Rank
+from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Call, Epilogue, Problem
+from nvfp4_cutlass.kernels.config import Tiled
+from nvfp4_cutlass.runtime import planner
+from nvfp4_cutlass.runtime.device import TYPICAL_SM_COUNT, Gpu, gpu_of, named_gpu
+from nvfp4_cutlass.runtime.kernel import Kernel
+from nvfp4_cutlass.tuning import autotune, first_use, selection, tables, timer
 
 
 @pytest.mark.parametrize(
@@ -39,18 +44,49 @@ def test_explain(arch, m, activations, backend):
     assert choice.config in nv.configs(backend)
 
 
-@pytest.mark.parametrize("arch", TYPICAL_SM_COUNT)
-def test_every_shape_has_a_choice_that_takes_it(arch, activations):
+@pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
+@pytest.mark.parametrize(("arch", "sm_count"), [*TYPICAL_SM_COUNT.items(), (90, 1), (100, 1)])
+def test_every_shape_has_a_choice_whose_kernel_takes_it(pretend, arch, sm_count, activations):
+    """The pretend kernels know their own limits, and assert them."""
+    gpu = pretend(arch, sm_count)
+    gpu.computes = False
+
+    def untouched(kind, *shape, k):
+        if kind != "nvfp4":
+            return torch.empty(*shape, k, dtype=DTYPES[kind])
+        return nv.NVFP4Tensor(*(torch.empty(*shape, k // n, dtype=torch.uint8) for n in (2, 16)))
+
     sizes = itertools.product((1, 3, 24, 200, 5000), (1, 200, 4097), (16, 96, 464, 7168), (1, 5))
-    for (m, n, k, batch), sm_count in itertools.product(sizes, (1, None)):
-        choice = nv.explain(
-            m, n, k, batch=batch, activations=activations, arch=f"sm_{arch}", sm_count=sm_count
-        )
+    for m, n, k, batch in sizes:
+        choice = nv.explain(m, n, k, batch=batch, activations=activations)
         assert choice.backend not in ("reference", "triton")
-        problem, gpu = Problem(m, n, k, batch, activations), named_gpu(f"sm_{arch}")
-        assert (
-            selection.requested(problem, gpu, choice.backend, choice.config).config == choice.config
-        )
+        gpu.launches.clear()
+        nv.gemm(untouched(activations, batch, m, k=k), untouched("nvfp4", batch, n, k=k))
+        family = "finish_sums" if choice.config == "cublas" else choice.backend
+        assert gpu.launches[-1].startswith(family)
+
+
+def test_explain_takes_the_layers_word_for_16_bits():
+    assert nv.explain(200, 64, 64, activations="16bit", arch="sm_100").backend == "dense"
+
+
+def test_a_backend_refuses_what_it_does_not_list():
+    problem, gpu = Problem(1, 128, 256, 1, "nvfp4"), Gpu(100, 148)
+    novel = dataclasses.replace(problem, features=frozenset({"bias", "twist"}))
+    able = [backend for backend in BACKENDS.values() if not backend.refusal(problem, gpu)]
+    assert len(able) == 7
+    assert {backend.refusal(novel, gpu) for backend in able} == {"takes no twist"}
+    assert not list(selection.ranked(novel, gpu))
+
+
+def test_an_optional_part_of_a_call_is_a_feature():
+    @dataclasses.dataclass(frozen=True)
+    class Twisted(Epilogue):
+        twist: torch.Tensor | None = None
+
+    x = torch.ones(1, 1, 16)
+    call = Call(Matrix(x), Matrix(x), x, Twisted(bias=x, twist=x), 1.0)
+    assert call.problem.features == {"bias", "twist"}
 
 
 def test_explain_says_why_a_faster_backend_was_passed_over():
@@ -95,35 +131,48 @@ def fresh(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "path_for", lambda gpu: tmp_path / "tuning" / "gpu.json")
     monkeypatch.setattr(first_use, "_folder", lambda: tmp_path / "verdicts")
     monkeypatch.setattr(first_use, "_verdicts", {})
-    dispatch.forget_plans()
+    planner.forget_plans()
     yield tmp_path
-    dispatch.forget_plans()
+    planner.forget_plans()
 
 
 class Faulty(Backend):
     """Right, except that `damage` is done to its result."""
 
+    activations, features = GPU_ACTIVATIONS, ("bias", "alpha")
+
     def __init__(self, name, damage):
-        super().__init__(name, [Config(f"{name}_16x8", rows=16, tokens=8)])
+        super().__init__(name, [Tiled(f"{name}_16x8", rows=16, tokens=8)])
         self.damage, self.runs = damage, 0
 
-    def run(self, call, config):
+    def rank(self, problem, gpu):
+        return Rank.FIRST
+
+    def add_steps(self, steps, call, config):
+        steps.in_torch(self.run, call)
+
+    def run(self, call):
         self.runs += 1
-        BACKENDS["reference"].run(call, config)
+        reference.compute(call)
         self.damage(call.out)
 
 
 def install(monkeypatch, *backends):
     for backend in backends:
         monkeypatch.setitem(BACKENDS, backend.name, backend)
-    names = [*(backend.name for backend in backends), "reference"]
-    monkeypatch.setattr(rules, "preferred_backends", lambda problem, gpu: names)
+    preferred = [*backends, reference.REFERENCE]
+    monkeypatch.setattr(selection, "preferred_backends", lambda problem, gpu: preferred)
 
 
 @pytest.fixture
 def untested_gpu(fresh, monkeypatch):
     for module in (selection, first_use):
         monkeypatch.setattr(module, "gpu_of", lambda device: Gpu(100, 148, "Untested"))
+
+
+def as_a_new_process():
+    first_use._verdicts.clear()
+    planner.forget_plans()
 
 
 def test_a_wrong_kernel_is_caught_before_it_serves(untested_gpu, monkeypatch):
@@ -134,16 +183,44 @@ def test_a_wrong_kernel_is_caught_before_it_serves(untested_gpu, monkeypatch):
     for _ in range(2):  # the second time as a new process would, from the stored verdicts
         with pytest.warns(nv.PerformanceWarning, match="wrong_16x8 failed .* 1 of .* were wrong"):
             assert_product(nv.gemm(a.given, b.given), a.values, b.values)
-        first_use._verdicts.clear()
+        as_a_new_process()
     assert (wrong.runs, right.runs) == (1, 2 + 2)  # its check in both layouts, and two calls
     with pytest.raises(RuntimeError, match="failed its first-use check on Untested"):
         nv.gemm(a.given, b.given, backend="wrong")
 
 
-def test_a_kernel_that_raises_is_passed_over(untested_gpu, monkeypatch):
-    install(monkeypatch, Faulty("broken", lambda out: 1 / 0))
+def test_a_kernel_that_raises_is_passed_over_but_not_for_good(untested_gpu, fresh, monkeypatch):
+    backend, ones = Faulty("broken", lambda out: 1 / 0), filled((2, 64), "cpu")
+    install(monkeypatch, backend)
     with pytest.warns(nv.PerformanceWarning, match="ZeroDivisionError"):
-        assert (nv.gemm(filled((2, 64), "cpu"), filled((2, 64), "cpu")) == 64).all()
+        assert (nv.gemm(ones, ones) == 64).all()
+    assert not list(fresh.glob("verdicts/*"))
+    as_a_new_process()
+    backend.damage = lambda out: None
+    assert (nv.gemm(ones, ones, backend="broken") == 64).all()
+
+
+@pytest.mark.parametrize("upgraded", [None, "driver", "nvcc", "triton", "torch", "this package"])
+def test_a_verdict_lasts_until_an_upgrade(untested_gpu, monkeypatch, upgraded):
+    backend, ones = Faulty("right", lambda out: None), filled((2, 64), "cpu")
+    install(monkeypatch, backend)
+    backend.kernels, backend.versions = lambda *_: [finish_sums.KERNEL], BACKENDS["triton"].versions
+    monkeypatch.setattr(Kernel, "is_usable", lambda kernel, device: kernel is finish_sums.KERNEL)
+    monkeypatch.setattr(cache, "find", lambda spec: Path("key/nvcc-13.0.88/kernel.so"))
+    nv.gemm(ones, ones)
+    upgrades = {
+        "driver": (first_use, "_driver_version", lambda: "999"),
+        "nvcc": (cache, "find", lambda spec: Path("key/nvcc-99.0.0/kernel.so")),
+        "triton": (pytest.importorskip("triton"), "__version__", "99"),
+        "torch": (torch, "__version__", "99"),
+        "this package": (first_use, "__version__", "99"),
+    }
+    if upgraded:
+        monkeypatch.setattr(*upgrades[upgraded])
+    as_a_new_process()
+    backend.runs = 0
+    nv.gemm(ones, ones)
+    assert backend.runs == (3 if upgraded else 1)
 
 
 def test_a_damaged_verdict_is_checked_again(untested_gpu, fresh, monkeypatch):
@@ -154,7 +231,7 @@ def test_a_damaged_verdict_is_checked_again(untested_gpu, fresh, monkeypatch):
         assert right.runs == runs
         (verdict,) = (fresh / "verdicts").iterdir()
         verdict.write_text("[")
-        first_use._verdicts.clear()
+        as_a_new_process()
 
 
 @pytest.mark.gpu
@@ -284,29 +361,3 @@ def test_tune_rejects_a_wrong_candidate(cuda, fresh, monkeypatch):
 def test_tune_refuses(target, keywords, message):
     with pytest.raises(ValueError, match=message):
         autotune.tune(target, **keywords)
-
-
-def test_warmup_checks_its_target():
-    with pytest.raises(TypeError, match="target must be a model or None"):
-        nv.warmup([(64, 64)])
-    with pytest.raises(ValueError, match="must hold an NVFP4Linear"):
-        nv.warmup(torch.nn.Linear(16, 16))
-
-
-def test_a_model_needs_only_its_own_kinds_of_kernel():
-    linears = [torch.nn.Linear(64, n, dtype=torch.float16) for n in (32, 32, 48)]
-    model = nv.quantize_model(torch.nn.Sequential(*linears))
-    model[2].activations = "nvfp4"
-    assert planning.layers_of(model) == [
-        Problem(1, 32, 64, 1, "fp16", torch.float16),
-        Problem(1, 48, 64, 1, "nvfp4", torch.float16),
-    ]
-
-
-@pytest.mark.gpu
-def test_nothing_is_built_after_warmup(cuda, monkeypatch):
-    layer = nv.NVFP4Linear(filled((200, 2048), cuda))
-    nv.warmup(layer)
-    monkeypatch.setattr(jit, "load", None)
-    for m in (1, 3, 24, 200, 700):
-        assert (layer(torch.ones(m, 2048, device=cuda, dtype=torch.bfloat16)) == 2048).all()

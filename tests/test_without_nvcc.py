@@ -8,15 +8,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from oracle import assert_product, poisoned, random_operand, values_of
+from oracle import assert_product, poisoned, random_operand
 
-import nvfp4_cutlass as nv
-from nvfp4_cutlass import arguments
-from nvfp4_cutlass.canonical import Folding
 from nvfp4_cutlass.cli import main
+from nvfp4_cutlass.formats.matrix import Matrix
 from nvfp4_cutlass.jit import cache
 from nvfp4_cutlass.kernels import BACKENDS, finish_sums
-from nvfp4_cutlass.kernels.triton import DOT_SCALED, kernel_arguments, warps_for
+from nvfp4_cutlass.kernels.call import Call, Epilogue
+from nvfp4_cutlass.kernels.triton import kernel_arguments, warps_for
+
+DOT_SCALED = BACKENDS["triton"].configs["dot_scaled_128x128"]
+
+
+def as_matrix(given):
+    if isinstance(given, torch.Tensor):
+        return Matrix(given)
+    return Matrix(given.data, given.scales.view(torch.uint8), given.layout, given.global_scale)
 
 
 def ragged_call(activations, layout, m=19, n=144, k=160):
@@ -24,8 +31,8 @@ def ragged_call(activations, layout, m=19, n=144, k=160):
     a = random_operand(activations, (2, m, k), "cpu", layout, torch.rand(2, m))
     b = random_operand("nvfp4", (2, n, k), "cpu", layout, torch.rand(2, n))
     bias, out = torch.randn(2, n), poisoned((2, m, n), torch.float32, "cpu")
-    geometry = arguments.check(False, a.given, b.given, bias, 1.0, out, None)
-    call = Folding(geometry).call(a.given, b.given, bias, torch.tensor(0.25), 2.0, out)
+    epilogue = Epilogue(bias, torch.full((1, 1), 0.25))
+    call = Call(as_matrix(a.given), as_matrix(b.given), out, epilogue, 2.0)
     return call, lambda: assert_product(out, a.values, b.values, 0.5, bias[:, None])
 
 
@@ -69,7 +76,7 @@ def interpret_triton():
     for name in ("decode_32x16", "decode_64x128"):
         for activations, layout in (("nvfp4", "linear"), ("nvfp4", "blocked"), ("fp16", "blocked")):
             call, check = ragged_call(activations, layout)
-            triton.run(call, triton.configs[name])
+            triton.bind(call, triton.configs[name])(call)
             check()
 
 
@@ -83,31 +90,13 @@ def test_triton_in_its_interpreter():
     )
 
 
-def test_scaled_mm_is_given_what_torch_documents(monkeypatch, layout):
-    real, calls = torch._scaled_mm, []
-
-    def emulated(a, b, a_scales, b_scales, out_dtype):
-        # torch's own checks of shapes, strides and types, then the product by its definition.
-        real(*(t.to("meta") for t in (a, b, a_scales, b_scales)), out_dtype=out_dtype)
-        calls.append(a.shape[0])
-        left, right = (
-            values_of(
-                data.view(torch.uint8),
-                nv.from_blocked(scales.view(torch.uint8), len(data), -(-data.shape[1] // 32) * 4)[
-                    :, : data.shape[1] // 8
-                ],
-            )
-            for data, scales in ((a, a_scales), (b.T, b_scales))
-        )
-        assert a_scales.float().isfinite().all() and b_scales.float().isfinite().all()
-        return (left @ right.T).to(out_dtype)
-
-    monkeypatch.setattr(torch, "_scaled_mm", emulated)
+def test_scaled_mm_works_in_pieces(pretend, monkeypatch, layout):
+    gpu, backend = pretend(100), BACKENDS["scaled_mm"]
     monkeypatch.setattr(finish_sums, "SCRATCH_BYTES", 128 * 160 * 4)
     call, check = ragged_call("nvfp4", layout, m=300)
-    BACKENDS["scaled_mm"].run(call, BACKENDS["scaled_mm"].configs["cublaslt"])
+    backend.bind(call, backend.configs["cublaslt"])(call)
     check()
-    assert calls == [128, 128, 44] * 2
+    assert gpu.launches.count("cublaslt") == 6
 
 
 NO_COMPILER = """

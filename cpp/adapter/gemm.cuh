@@ -1,12 +1,12 @@
-// Builds a CUTLASS GEMM from a description, and runs it on GemmArgs.
+// Builds a CUTLASS GEMM from a description, and runs it on Args.
 //
 // The sm100, sm120 and dense kernels differ only in that description, so what a Hopper GPU proves
 // about this file holds for the Blackwell kernels too. A description has:
 //
 //   Arch, OperatorClass     CUTLASS's tags
 //   Element, Out            of the operands and of the output
-//   MmaTile, BlockTile      the tile of one MMA, which two SMs may share, and one block's part of
-//   it Cluster                 static, or Shape<int, int, _1> to take it from GemmArgs
+//   MmaTile, BlockTile      the tile of one MMA, which two SMs may share, and a block's part of it
+//   Cluster                 static, or Shape<int, int, _1> to take it from Args
 //   MainloopSchedule, EpilogueSchedule, EpilogueTile
 //   kSwapped                weights are CUTLASS's A and tokens its B, so that few tokens can use a
 //                           narrow tile; the output is then column-major
@@ -19,6 +19,11 @@
 #include "adapter/scale_and_bias.cuh"
 
 namespace nvfp4::adapter {
+
+struct Args : GemmArgs {
+  int32_t splits;                // how many blocks share a tile's K, under kSplitK
+  int32_t cluster_m, cluster_n;  // along CUTLASS's axes, unless the Cluster is static
+};
 
 template <class T>
 using CutlassType =
@@ -64,7 +69,7 @@ struct Gemm {
   // CUTLASS 4.2.0 counts one stage too many for some tiles.
   static_assert(sizeof(typename Kernel::SharedStorage) <= D::kSharedLimit);
 
-  static Arguments arguments(const GemmArgs& args) {
+  static Arguments arguments(const Args& args) {
     const Operand& left = D::kSwapped ? args.b : args.a;
     const Operand& right = D::kSwapped ? args.a : args.b;
     Arguments made{};
@@ -103,7 +108,7 @@ struct Gemm {
     }
     if constexpr (D::kSplitK) {
       auto& scheduler = made.scheduler;
-      scheduler.splits = args.k_split;
+      scheduler.splits = args.splits;
       scheduler.decomposition_mode = decltype(scheduler.decomposition_mode)::SplitK;
       scheduler.reduction_mode = decltype(scheduler.reduction_mode)::Deterministic;
     } else {
@@ -112,7 +117,7 @@ struct Gemm {
     return made;
   }
 
-  static Status run(const GemmArgs& args) {
+  static Status run(const Args& args) {
     const Arguments made = arguments(args);
     if (Device::can_implement(made) != cutlass::Status::kSuccess) {
       return "CUTLASS cannot implement this problem";

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "adapter/cutlass.cuh"
+#include "common/barrier.cuh"
 #include "common/epilogue.cuh"
 
 namespace nvfp4::adapter {
@@ -63,9 +64,11 @@ struct ScaleAndBias {
     int thread_token, thread_column;  // that first element, within the tile
     int batch, first_token, first_column, thread;
 
-    // The collective synchronizes after this, and again after its last visit to the tile.
+    // The collective synchronizes after this, and again after its last visit to the tile. Those
+    // barriers are CUTLASS's own, so a compiler fence stands between them and each use of `shared`.
     CUTLASS_DEVICE bool begin_sync_needed() const { return true; }
     CUTLASS_DEVICE void begin() {
+      compiler_fence();
       for (int i = thread; i < kColumns; i += kThreads) {
         shared.terms[i] = ColumnBits(args, batch, min(first_column + i, args.n - 1)).terms(args);
       }
@@ -73,7 +76,9 @@ struct ScaleAndBias {
         shared.token_scales[i] =
             load_float(args.a.global_scale, batch, min(first_token + i, args.m - 1), 1.f);
       }
+      compiler_fence();
     }
+    CUTLASS_DEVICE void begin_loop(int, int) { compiler_fence(); }
 
     template <int kSize>
     CUTLASS_DEVICE cutlass::Array<float, kSize> visit(const cutlass::Array<float, kSize>& sums,
@@ -87,6 +92,7 @@ struct ScaleAndBias {
         results[i] = shared.terms[thread_column + cute::get<kColumnAxis>(at)].apply(
             sums[i], shared.token_scales[thread_token + cute::get<kTokenAxis>(at)]);
       }
+      compiler_fence();
       return results;
     }
   };

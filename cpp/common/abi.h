@@ -1,10 +1,12 @@
-// The C interface between Python and a kernel library. kernels/abi.py packs these structs, and
-// the loader compares sizes, so change both sides together.
+// The C interface between Python and a kernel library. Each struct has a ctypes twin, and every
+// build asserts that the two agree field by field (runtime/kernel.py).
 #pragma once
 
-#include <cuda_runtime.h>
-
+#include <cstddef>
 #include <cstdint>
+#include <type_traits>
+
+#include "common/context.h"
 
 namespace nvfp4 {
 
@@ -59,14 +61,13 @@ struct Queue {
 };
 
 // out = host_alpha * alpha * a @ b^T + bias. Rows of `a` are "tokens"; `b` holds the weights.
+// A family's own Args derive from this, and add what its configurations vary.
 struct GemmArgs {
   Operand a, b;
   Output out;
   Floats bias, alpha;
   int32_t m, n, k, batch;
   float host_alpha;
-  int32_t k_split;  // how many warps or blocks share one dot product; see each kernel
-  int32_t cluster_m, cluster_n;
   void* workspace;
   int64_t* workspace_bytes_wanted;  // if not null, only report that, and launch nothing
   Queue queue;
@@ -74,6 +75,11 @@ struct GemmArgs {
 
 // Stands for NVFP4 activations where a template takes __half or __nv_bfloat16 for 16-bit ones.
 struct Nvfp4 {};
+
+template <class T>
+constexpr bool kIsFloat = std::is_same_v<T, float>;
+template <class T>
+constexpr bool kIsWhole = std::is_integral_v<T> || std::is_enum_v<T>;
 
 // Null on success, else a message with static storage.
 using Status = const char*;
@@ -89,11 +95,18 @@ inline Status to_status(cudaError_t error) {
 
 // Exports a library's one entry point, `Status function(const Args&)`.
 #define NVFP4_EXPORT(Args, ...)                                                                  \
-  extern "C" __attribute__((visibility("default"))) size_t nvfp4_args_size() {                   \
-    return sizeof(Args);                                                                         \
-  }                                                                                              \
   extern "C" __attribute__((visibility("default"))) const char* nvfp4_launch(const Args* args) { \
-    /* A new thread has no CUDA context until it names its device. */                            \
-    NVFP4_RETURN_IF_FAILED(cudaSetDevice(args->queue.device));                                   \
+    const nvfp4::OnDevice context(args->queue.device);                                           \
+    NVFP4_RETURN_IF_FAILED(context.error());                                                     \
     return __VA_ARGS__(*args);                                                                   \
   }
+
+// What Python takes a field to be. `kind` is a type trait, such as std::is_pointer_v.
+#define NVFP4_CHECK_FIELD(Args, field, offset, size, kind)                        \
+  static_assert(offsetof(Args, field) == offset && sizeof(Args::field) == size && \
+                    kind<decltype(Args::field)>,                                  \
+                "Python and C++ disagree on " #Args "::" #field)
+
+// Derived Args are not "standard layout", but without virtual bases their offsets are fixed.
+#pragma nv_diag_suppress offset_in_non_POD_nonstandard
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"

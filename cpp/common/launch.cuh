@@ -49,7 +49,7 @@ struct Grid {
 
 template <class... Params>
 Status launch(void (*kernel)(Params...), const Grid& grid, const Queue& queue,
-              const Params&... params) {
+              const std::decay_t<Params>&... params) {
   if (grid.blocks > INT32_MAX) return "the problem needs more than 2^31 - 1 thread blocks";
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;

@@ -1,5 +1,4 @@
-// The one way by which TMA descriptors are encoded, ours and CUTLASS's. Nothing links to the
-// driver.
+// The one way by which TMA descriptors are encoded, ours and CUTLASS's.
 #pragma once
 
 #include <cuda.h>
@@ -14,11 +13,8 @@ using EncodeFunction = decltype(&cuTensorMapEncodeTiled);
 
 // The driver's encoder. A host-side test may put its own here.
 inline EncodeFunction& tma_encoder() {
-  static EncodeFunction encoder = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<EncodeFunction>(function);
-  }();
+  static EncodeFunction encoder =
+      driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   return encoder;
 }
 

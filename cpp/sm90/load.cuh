@@ -20,7 +20,7 @@ struct Box {
   int element, row, batch;
 
   __device__ void load(void* destination, Barrier& barrier) const {
-    cute::SM90_TMA_LOAD_3D::copy(&map, raw(barrier),
+    cute::SM90_TMA_LOAD_3D::copy(&map, barrier.raw(),
                                  uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), destination,
                                  element, row, batch);
   }
@@ -135,7 +135,7 @@ __device__ inline void gather_chunk(uint4* destination, Barrier& landed, const S
           reinterpret_cast<uint32_t*>(&destination[row + step])[thread % 4], inside);
     }
   }
-  cutlass::arch::cpasync_barrier_arrive_noinc(raw(landed));
+  landed.arrive_after_copies();
 }
 
 // Run by kScaleGatherers threads, for the scales that TMA does not bring.

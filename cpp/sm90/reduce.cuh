@@ -2,8 +2,6 @@
 // fixed, so the bits never vary.
 #pragma once
 
-#include <cute/arch/cluster_sm90.hpp>
-
 #include "common/divisor.cuh"
 #include "sm90/config.cuh"
 
@@ -28,7 +26,7 @@ __device__ inline void add_teams(typename C::Shared& shared, int team, bool reus
   static_assert(C::kTeams <= 2, "with more, the order would depend on whose turn a tile begins");
   if constexpr (C::kTeams == 2) {
     const int thread = threadIdx.x % C::kTeamThreads;
-    auto meet = [&] { cutlass::arch::NamedBarrier::sync(2 * C::kTeamThreads, 0); };
+    auto meet = [&] { sync_named(2 * C::kTeamThreads, 0); };
     if (reuse) meet();
     if (team == 1) {
 #pragma unroll
@@ -68,13 +66,13 @@ struct SplitSum {
   // A block may be sent sums once all its threads have arrived at the cluster's barrier, or exited.
   // With an inbox of its own, that is as soon as init() is done. Called by every thread.
   __device__ static void open_inbox(const Divisor& split) {
-    if (split.value > 1 && !overlays_rings(split)) cute::cluster_arrive_relaxed();
+    if (split.value > 1 && !overlays_rings(split)) cluster_arrive();
   }
 
   // Called in place of reduce() by the other warps: an arrival must be followed by a wait.
   __device__ static void pass(const Divisor& split) {
     __syncwarp();
-    if (split.value > 1 && !overlays_rings(split)) cute::cluster_wait();
+    if (split.value > 1 && !overlays_rings(split)) cluster_wait();
   }
 
   // Returns whether this warp of team 0 now holds whole sums.
@@ -85,8 +83,8 @@ struct SplitSum {
     const bool overlays = overlays_rings(split);
     float4* inbox = (overlays ? reinterpret_cast<float4*>(&shared) : shared.inbox) +
                     warp / split * (split.value - 1) * kVectors * 32 + threadIdx.x % 32;
-    if (overlays) cute::cluster_arrive_relaxed();
-    cute::cluster_wait();
+    if (overlays) cluster_arrive();
+    cluster_wait();
     if (rank != owner) {
       const float4* mine = inbox + (rank - (rank > owner)) * kVectors * 32;
       const uint32_t address = cute::set_block_rank(cute::cast_smem_ptr_to_uint(mine), owner);

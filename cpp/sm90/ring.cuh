@@ -1,13 +1,9 @@
 // A ring of shared-memory buffers between threads that fill them and threads that drain them.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
+#include "common/barrier.cuh"
 
 namespace nvfp4::sm90 {
-
-using Barrier = cutlass::arch::ClusterTransactionBarrier;
-
-__device__ inline uint64_t* raw(Barrier& barrier) { return reinterpret_cast<uint64_t*>(&barrier); }
 
 // One arrival for the whole warp, after all of its lanes are done.
 __device__ inline void arrive_as_warp(Barrier& barrier) {

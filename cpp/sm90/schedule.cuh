@@ -6,8 +6,10 @@
 
 namespace nvfp4::sm90 {
 
-// The k_split that asks for stream-K.
-constexpr int kStreamed = 0;
+struct Args : GemmArgs {
+  int32_t split;     // how many blocks of a cluster share a tile's K
+  int32_t streamed;  // whether to use stream-K; split is then 1
+};
 
 struct Work {
   int batch, first_row, first_token;
@@ -39,13 +41,13 @@ struct Schedule {
     return C::kDecodes ? std::min(args.m, C::kTokens)
                        : ceil_div<int64_t>(args.m, token_tiles(args));
   }
-  static bool fits(const GemmArgs& args) {
+  static bool fits(const Args& args) {
     const int64_t tiles = row_tiles(args) * token_tiles(args);
-    return tiles <= INT32_MAX && tiles * args.batch <= INT32_MAX / std::max(1, args.k_split);
+    return tiles <= INT32_MAX && tiles * args.batch <= INT32_MAX / args.split;
   }
 
-  explicit Schedule(const GemmArgs& args)
-      : split(std::max(1, args.k_split)),
+  explicit Schedule(const Args& args)
+      : split(args.split),
         chunks(ceil_div(args.k, kChunk)),
         batch_tiles(row_tiles(args) * token_tiles(args)),
         band_tiles(row_tiles(args) * std::min<int64_t>(kBand, token_tiles(args))),
@@ -54,8 +56,7 @@ struct Schedule {
         tile_tokens(tokens_per_tile(args)) {
     const unsigned tiles = args.batch * batch_tiles.value, sms = args.queue.sm_count;
     // With a full wave more, every share reaches the end of a tile, and is collected without delay.
-    const unsigned streamed =
-        args.k_split == kStreamed && tiles % sms ? std::min(tiles, tiles % sms + sms) : 0;
+    const unsigned streamed = args.streamed && tiles % sms ? std::min(tiles, tiles % sms + sms) : 0;
     const unsigned run = streamed * chunks.value;
     items = (tiles - streamed) * split.value;
     blocks = split.value > 1 ? items : std::min(sms, streamed ? run : items);

@@ -70,7 +70,7 @@ __device__ inline void stage(const Schedule<C>& schedule, typename C::Shared& sh
         transpose_chunk<C>(shared.panels[at.slot], thread);
       }
       // wgmma reads through the async proxy, which a barrier alone does not order after our stores.
-      cutlass::arch::fence_view_async_shared();
+      fence_async_proxy();
       arrive_as_warp(shared.panel_ring().full[at.slot]);
       // The tokens' scales came by cp.async; see releasing_lanes.
       if constexpr (C::kDecodes) shared.panel_ring().empty[at.slot].arrive();

@@ -21,8 +21,8 @@ struct StreamedSums {
   __host__ __device__ static int64_t flag_bytes(const GemmArgs& args) {
     return args.queue.sm_count * 128;
   }
-  static int64_t workspace_bytes(const GemmArgs& args) {
-    if (args.k_split != kStreamed) return 0;
+  static int64_t workspace_bytes(const Args& args) {
+    if (!args.streamed) return 0;
     return flag_bytes(args) + args.queue.sm_count * C::kTileVectors * sizeof(float4);
   }
 

@@ -1,8 +1,11 @@
 """NVFP4 block-scaled GEMM and GEMV for PyTorch."""
 
-from typing import TYPE_CHECKING
+__version__ = "0.1.0"
 
-from .autotune import tune
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
 from .checkpoint.layers import load_layers
 from .checkpoint.pretrained import from_pretrained
 from .checkpoint.save import save_pretrained
@@ -10,15 +13,16 @@ from .errors import BuildError, PerformanceWarning
 from .formats.quantize import quantize
 from .formats.scale_layout import from_blocked, to_blocked
 from .formats.tensor import NVFP4Tensor
-from .functional import gemm, gemv
 from .nn.convert import quantize_model
 from .nn.linear import NVFP4Linear
-from .planning import configs, explain, warmup
+from .nn.warmup import warmup
+from .ops.gemm import gemm, gemv
+from .tuning import autotune as _autotune
+from .tuning.autotune import tune
+from .tuning.explain import configs, explain
 
 if TYPE_CHECKING:
     from .nn.parallel import ColwiseParallel, RowwiseParallel
-
-__version__ = "0.1.0"
 
 __all__ = [
     "BuildError",
@@ -41,6 +45,18 @@ __all__ = [
     "tune",
     "warmup",
 ]
+
+
+def _keep_path(name: str, *members: Any) -> None:
+    """A module of 0.1.0, by which programs and pickles may name these."""
+    module = globals()[name] = types.ModuleType(f"{__name__}.{name}")
+    vars(module).update({member.__name__: member for member in members})
+    sys.modules[module.__name__] = module
+
+
+_keep_path("functional", gemm, gemv)
+_keep_path("planning", configs, explain, warmup)
+_keep_path("autotune", tune, _autotune.Tuned)
 
 
 def __getattr__(name: str) -> object:

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
+from .formats.codes import BLOCK_BYTES
+from .formats.dtypes import kind_of
 from .formats.scale_layout import tile_counts
-from .formats.tensor import NVFP4Tensor, kind_of
-from .functional import gemm
+from .formats.tensor import NVFP4Tensor
+from .ops.gemm import gemm
 
 __all__ = ["custom_kernel"]
 
@@ -48,7 +50,7 @@ def custom_kernel(data: Sequence[torch.Tensor]) -> torch.Tensor:
 
 def _operand(name: str, data: torch.Tensor, permuted: torch.Tensor, rows: int) -> NVFP4Tensor:
     """The first `rows` rows, as views."""
-    down, across = tile_counts(data.shape[0], data.shape[1] // 8)
+    down, across = tile_counts(data.shape[0], data.shape[1] // BLOCK_BYTES)
     expected = (32, 4, down, 4, across, data.shape[2])
     if not isinstance(permuted, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, got {kind_of(permuted)}")

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
+from ..formats.codes import BYTES_PER_VALUE
+from ..formats.dtypes import DTYPES
 from ..formats.tensor import NVFP4Tensor
-from ..functional import gemm, gemv
-from ..kernels.call import ACTIVATION_DTYPES, Problem
+from ..kernels.call import Problem
+from ..ops.gemm import gemm, gemv
 from ..tuning import samples, selection, timer
 from . import peers
 
@@ -47,7 +49,7 @@ class Measurement:
 
 def moved_bytes(problem: Problem) -> int:
     """Each input read once, and a 16-bit output written once."""
-    per_value = 9 / 16 if problem.activations == "nvfp4" else 2
+    per_value = BYTES_PER_VALUE if problem.activations == "nvfp4" else 2
     tokens = problem.batch * problem.m * (problem.k * per_value + problem.n * 2)
     return timer.weight_bytes(problem) + int(tokens)
 
@@ -65,7 +67,7 @@ def _measure_layer(
     """Problems that differ only in M share their weights."""
     first = problems[0]
     lead = (first.batch,) if first.batch > 1 else ()
-    dtype = ACTIVATION_DTYPES.get(first.activations, torch.bfloat16)
+    dtype = DTYPES.get(first.activations, torch.bfloat16)
     size = timer.weight_bytes(first)
     copies = timer.copies_for(size)
     original = samples.random_nvfp4((*lead, first.n, first.k), settings.layout, device)

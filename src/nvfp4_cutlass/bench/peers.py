@@ -3,25 +3,39 @@
 import importlib.util
 import json
 from collections.abc import Callable, Sequence
+from ctypes import c_int64, c_void_p
 from typing import Any
 
 import torch
 
 from ..formats.tensor import NVFP4Tensor
-from ..gpu import Kernel
+from ..runtime.kernel import Kernel, Queue, Struct
+from ..runtime.placeholders import address_of
+from ..runtime.steps import Steps
 
 Contender = Callable[[int], torch.Tensor]
-READ_ONLY = Kernel("read_only", "read_only.cuh", "read_only::Args", "read_only::run", "PqP")
+
+
+class _ReadArgs(Struct):
+    cpp_name = "read_only::Args"
+    _fields_ = (("data", c_void_p), ("vectors", c_int64), ("sink", c_void_p), ("queue", Queue))
+
+
+READ_ONLY = Kernel("read_only", "read_only.cuh", "read_only::run", _ReadArgs)
 
 
 def read_only(size: int, copies: int, device: torch.device) -> Contender:
     """A kernel that reads `size` bytes and does nothing else."""
     buffers = [torch.randint(256, (size,), dtype=torch.uint8, device=device) for _ in range(copies)]
     sink = torch.zeros(1, dtype=torch.int32, device=device)
-    launch = READ_ONLY.on(device)
+    steps = Steps(device, (buffers[0], sink))
+    data, written = steps.inputs
+    assert written is not None
+    steps.launch(READ_ONLY, _ReadArgs(address_of(data), size // 16, address_of(written)))
+    plan = steps.plan(written)
 
     def read(copy: int) -> torch.Tensor:
-        launch(buffers[copy].data_ptr(), size // 16, sink.data_ptr())
+        plan.run_on((buffers[copy], sink))
         return sink
 
     return read

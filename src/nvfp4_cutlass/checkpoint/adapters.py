@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from ..formats.codes import BLOCK_BYTES
 from ..formats.scale_layout import tile_counts
 from ..formats.tensor import NVFP4Tensor
-from ..nn.linear import check_format_version
+from ..nn.checks import check_format_version
 from .files import Checkpoint
 
 
@@ -40,7 +41,7 @@ class StoredLayer:
                 "mixture-of-experts weights are not supported"
             )
         scales = self.required(scale_name)
-        is_per_32 = scales.ndim == 2 and scales.shape[1] * 16 == data.shape[1]
+        is_per_32 = scales.ndim == 2 and scales.shape[1] * 32 == data.shape[1] * 2
         if scales.dtype == torch.float8_e8m0fnu or (scales.dtype == torch.uint8 and is_per_32):
             raise ValueError("it has one power-of-two scale for 32 values: MXFP4, not NVFP4")
         return data.view(torch.uint8), scales
@@ -53,7 +54,7 @@ class Parts(NamedTuple):
 
 
 def comfyui_scale_shape(rows: int, row_bytes: int) -> list[int]:
-    down, across = tile_counts(rows, row_bytes // 8)
+    down, across = tile_counts(rows, row_bytes // BLOCK_BYTES)
     return [128 * down, 4 * across]
 
 
@@ -80,7 +81,9 @@ def _torchao(layer: StoredLayer) -> Parts:
     has_none = described is not None and '"per_tensor_scale"' not in described
     global_scale = (layer.optional if has_none else layer.required)("_weight_per_tensor_scale")
     # Its blocked shape never equals the linear one.
-    layout = "linear" if scales.shape == (data.shape[0], data.shape[1] // 8) else "blocked"
+    layout = (
+        "linear" if scales.shape == (data.shape[0], data.shape[1] // BLOCK_BYTES) else "blocked"
+    )
     weight = NVFP4Tensor(data, scales, global_scale, layout)
     return Parts(weight, layer.optional("_weight_act_per_tensor_scale"))
 

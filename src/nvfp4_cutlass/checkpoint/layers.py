@@ -7,6 +7,8 @@ import torch
 from tqdm.auto import tqdm
 
 from ..formats.tensor import NVFP4Tensor
+from ..nn import sharing
+from ..nn.checks import check_finite
 from ..nn.linear import NVFP4Linear
 from .adapters import ADAPTERS, Parts, StoredLayer
 from .files import Checkpoint, PathLike
@@ -60,9 +62,8 @@ def read_layers(
 def _build(parts: Parts, bias: torch.Tensor | None, device: Device) -> NVFP4Linear:
     weight = parts.weight.to_layout("linear")
     weight.validate()
-    for name, values in (("bias", bias), ("pre_quant_scale", parts.pre_quant_scale)):
-        if values is not None and not values.float().isfinite().all():
-            raise ValueError(f"{name} holds NaN or infinity")
+    if bias is not None:
+        check_finite("bias", bias.float())
 
     # Copies even on the CPU: a mapped tensor would change, or crash Python, with its file.
     def own(tensor: torch.Tensor) -> torch.Tensor:
@@ -71,9 +72,11 @@ def _build(parts: Parts, bias: torch.Tensor | None, device: Device) -> NVFP4Line
     global_scale = weight.global_scale
     if isinstance(global_scale, torch.Tensor):
         global_scale = own(global_scale)
-    return NVFP4Linear(
+    layer = NVFP4Linear(
         NVFP4Tensor(own(weight.data), own(weight.scales), global_scale),
         None if bias is None else own(bias),
         input_scale=parts.input_scale,
         pre_quant_scale=None if parts.pre_quant_scale is None else own(parts.pre_quant_scale),
     )
+    sharing.note_owned(layer)
+    return layer

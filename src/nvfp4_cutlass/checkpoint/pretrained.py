@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from ..formats.quantize import INPUT_DTYPES
-from ..gpu import default_device
+from ..formats.dtypes import activation_dtypes, check_dtype
+from ..nn.checks import check_activations
 from ..nn.convert import replace_layer
-from ..nn.linear import NVFP4Linear, check_activations
+from ..nn.linear import NVFP4Linear
+from ..runtime.device import default_device
 from .files import Checkpoint, PathLike, read_json
 from .layers import Device, read_layers
 from .survey import layer_error, survey
@@ -40,11 +41,9 @@ def from_pretrained(
             "from_pretrained needs transformers: pip install 'nvfp4-cutlass[transformers]'"
         ) from error
     device = default_device() if device is None else torch.device(device)
-    allowed_dtypes = INPUT_DTYPES if device.type == "cpu" else INPUT_DTYPES[:2]
-    if dtype is not None and dtype not in allowed_dtypes:
-        raise TypeError(
-            f"dtype must be float16 or bfloat16 (on the CPU, float32 too), got {dtype!r}"
-        )
+    allowed_dtypes = activation_dtypes(device)
+    if dtype is not None:
+        check_dtype("dtype", dtype, allowed_dtypes)
 
     checkpoint = Checkpoint(_folder_of(name_or_path))
     model_class, config = _architecture(transformers, checkpoint.folder / "config.json")

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ..formats.tensor import kind_of
+from ..formats.codes import BLOCK
+from ..formats.dtypes import kind_of
 from ..nn.linear import NVFP4Linear
 from .files import PathLike, read_json
 
@@ -18,7 +19,7 @@ _NVFP4 = {
     "type": "float",
     "symmetric": True,
     "strategy": "tensor_group",
-    "group_size": 16,
+    "group_size": BLOCK,
     "scale_dtype": "torch.float8_e4m3fn",
 }
 

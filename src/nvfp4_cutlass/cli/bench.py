@@ -12,10 +12,10 @@ from ..bench import plot, report
 from ..bench.cases import SUITES
 from ..bench.measure import Settings, measure
 from ..formats.scale_layout import LAYOUTS
-from ..gpu import required_gpu
 from ..kernels import BACKENDS
 from ..kernels.call import GPU_ACTIVATIONS, Problem
-from ..planning import build_for
+from ..runtime.device import required_gpu
+from ..tuning.builds import build_for
 from .options import sizes
 
 

@@ -4,11 +4,12 @@ import argparse
 
 from .. import jit
 from ..bench.peers import READ_ONLY
-from ..gpu import TYPICAL_SM_COUNT, default_device, gpu_of, named_gpu
+from ..formats.dtypes import DTYPES
 from ..jit import cache
 from ..kernels import BACKENDS
-from ..kernels.call import ACTIVATION_DTYPES, GPU_ACTIVATIONS
-from ..planning import samples_for, specs_for
+from ..kernels.call import GPU_ACTIVATIONS
+from ..runtime.device import TYPICAL_SM_COUNT, default_device, gpu_of, named_gpu
+from ..tuning.builds import samples_for, specs_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for option, choices in (
         ("--backend", BACKENDS),
         ("--activations", GPU_ACTIVATIONS),
-        ("--out-dtype", ACTIVATION_DTYPES),
+        ("--out-dtype", DTYPES),
     ):
         parser.add_argument(
             option, action="extend", nargs="+", choices=choices, help="only these (default: all)"
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("there is no GPU here, so name an architecture, such as --arch sm_90")
     problems = samples_for(
         arguments.activations or GPU_ACTIVATIONS,
-        [ACTIVATION_DTYPES[name] for name in arguments.out_dtype or ACTIVATION_DTYPES],
+        [DTYPES[name] for name in arguments.out_dtype or DTYPES],
     )
     specs = {}
     for gpu in gpus:

@@ -3,21 +3,21 @@
 import argparse
 import shutil
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import __version__
-from ..arguments import OUT_DTYPES
 from ..errors import BuildError
 from ..formats import CONVERSION_KERNELS
-from ..gpu import OLDEST_ARCH, Gpu, default_device, gpu_of
+from ..formats.dtypes import KERNEL_DTYPES
 from ..jit import cache, toolchain
 from ..kernels import BACKENDS
 from ..kernels.backend import Backend
 from ..kernels.call import GPU_ACTIVATIONS, Problem
-from ..planning import samples_for
+from ..runtime.device import OLDEST_ARCH, Gpu, default_device, gpu_of
 from ..tuning import selection
+from ..tuning.builds import samples_for
 
 
 class Finding(NamedTuple):
@@ -99,12 +99,12 @@ def _cache() -> Finding:
     return Finding(True, f"{root}, {len(list(root.glob(f'*/*/{cache.LIBRARY}')))} kernels")
 
 
-def _backend(backend: Backend, gpu: Gpu | None, missing_tools: list[str]) -> Finding:
+def _backend(backend: Backend[Any], gpu: Gpu | None, missing_tools: list[str]) -> Finding:
     if refusal := backend.refusal(Problem(1, 128, 256, 1, "nvfp4"), gpu):
         return Finding(False, refusal)
     kernels = {
         kernel
-        for problem in samples_for(GPU_ACTIVATIONS, OUT_DTYPES)
+        for problem in samples_for(GPU_ACTIVATIONS, KERNEL_DTYPES)
         if gpu
         for _, config in selection.candidates(problem, gpu, [backend.name])
         for kernel in backend.kernels(config, problem, gpu)

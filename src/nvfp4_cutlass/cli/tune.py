@@ -2,10 +2,10 @@
 
 import argparse
 
-from ..autotune import DEFAULT_M, tune
-from ..gpu import gpu_of, required_gpu
 from ..kernels.call import GPU_ACTIVATIONS
+from ..runtime.device import gpu_of, required_gpu
 from ..tuning import tables
+from ..tuning.autotune import DEFAULT_M, tune
 from .options import sizes
 
 

@@ -3,6 +3,8 @@
 import torch
 
 BLOCK = 16  # values that share a scale
+BLOCK_BYTES = BLOCK // 2  # of their codes
+BYTES_PER_VALUE = (BLOCK_BYTES + 1) / BLOCK  # with its share of a scale
 LARGEST_CODE = 6.0
 LARGEST_SCALE = 448.0
 SMALLEST_SCALE = 2.0**-9

@@ -1,29 +1,38 @@
 """Floats to NVFP4 by the rule of NVIDIA's ModelOpt, as a CUDA kernel and in plain PyTorch."""
 
 import math
-from collections.abc import Callable
+from ctypes import c_float, c_void_p
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from .. import registration
-from ..gpu import Kernel
+from ..runtime.kernel import Kernel, Queue, Struct, ints
+from ..runtime.operator import Operator
+from ..runtime.placeholders import address_of
+from ..runtime.plan import Result
+from ..runtime.steps import Steps
 from . import codes
-from .matrix import FLOAT_TYPES, OPERAND_FIELDS, Matrix, address_of, narrowed, pieces
-from .scale_layout import blocked_size, check_layout, tile_counts, to_blocked
-from .tensor import (
-    LARGEST_K,
-    GlobalScale,
-    NVFP4Tensor,
-    batched_shape,
-    check_multiplier,
-    kind_of,
-    per_row,
-)
+from .dtypes import FLOAT_TYPES, KERNEL_DTYPES, kind_of
+from .matrix import Matrix, Operand, batched_shape, narrowed, per_row, pieces, scale_shape
+from .scale_layout import check_layout, tile_counts, to_blocked
+from .tensor import LARGEST_K, GlobalScale, NVFP4Tensor, check_multiplier
 
-INPUT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-KERNEL = Kernel(
-    "quantize", "quantize.cuh", "quantize::Args", "quantize::run", OPERAND_FIELDS + "PPP6if"
-)
+
+class Args(Struct):
+    cpp_name = "quantize::Args"
+    _fields_ = (
+        ("x", Operand),
+        ("codes", c_void_p),
+        ("maxima", c_void_p),
+        ("fitted", c_void_p),
+        *ints("type batch rows blocks padded_rows padded_blocks"),
+        ("host_scale", c_float),
+        ("queue", Queue),
+    )
+
+
+KERNEL = Kernel("quantize", "quantize.cuh", "quantize::run", Args)
 _MAXIMA = 128  # kMaxima in the kernel
 
 
@@ -36,7 +45,7 @@ def quantize(
     holds NaN or infinity gets a NaN scale. The result carries no gradient.
     """
     check_layout(layout)
-    if not isinstance(x, torch.Tensor) or x.dtype not in INPUT_DTYPES:
+    if not isinstance(x, torch.Tensor) or x.dtype not in KERNEL_DTYPES:
         raise TypeError(f"x must be a float16, bfloat16 or float32 tensor, got {kind_of(x)}")
     if x.ndim == 0 or x.shape[-1] % codes.BLOCK or x.shape[-1] > LARGEST_K:
         raise ValueError(
@@ -49,78 +58,78 @@ def quantize(
         raise ValueError(f"global_scale must be positive and finite, got {global_scale}")
     array = global_scale.detach() if isinstance(global_scale, torch.Tensor) else None
     number = global_scale if isinstance(global_scale, float) else None
-    run = _quantize if registration.can_bypass((x.detach(), array)) else _OPERATOR
-    data, bits, fitted = run(x.detach(), array, number, layout)
+    data, bits, fitted = _QUANTIZE.call((x.detach(), array), number, (layout,))
     scales = bits.view(torch.float8_e4m3fn)
     return NVFP4Tensor(data, scales, fitted if global_scale is None else global_scale, layout)
 
 
-def _allocate(
-    x: torch.Tensor, array: torch.Tensor | None, number: float | None, layout: str
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+class Operands(NamedTuple):
+    x: torch.Tensor
+    global_scale: torch.Tensor | None
+    host_scale: float | None
+    layout: str
+
+
+def describe(given: Operands) -> list[Result]:
     """Data, the scales' bits, and the fitted global scale, which is empty if one is given."""
-    *lead, k = x.shape
-    scale_shape = [*lead, k // codes.BLOCK]
-    if layout == "blocked":
-        scale_shape[-2:] = [blocked_size(batched_shape(x)[1], k // codes.BLOCK)]
-    return (
-        x.new_empty(*lead, k // 2, dtype=torch.uint8),
-        x.new_empty(scale_shape, dtype=torch.uint8),
-        x.new_empty(() if array is None and number is None else (0,), dtype=torch.float32),
-    )
+    *lead, k = given.x.shape
+    scales = (*lead, k // codes.BLOCK)
+    if given.layout == "blocked":
+        scales = (*lead[:-1], *scale_shape(batched_shape(given.x)[1], k, "blocked"))
+    fits = given.global_scale is None and given.host_scale is None
+    return [
+        Result((*lead, k // 2), torch.uint8),
+        Result(scales, torch.uint8),
+        Result(() if fits else (0,), torch.float32),
+    ]
 
 
-def _quantize(
-    x: torch.Tensor, array: torch.Tensor | None, number: float | None, layout: str
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    data, bits, fitted = _allocate(x, array, number, layout)
-    if x.numel() == 0:
-        return data, bits, fitted.fill_(1.0)
-    batch, rows, k = batched_shape(x)
-    values = Matrix(
-        x.reshape(batch, rows, k),
-        bits.view(batch, -1) if layout == "blocked" else bits.view(batch, rows, -1),
-        None if array is None else per_row(narrowed(array), x.shape[:-1]).reshape(batch, rows),
-    )
-    if launch := KERNEL.if_usable(x.device):
-        _run_kernel(launch, values, number, data, fitted)
-    else:
-        _run_pytorch(values, number, data, fitted)
-    return data, bits, fitted
-
-
-_OPERATOR = registration.define(
-    "quantize(Tensor x, Tensor? global_scale, float? host_scale, str layout)"
-    " -> (Tensor, Tensor, Tensor)",
-    _quantize,
-    _allocate,
-)
-
-
-def _run_kernel(
-    launch: Callable[..., None],
-    values: Matrix,
-    number: float | None,
-    data: torch.Tensor,
-    fitted: torch.Tensor,
+def add_steps(
+    steps: Steps, given: Operands, data: torch.Tensor, bits: torch.Tensor, fitted: torch.Tensor
 ) -> None:
-    batch, rows, k = values.data.shape
-    extent = (rows, k // codes.BLOCK)
-    down, across = tile_counts(*extent)
-    padded = (down * 128, across * 4) if values.is_blocked else extent
-    readable = Matrix(values.data).aligned("values to quantize").data
-    maxima = fitted.new_empty(_MAXIMA) if fitted.numel() else None
-    launch(
-        *Matrix(readable, values.scales, values.global_scale).fields(),
-        data.data_ptr(),
-        address_of(maxima),
-        fitted.data_ptr() if fitted.numel() else 0,
-        FLOAT_TYPES[readable.dtype],
-        batch,
-        *extent,
-        *padded,
-        number or 1.0,
+    x, global_scale = given.x, given.global_scale
+    if x.numel() == 0:
+        steps.in_torch(torch.Tensor.fill_, fitted, 1.0)
+        return
+    batch, rows, k = batched_shape(x)
+    if global_scale is not None:
+        by_row = per_row(narrowed(steps, global_scale), x.shape[:-1])
+        global_scale = steps.reshaped(by_row, (batch, rows))
+    scales = bits.view(batch, *scale_shape(rows, k, given.layout))
+    values = Matrix(steps.reshaped(x, (batch, rows, k)), scales, given.layout, global_scale)
+    if KERNEL.is_usable(steps.device):
+        _launch(steps, values, given.host_scale, data, fitted)
+    else:
+        steps.in_torch(_run_pytorch, values, given.host_scale, data, fitted)
+
+
+_QUANTIZE = Operator("quantize", Operands, describe, add_steps, result_count=3)
+
+
+def _launch(
+    steps: Steps, values: Matrix, number: float | None, data: torch.Tensor, fitted: torch.Tensor
+) -> None:
+    batch, rows, _ = values.data.shape
+    padded_rows, padded_blocks = rows, values.blocks
+    if values.layout == "blocked":
+        down, across = tile_counts(rows, values.blocks)
+        padded_rows, padded_blocks = down * 128, across * 4
+    readable = Matrix(values.data).aligned(steps, "values to quantize").data
+    args = Args(
+        x=replace(values, data=readable).operand(),
+        codes=address_of(data),
+        type=FLOAT_TYPES[readable.dtype].code,
+        batch=batch,
+        rows=rows,
+        blocks=values.blocks,
+        padded_rows=padded_rows,
+        padded_blocks=padded_blocks,
+        host_scale=1.0 if number is None else number,
     )
+    if fitted.numel():
+        args.maxima = address_of(steps.scratch((_MAXIMA,), torch.int32))
+        args.fitted = address_of(fitted)
+    steps.launch(KERNEL, args)
 
 
 def _run_pytorch(
@@ -140,7 +149,7 @@ def _run_pytorch(
         data.view(batch * rows, -1)[piece], bits[piece] = _encode_rows(x[piece], multiplier[piece])
     bits = bits.view(batch, rows, -1)
     assert values.scales is not None
-    values.scales.copy_(to_blocked(bits) if values.is_blocked else bits)
+    values.scales.copy_(to_blocked(bits) if values.layout == "blocked" else bits)
 
 
 def _fitting_global_scale(x: torch.Tensor) -> torch.Tensor:
@@ -155,8 +164,9 @@ def _encode_rows(x: torch.Tensor, multiplier: torch.Tensor) -> tuple[torch.Tenso
     blocks = x.float().reshape(x.shape[0], -1, codes.BLOCK)
     largest = blocks.abs().amax(dim=-1)
     wanted = largest / (codes.LARGEST_CODE * multiplier)
-    wanted = torch.where(wanted == 0, 1.0, wanted.clamp(codes.SMALLEST_SCALE, codes.LARGEST_SCALE))
-    usable = largest.isfinite() & multiplier.isfinite() & (multiplier > 0)
+    is_zero = (wanted == 0) | (largest == 0)  # under a global scale of 0, that was 0 / 0
+    wanted = torch.where(is_zero, 1.0, wanted.clamp(codes.SMALLEST_SCALE, codes.LARGEST_SCALE))
+    usable = largest.isfinite() & multiplier.isfinite() & (multiplier >= 0)
     scales = torch.where(usable, wanted, torch.nan).to(torch.float8_e4m3fn)
     steps = scales.float() * multiplier
     return codes.encode((blocks / steps.unsqueeze(-1)).flatten(-2)), scales.view(torch.uint8)

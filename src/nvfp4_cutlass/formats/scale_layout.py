@@ -1,18 +1,35 @@
 """Conversions between the linear and the blocked layout of block scales."""
 
 import math
-from collections.abc import Callable
+from ctypes import c_int64, c_void_p
+from typing import NamedTuple
 
 import torch
 
-from .. import registration
-from ..gpu import Kernel, allocator
+from ..runtime.kernel import Kernel, Queue, Struct, ints
+from ..runtime.memory import ceil_div
+from ..runtime.operator import can_bypass
+from ..runtime.placeholders import address_of, has_aligned_rows
+from ..runtime.plan import Result
+from ..runtime.planner import Planner
+from ..runtime.steps import Steps
 
 LAYOUTS = ("linear", "blocked")
 SCALE_DTYPES = (torch.float8_e4m3fn, torch.uint8)
-KERNEL = Kernel(
-    "scale_layout", "scale_layout.cuh", "scale_layout::Args", "scale_layout::run", "P3qP4q"
-)
+
+
+class Args(Struct):
+    cpp_name = "scale_layout::Args"
+    _fields_ = (
+        ("linear", c_void_p),
+        *ints("batch_stride row_stride column_stride", c_int64),
+        ("blocked", c_void_p),
+        *ints("batch rows columns to_blocked", c_int64),
+        ("queue", Queue),
+    )
+
+
+KERNEL = Kernel("scale_layout", "scale_layout.cuh", "scale_layout::run", Args)
 
 
 def check_layout(layout: object) -> None:
@@ -27,7 +44,7 @@ def check_scale_dtype(name: str, scales: object) -> None:
 
 
 def tile_counts(rows: int, cols: int) -> tuple[int, int]:
-    return (rows + 127) // 128, (cols + 3) // 4
+    return ceil_div(rows, 128), ceil_div(cols, 4)
 
 
 def blocked_size(rows: int, cols: int) -> int:
@@ -41,30 +58,9 @@ def to_blocked(scales: torch.Tensor) -> torch.Tensor:
     if scales.ndim < 2:
         raise ValueError(f"scales must have shape [..., rows, cols], got {list(scales.shape)}")
     *lead, rows, cols = scales.shape
-    batch, size = math.prod(lead), blocked_size(rows, cols)
-    linear = scales.view(torch.uint8).reshape(batch, rows, cols)
-    if launch := _launcher(linear):
-        blocked = linear.new_empty(batch, size)
-        launch(linear.data_ptr(), *linear.stride(), blocked.data_ptr(), *linear.shape, True)
-    else:
-        down, across = tile_counts(rows, cols)
-        padded = linear.new_zeros(batch, down * 128, across * 4)
-        padded[:, :rows, :cols] = linear
-        blocked = padded.reshape(batch, down, 4, 32, across, 4).transpose(2, 4)
-    return blocked.reshape(*lead, size).view(scales.dtype)
-
-
-def bind_to_blocked(like: torch.Tensor) -> Callable[[int], torch.Tensor]:
-    """to_blocked for the address of GPU scales with the geometry of `like`, [batch, rows, cols]."""
-    strides, shape, launch = like.stride(), like.shape, KERNEL.on(like.device)
-    new_blocked = allocator((shape[0], blocked_size(shape[1], shape[2])), torch.uint8, like.device)
-
-    def reformat(address: int) -> torch.Tensor:
-        blocked = new_blocked()
-        launch(address, *strides, blocked.data_ptr(), *shape, True)
-        return blocked
-
-    return reformat
+    linear = scales.view(torch.uint8).reshape(math.prod(lead), rows, cols)
+    blocked = _converted(linear, rows, cols, "blocked")
+    return blocked.reshape(*lead, blocked_size(rows, cols)).view(scales.dtype)
 
 
 def from_blocked(blocked: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
@@ -84,17 +80,8 @@ def from_blocked(blocked: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
             f"blocked has shape {list(blocked.shape)}, but {rows} x {cols} scales take {size} "
             "bytes for each matrix"
         )
-    batch = math.prod(lead)
-    source = blocked.view(torch.uint8).reshape(batch, size)
-    if launch := _launcher(source):
-        if not source.is_contiguous() or source.data_ptr() % 16:
-            source = source.clone(memory_format=torch.contiguous_format)
-        linear = source.new_empty(batch, rows, cols)
-        launch(linear.data_ptr(), *linear.stride(), source.data_ptr(), *linear.shape, False)
-    else:
-        down, across = tile_counts(rows, cols)
-        padded = source.reshape(batch, down, across, 32, 4, 4).transpose(2, 4)
-        linear = padded.reshape(batch, down * 128, across * 4)[:, :rows, :cols].contiguous()
+    source = blocked.view(torch.uint8).reshape(math.prod(lead), size)
+    linear = _converted(source, rows, cols, "linear")
     return linear.view(*lead, rows, cols).view(blocked.dtype)
 
 
@@ -105,8 +92,67 @@ def _leading_shape(blocked: torch.Tensor, size: int) -> tuple[int, ...] | None:
     return (blocked.numel() // size,) if size and blocked.numel() % size == 0 else None
 
 
-def _launcher(scales: torch.Tensor) -> Callable[..., None] | None:
+class _Conversion(NamedTuple):
+    source: torch.Tensor  # uint8, with one leading axis
+    rows: int
+    cols: int
+    layout: str  # to convert to
+
+
+def _converted(source: torch.Tensor, rows: int, cols: int, layout: str) -> torch.Tensor:
     # A tracer gets the PyTorch form, which torch.compile makes into one kernel too.
-    if not registration.can_bypass((scales,)) or scales.numel() == 0:
-        return None
-    return KERNEL.if_usable(scales.device)
+    if not can_bypass((source,)):
+        return _in_pytorch(source, rows, cols, layout)
+    converted: torch.Tensor = _PLANNER.run((source,), None, (rows, cols, layout))
+    return converted
+
+
+def converted(
+    steps: Steps, source: torch.Tensor, rows: int, cols: int, layout: str
+) -> torch.Tensor:
+    """Scratch that will hold `source` in `layout`. Both are uint8, with one leading axis."""
+    conversion = _Conversion(source, rows, cols, layout)
+    target = steps.scratch(*_describe(conversion)[0])
+    _add_steps(steps, conversion, target)
+    return target
+
+
+def _describe(given: _Conversion) -> list[Result]:
+    source, rows, cols, layout = given
+    each = (blocked_size(rows, cols),) if layout == "blocked" else (rows, cols)
+    return [Result((len(source), *each), torch.uint8)]
+
+
+def _add_steps(steps: Steps, given: _Conversion, target: torch.Tensor) -> None:
+    if target.numel() == 0:
+        return
+    if not KERNEL.is_usable(steps.device):
+        steps.in_torch(lambda out, *args: out.copy_(_in_pytorch(*args)), target, *given)
+        return
+    to_blocked = given.layout == "blocked"
+    linear, blocked = (given.source, target) if to_blocked else (target, given.source)
+    blocked = packed(steps, blocked)
+    args = Args(
+        address_of(linear), *linear.stride(), address_of(blocked), *linear.shape, to_blocked
+    )
+    steps.launch(KERNEL, args)
+
+
+def packed(steps: Steps, blocked: torch.Tensor) -> torch.Tensor:
+    """Blocked scales that are contiguous and aligned, through a copy if need be."""
+    is_packed = blocked.is_contiguous() and has_aligned_rows(blocked, 16)
+    return blocked if is_packed else steps.copied(blocked)
+
+
+def _in_pytorch(source: torch.Tensor, rows: int, cols: int, layout: str) -> torch.Tensor:
+    batch, (down, across) = source.shape[0], tile_counts(rows, cols)
+    if layout == "linear":
+        padded = source.reshape(batch, down, across, 32, 4, 4).transpose(2, 4)
+        return padded.reshape(batch, down * 128, across * 4)[:, :rows, :cols].contiguous()
+    padded = source.new_zeros(batch, down * 128, across * 4)
+    padded[:, :rows, :cols] = source
+    tiles = padded.reshape(batch, down, 4, 32, across, 4).transpose(2, 4)
+    return tiles.reshape(batch, blocked_size(rows, cols))
+
+
+_PLANNER = Planner(_Conversion, _describe, _add_steps)

@@ -6,22 +6,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 
-from .. import registration
+from ..runtime.torch_private import pytree
 from . import codes
-from .dequantize import decode_matrix
-from .matrix import Matrix
+from .dequantize import DEQUANTIZE
+from .dtypes import FLOAT_DTYPES, check_dtype, kind_of
 from .scale_layout import blocked_size, check_layout, check_scale_dtype, from_blocked, to_blocked
 
-FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 LARGEST_K = 2**24  # keeps offsets within a row of scales in 32 bits
 GlobalScale = torch.Tensor | float | None
-
-
-def kind_of(value: object) -> str:
-    """For error messages: a tensor's dtype, or any other object's type."""
-    return f"a {value.dtype} tensor" if isinstance(value, torch.Tensor) else type(value).__name__
+_PICKLE_VERSION = 2
 
 
 def check_multiplier(
@@ -47,11 +41,6 @@ def check_multiplier(
     if value.ndim == 0 and value.device.type == "cpu":  # as in torch, this counts as a number
         return float(value)
     raise ValueError(f"{name} is on {value.device}, but must be on {device} with the data")
-
-
-def per_row(multiplier: torch.Tensor, row_shape: Sequence[int]) -> torch.Tensor:
-    """A view of a checked multiplier with one entry for each row."""
-    return (multiplier.reshape(()) if multiplier.numel() == 1 else multiplier).expand(row_shape)
 
 
 class NVFP4Tensor:
@@ -117,6 +106,31 @@ class NVFP4Tensor:
             return self._data, self._scales, None, scale, self._layout
         return self._data, self._scales, scale, 1.0, self._layout
 
+    def __getstate__(self) -> dict[str, Any]:
+        # As bytes, because pickle cannot load a float8 or float4 tensor.
+        return {
+            "version": _PICKLE_VERSION,
+            "data": self._data.view(torch.uint8),
+            "scales": self._scales.view(torch.uint8),
+            "dtypes": (self._data.dtype, self._scales.dtype),
+            "global_scale": self._global_scale,
+            "layout": self._layout,
+        }
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, tuple):  # version 1 is Python's default: (None, the slots by name)
+            for name, value in state[1].items():
+                setattr(self, name, value)
+            return
+        if state["version"] != _PICKLE_VERSION:
+            raise ValueError(
+                f"this NVFP4Tensor was pickled in format {state['version']}, but this release "
+                f"reads only 1 and {_PICKLE_VERSION}; upgrade nvfp4-cutlass"
+            )
+        self._data = state["data"].view(state["dtypes"][0])
+        self._scales = state["scales"].view(state["dtypes"][1])
+        self._global_scale, self._layout = state["global_scale"], state["layout"]
+
     def __repr__(self) -> str:
         return (
             f"NVFP4Tensor(shape={list(self.shape)}, layout={self.layout!r}, device={self.device})"
@@ -147,13 +161,11 @@ class NVFP4Tensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values, computed in float32 (float64 if asked for) and rounded to `dtype`."""
-        if dtype not in FLOAT_DTYPES:
-            raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {dtype}")
+        check_dtype("dtype", dtype, FLOAT_DTYPES)
         data, scales, array, number, layout = self._parts()
-        array = None if array is None else array.detach()
-        parts = (data.view(torch.uint8), scales.view(torch.uint8), array)
-        run = _dequantize if registration.can_bypass(parts) else _DEQUANTIZE_OPERATOR
-        return run(*parts, number, layout, dtype)
+        tensors = (data, scales, None if array is None else array.detach())
+        values: torch.Tensor = DEQUANTIZE.call(tensors, number, (layout, dtype))
+        return values
 
     def validate(self) -> None:
         """Raises ValueError if a scale is NaN, infinite or negative. Waits for the GPU."""
@@ -174,37 +186,6 @@ class NVFP4Tensor:
                 raise ValueError(
                     f"global_scale must be finite and not negative, got {float(wrong[0])}"
                 )
-
-
-def batched_shape(tensor: torch.Tensor) -> tuple[int, int, int]:
-    """[..., rows, cols] as [batch, rows, cols]. A vector counts as one row."""
-    return math.prod(tensor.shape[:-2]), math.prod(tensor.shape[-2:-1]), tensor.shape[-1]
-
-
-def _dequantize(
-    data: torch.Tensor,
-    scales: torch.Tensor,
-    array: torch.Tensor | None,
-    number: float,
-    layout: str,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    batch, rows, width = batched_shape(data)
-    each = (blocked_size(rows, width // 8),) if layout == "blocked" else (rows, width // 8)
-    matrix = Matrix(
-        data.reshape(batch, rows, width),
-        scales.reshape(batch, *each),
-        None if array is None else per_row(array, data.shape[:-1]).reshape(batch, rows),
-    )
-    return decode_matrix(matrix, dtype, number).view(*data.shape[:-1], width * 2)
-
-
-_DEQUANTIZE_OPERATOR = registration.define(
-    "dequantize(Tensor data, Tensor scales, Tensor? global_scale, float host_scale, str layout, "
-    "ScalarType dtype) -> Tensor",
-    _dequantize,
-    lambda data, *rest: data.new_empty(*data.shape[:-1], data.shape[-1] * 2, dtype=rest[-1]),
-)
 
 
 def _scale_shape(data: torch.Tensor) -> tuple[int, ...]:

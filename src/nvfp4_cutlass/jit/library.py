@@ -9,10 +9,12 @@ from . import cache
 from .build import ensure_built
 from .spec import BuildSpec
 
+# Takes a packed argument struct, and gives the message of a failure or None.
+Entry = Callable[[bytes], bytes | None]
+
 
 @functools.cache
-def load(spec: BuildSpec, args_size: int) -> Callable[[bytes], None]:
-    """A function that launches with a packed argument struct, and raises if that fails."""
+def load(spec: BuildSpec) -> Entry:
     (path,) = ensure_built([spec])
     try:
         library = ctypes.CDLL(str(path))
@@ -21,17 +23,6 @@ def load(spec: BuildSpec, args_size: int) -> Callable[[bytes], None]:
             f"cannot load {spec.label}: {error}. If it was built on a newer system, delete "
             f"{path.parent}. If {cache.root()} is mounted noexec, set NVFP4_CUTLASS_CACHE."
         ) from error
-    library.nvfp4_args_size.restype = ctypes.c_size_t
-    if library.nvfp4_args_size() != args_size:
-        raise BuildError(
-            f"{spec.label} takes {library.nvfp4_args_size()} bytes of arguments, but Python packs "
-            f"{args_size}: the package's C++ and Python parts differ. Reinstall it."
-        )
     entry = library.nvfp4_launch
     entry.argtypes, entry.restype = [ctypes.c_char_p], ctypes.c_char_p
-
-    def launch(args: bytes) -> None:
-        if failure := entry(args):
-            raise RuntimeError(f"{spec.label} failed to launch: {failure.decode()}")
-
-    return launch
+    return entry

@@ -1,4 +1,6 @@
-"""The backends: for each, what it supports, its configurations and its launch."""
+"""The backends, a module for each: what it can do, its Config, its cost and its steps."""
+
+from typing import Any
 
 from .backend import Backend
 from .dense import DENSE
@@ -11,13 +13,13 @@ from .sm120 import SM120
 from .small_batch import SMALL_BATCH
 from .triton import TRITON
 
-BACKENDS: dict[str, Backend] = {
+BACKENDS: dict[str, Backend[Any]] = {
     backend.name: backend
     for backend in (GEMV, SMALL_BATCH, SM90, SM100, SM120, DENSE, SCALED_MM, TRITON, REFERENCE)
 }
 
 
-def backend_named(name: str) -> Backend:
+def backend_named(name: str) -> Backend[Any]:
     if not isinstance(name, str) or name not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {name!r}")
     return BACKENDS[name]

@@ -1,57 +1,107 @@
-"""What a backend must say about itself."""
+"""What a kernel family must say about itself."""
 
 import abc
-from collections.abc import Iterable
+import enum
+from collections.abc import Callable, Container, Iterable
+from dataclasses import replace
+from typing import Generic, TypeVar
 
-from ..gpu import OLDEST_ARCH, Gpu, Kernel
-from . import abi
-from .call import GPU_ACTIVATIONS, Call, Problem
+import torch
+
+from ..formats.codes import BLOCK
+from ..runtime.device import OLDEST_ARCH, Gpu
+from ..runtime.kernel import Kernel
+from ..runtime.placeholders import NUMBER, map_leaves, tensors_in
+from ..runtime.steps import Steps
+from .call import Call, Problem
 from .config import Config
 
+C = TypeVar("C", bound=Config)
 
-class Backend(abc.ABC):
-    def __init__(self, name: str, configs: Iterable[Config]) -> None:
+
+class Rank(enum.IntEnum):
+    """The order in which selection tries backends."""
+
+    FIRST = enum.auto()
+    SECOND = enum.auto()
+    THIRD = enum.auto()
+    FOURTH = enum.auto()
+    # These stand in when there is no nvcc.
+    LIBRARY = enum.auto()
+    PORTABLE = enum.auto()
+    LAST = enum.auto()
+
+
+class Backend(abc.ABC, Generic[C]):
+    """A backend lists what it can do, and refuses the rest."""
+
+    archs: Container[int] | None = range(OLDEST_ARCH, 1000)  # None: any device at all
+    hardware = f"an NVIDIA GPU of sm_{OLDEST_ARCH} or later"
+    activations: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()  # the optional parts of a Call that it computes
+    k_multiple = BLOCK
+    n_multiple = 1
+
+    def __init__(self, name: str, configs: Iterable[C]) -> None:
         self.name = name
         self.configs = {config.name: config for config in configs}
 
+    def runs_on(self, gpu: Gpu | None) -> bool:
+        return self.archs is None or (gpu is not None and gpu.arch in self.archs)
+
     def refusal(self, problem: Problem, gpu: Gpu | None) -> str | None:
         """Why this backend cannot serve `problem`, worded to follow its name; None if it can."""
-        if gpu is None:
-            return f"needs tensors on an NVIDIA GPU of sm_{OLDEST_ARCH} or later"
-        if problem.activations not in GPU_ACTIVATIONS:
-            return f"takes nvfp4, fp16 or bf16 activations, not {problem.activations}"
+        if not self.runs_on(gpu):
+            return f"needs tensors on {self.hardware}"
+        if problem.activations not in self.activations:
+            return f"takes {' or '.join(self.activations)} activations, not {problem.activations}"
+        if unknown := problem.features.difference(self.features):
+            return f"takes no {min(unknown)}"
+        for name, size, unit in (
+            ("K", problem.k, self.k_multiple),
+            ("N", problem.n, self.n_multiple),
+        ):
+            if size % unit:
+                return f"needs {name} to be a multiple of {unit}, got {size}"
         return None
 
-    def configs_for(self, problem: Problem, gpu: Gpu | None) -> list[Config]:
+    @abc.abstractmethod
+    def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
+        """On a GPU that it runs on. None where it should serve only if it is named or tuned."""
+
+    def configs_for(self, problem: Problem, gpu: Gpu | None) -> list[C]:
         """The configurations that can serve a problem that this backend does not refuse."""
         return list(self.configs.values())
 
-    def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
-        """What has to be compiled before run()."""
+    def cost(self, config: C, problem: Problem, gpu: Gpu) -> float:
+        """Orders this backend's configurations, the best first. It names no shape."""
+        return 0
+
+    def worth_timing(self, ranked: list[C], problem: Problem, gpu: Gpu) -> list[C]:
+        """Less those that are hopeless and would be slow to time."""
+        return [c for c in ranked if c.reach[0] >= 64 or problem.m <= 8 * c.reach[0]]
+
+    def kernels(self, config: C, problem: Problem, gpu: Gpu) -> list[Kernel]:
+        """Those that its steps cannot do without, the main one first."""
+        return []
+
+    def helpers(self) -> list[Kernel]:
+        """Those that its steps use if they can be built."""
+        return []
+
+    def versions(self) -> list[str]:
+        """Of what else its results depend on, beside its kernels, torch and the driver."""
         return []
 
     @abc.abstractmethod
-    def run(self, call: Call, config: Config) -> abi.Relaunch | None:
-        """Fills call.out. Returns a quicker way to do the same on other tensors, if it has one."""
+    def add_steps(self, steps: Steps, call: Call, config: C) -> None:
+        """Adds the steps that fill call.out. The call holds placeholders."""
 
-
-class SingleKernelBackend(Backend):
-    """A backend that is one call into one of our libraries, on either scale layout."""
-
-    code_alignment = 8
-    scale_alignment = 1
-    bind = staticmethod(abi.bind)
-
-    @abc.abstractmethod
-    def kernel(self, config: Config, activations: str) -> Kernel: ...
-
-    def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
-        return [self.kernel(config, problem.activations)]
-
-    def run(self, call: Call, config: Config) -> abi.Relaunch | None:
-        readable = call.aligned(self.code_alignment, self.scale_alignment)
-        launch = self.kernel(config, call.problem.activations).on(call.out.device)
-        relaunch = self.bind(launch, readable, config)
-        addresses = readable.addresses()
-        relaunch(addresses, call.host_alpha)
-        return relaunch if addresses == call.addresses() else None
+    def bind(self, like: Call, config: C) -> Callable[[Call], object]:
+        """A function that computes calls on real tensors with the geometry of `like`."""
+        steps = Steps(like.out.device, tensors_in(like))
+        views = iter(steps.inputs)
+        call = map_leaves(lambda leaf: next(views) if torch.is_tensor(leaf) else leaf, like)
+        self.add_steps(steps, replace(call, host_alpha=NUMBER), config)
+        plan = steps.plan(call.out)
+        return lambda real: plan.run_on(tensors_in(real), real.host_alpha)

@@ -1,14 +1,14 @@
 """One GEMM in the form that every backend takes: out[L, M, N] = a[L, M, K] @ b[L, N, K].mT."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import torch
 
-from ..formats.matrix import ALL, Matrix, address_of, pieces
+from ..formats.dtypes import FLOAT_TYPES
+from ..formats.matrix import ALL, Matrix, pieces
+from ..runtime.steps import Steps
 
-ACTIVATION_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-_ACTIVATION_NAMES = {dtype: name for name, dtype in ACTIVATION_DTYPES.items()}
 GPU_ACTIVATIONS = ("nvfp4", "fp16", "bf16")
 
 
@@ -20,38 +20,52 @@ class Problem:
     n: int
     k: int
     batch: int
-    activations: str  # "nvfp4", or a key of ACTIVATION_DTYPES
+    activations: str  # "nvfp4", or the name of a float type
     out_dtype: torch.dtype = torch.bfloat16
+    features: frozenset[str] = frozenset()  # the optional parts that the call has
 
     def __str__(self) -> str:
         return f"M={self.m}, N={self.n}, K={self.k}, L={self.batch} with {self.activations} input"
 
 
 @dataclass(frozen=True)
+class Epilogue:
+    """What is done to the sums, beside the global scales."""
+
+    bias: torch.Tensor | None = None  # [L, N]
+    alpha: torch.Tensor | None = None  # [1, 1]
+
+    def part(self, batches: slice, columns: slice) -> "Epilogue":
+        return replace(self, bias=None if self.bias is None else self.bias[batches, columns])
+
+
+@dataclass(frozen=True)
 class Call:
+    """A field that defaults to None, here or in Epilogue, is a feature: see Backend.features."""
+
     a: Matrix
     b: Matrix
     out: torch.Tensor
-    bias: torch.Tensor | None  # [L, N]
-    alpha: torch.Tensor | None  # [1, 1]
+    epilogue: Epilogue
     host_alpha: float  # the product of every multiplier that was given as a number
 
     @property
     def problem(self) -> Problem:
         batch, m, n = self.out.shape
-        activations = _ACTIVATION_NAMES.get(self.a.data.dtype, "nvfp4")
-        return Problem(m, n, self.b.k, batch, activations, self.out.dtype)
+        activations = FLOAT_TYPES[self.a.data.dtype].name if self.a.scales is None else "nvfp4"
+        features = frozenset(
+            field.name
+            for holder in (self, self.epilogue)
+            for field in fields(holder)
+            if field.default is None and getattr(holder, field.name) is not None
+        )
+        return Problem(m, n, self.b.k, batch, activations, self.out.dtype, features)
 
-    def addresses(self) -> list[int]:
-        """Of a's three parts, b's three parts, out, bias and alpha; 0 for what is absent."""
-        others = map(address_of, (self.out, self.bias, self.alpha))
-        return [*self.a.addresses(), *self.b.addresses(), *others]
-
-    def aligned(self, code_bytes: int, scale_bytes: int) -> "Call":
+    def aligned(self, steps: Steps, code_bytes: int, scale_bytes: int) -> "Call":
         return replace(
             self,
-            a=self.a.aligned("activations", code_bytes, scale_bytes),
-            b=self.b.aligned("weights", code_bytes, scale_bytes),
+            a=self.a.aligned(steps, "activations", code_bytes, scale_bytes),
+            b=self.b.aligned(steps, "weights", code_bytes, scale_bytes),
         )
 
     def part(self, batches: slice, tokens: slice = ALL, columns: slice = ALL) -> "Call":
@@ -61,7 +75,7 @@ class Call:
             a=self.a.part(batches, tokens),
             b=self.b.part(batches, columns),
             out=self.out[batches, tokens, columns],
-            bias=None if self.bias is None else self.bias[batches, columns],
+            epilogue=self.epilogue.part(batches, columns),
         )
 
     def by_weights(self, values: int) -> Iterator["Call"]:

@@ -1,22 +1,31 @@
-"""One way for a backend to divide a problem."""
+"""One way for a backend to divide a problem. Each family adds the fields that it varies."""
 
 from dataclasses import dataclass
 
+from ..runtime.memory import ceil_div
 from .call import Problem
 
 
 @dataclass(frozen=True)
 class Config:
-    """A block computes `rows` weight rows x `tokens` tokens, with K divided `k_split` ways."""
-
     name: str
-    rows: int = 0
-    tokens: int = 0
-    k_split: int = 1
-    cluster: tuple[int, int] = (1, 1)  # along CUTLASS's M and N
-    swapped: bool = False  # the weights lie along CUTLASS's M
-    depth: int = 0  # values of K in one stage of a CUTLASS or Triton pipeline
-    prepared: bool = False  # a first launch rearranges the activations
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The tokens and weight rows of the blocks that work together; a guess for a library's."""
+        return 64, 128
+
+
+@dataclass(frozen=True)
+class Tiled(Config):
+    """A block computes `rows` weight rows x `tokens` tokens."""
+
+    rows: int
+    tokens: int
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        return self.tokens, self.rows
 
     def tile_count(self, p: Problem) -> int:
-        return p.batch * -(-p.n // self.rows) * -(-p.m // self.tokens)
+        return p.batch * ceil_div(p.n, self.rows) * ceil_div(p.m, self.tokens)

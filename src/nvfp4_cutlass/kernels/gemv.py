@@ -1,16 +1,57 @@
 """One token at a time; see cpp/gemv.cuh."""
 
-from ..gpu import Kernel
+from dataclasses import dataclass
+
+from ..runtime.device import Gpu
+from ..runtime.kernel import Kernel, ints
+from ..runtime.memory import ceil_div
+from ..runtime.steps import Steps
 from . import abi
-from .backend import SingleKernelBackend
-from .config import Config
+from .backend import Backend, Rank
+from .call import GPU_ACTIVATIONS, Call, Problem
+from .config import Tiled
 
 
-class Gemv(SingleKernelBackend):
-    def kernel(self, config: Config, activations: str) -> Kernel:
-        return abi.gemm_kernel(
-            f"gemv-{activations}", "gemv.cuh", f"gemv::run<{abi.CPP_TYPES[activations]}>"
-        )
+@dataclass(frozen=True)
+class Config(Tiled):
+    warps: int  # of a block, at most
 
 
-GEMV = Gemv("gemv", [Config(f"4x1_warps{w}", 4, 1, w) for w in (8, 16, 32)])
+class Args(abi.GemmArgs):
+    cpp_name = "gemv::Args"
+    _fields_ = ints("warps")
+
+
+def _kernel(activations: str) -> Kernel:
+    entry = f"gemv::run<{abi.CPP_TYPES[activations]}>"
+    return Kernel(f"gemv-{activations}", "gemv.cuh", entry, Args)
+
+
+class Gemv(Backend[Config]):
+    activations = GPU_ACTIVATIONS
+    features = ("bias", "alpha")
+
+    def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
+        return Rank.FIRST if problem.m == 1 else None
+
+    def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
+        """Small blocks start a short kernel sooner. A long one does best with two teams or more."""
+        team = ceil_div(problem.k, 1024)
+        steps_per_sm = config.tile_count(problem) * team / gpu.sm_count
+        if problem.activations == "nvfp4" and (team > 8 or steps_per_sm > 128):
+            wanted = 32
+        elif 24 <= steps_per_sm <= 64 and team in (1, 2, 4, 7):  # teams that about fill 8 warps
+            wanted = 8
+        else:
+            wanted = 16
+        return abs(config.warps - wanted)
+
+    def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
+        return [_kernel(problem.activations)]
+
+    def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
+        readable = call.aligned(steps, code_bytes=8, scale_bytes=1)
+        abi.launch(steps, _kernel(call.problem.activations), readable, warps=config.warps)
+
+
+GEMV = Gemv("gemv", [Config(f"4x1_warps{warps}", 4, 1, warps) for warps in (8, 16, 32)])

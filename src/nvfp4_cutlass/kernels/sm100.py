@@ -1,7 +1,7 @@
 """CUTLASS's block-scaled GEMM for B200 and B300; see cpp/sm100.cuh."""
 
-from .adapter import BlockScaledBackend
-from .config import Config
+from .adapter import Config
+from .block_scaled import BlockScaled
 
 
 def _config(m: int, n: int, cluster: tuple[int, int], swapped: bool, split: int = 1) -> Config:
@@ -9,12 +9,12 @@ def _config(m: int, n: int, cluster: tuple[int, int], swapped: bool, split: int 
     name = f"{m // 128}sm_{m}x{n}_c{cluster[0]}x{cluster[1]}"
     name += "_swapped" * swapped + f"_split{split}" * (split > 1)
     rows, tokens = (m, n) if swapped else (n, m)
-    return Config(name, rows, tokens, split, cluster, swapped, depth=256)
+    return Config(name, rows, tokens, depth=256, swapped=swapped, splits=split, cluster=cluster)
 
 
-SM100 = BlockScaledBackend(
-    "sm100",
-    family=10,
+SM100 = BlockScaled(
+    arch=100,
+    outputs_per_clock=64,
     configs=[
         _config(128, 64, (1, 1), swapped=True),
         _config(128, 64, (1, 2), swapped=True),

@@ -1,95 +1,172 @@
 """Many tokens on Hopper, with wgmma; see cpp/sm90.cuh."""
 
+from dataclasses import dataclass
+
+from ..formats.codes import BYTES_PER_VALUE
 from ..formats.matrix import pieces
-from ..gpu import Gpu, Kernel
+from ..runtime.device import Gpu
+from ..runtime.kernel import Kernel, ints
+from ..runtime.memory import ceil_div
+from ..runtime.steps import Steps
 from . import abi, finish_sums
-from .backend import SingleKernelBackend
-from .call import Call, Problem
-from .config import Config
+from .backend import Backend, Rank
+from .call import GPU_ACTIVATIONS, Call, Problem
+from .config import Tiled
 
-CHUNK = 256  # values of K in one step of the main loop
-STREAMED = 0  # the k_split of stream-K
-
-# (weight rows, prepared): the tokens of each tile. Sizes that are seldom the fastest are left out.
-_TILES = {
-    (64, False): (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 176, 208, 256),
-    (128, False): (8, 16, 24, 32, 48, 64, 112, 144, 176, 192, 208, 224, 240, 256),
-    (64, True): (48, 64, 96, 128, 144, 208),
-    (128, True): (80, 96, 112, 128, 144, 160, 176, 208, 224, 256),
-}
-_SPLITS = (1, 2, 3, 4, 5, 6, STREAMED)
+_CHUNK = 256  # values of K in one step of the main loop
+# The tiles, by (weight rows, prepared) and then by tokens; those that are seldom the fastest are
+# left out. Each has an SM's microseconds for one chunk. These and the estimate's other constants
+# were fitted on an H100, over 1100 problems with M from 2 to 4096. benchmarks/selection.py tries
+# them on others.
+_CHUNK_TIMES = {
+    (64, False): {
+        8: 0.35, 16: 0.37, 24: 0.39, 32: 0.43, 48: 0.57, 64: 0.64, 80: 0.74, 96: 0.79, 112: 0.84,
+        128: 0.89, 144: 0.98, 176: 1.06, 208: 1.20, 256: 1.30,
+    },
+    (128, False): {
+        8: 0.65, 16: 0.69, 24: 0.76, 32: 0.79, 48: 0.88, 64: 0.98, 112: 1.47, 144: 1.63, 176: 1.79,
+        192: 1.91, 208: 2.01, 224: 2.12, 240: 2.23, 256: 2.36,
+    },
+    (64, True): {
+        48: 0.43, 64: 0.51, 96: 0.61, 128: 0.74, 144: 0.80, 208: 1.08,
+    },
+    (128, True): {
+        80: 1.00, 96: 1.12, 112: 1.21, 128: 1.31, 144: 1.41, 160: 1.53, 176: 1.68, 208: 1.98,
+        224: 2.15, 256: 2.44,
+    },
+}  # fmt: skip
+_BYTES_PER_MICROSECOND = 2.72e6
+_START = 1.34
 # NVFP4 tokens that every block decodes for itself. More would cost more than a launch does.
 _DECODED_TOKENS = (8, 16, 32)
 
 
-def _feed(config: Config) -> str:
+@dataclass(frozen=True)
+class Config(Tiled):
+    prepared: bool  # a first launch rearranges the activations
+    split: int = 1  # how many blocks of a cluster share a tile's K
+    streamed: bool = False  # stream-K
+
+    @property
+    def feed(self) -> str:
+        if self.prepared:
+            return "kPrepared"
+        # Rearranging activations pays while a block has more weight rows than tokens.
+        return "kStaged" if self.tokens < self.rows and self.tokens <= 64 else "kDirect"
+
+    @property
+    def teams(self) -> int:
+        """A second set of warpgroups hides latency, where registers and shared memory allow."""
+        return 2 if self.tokens <= (64 if self.rows == 64 else 16) else 1
+
+    def takes(self, activations: str) -> bool:
+        if activations == "nvfp4":
+            return self.prepared or self.tokens in _DECODED_TOKENS
+        # Elsewhere staging is cheap, or the tensor cores hide the gathering of weights.
+        return not self.prepared or (self.rows == 128 and self.tokens <= 160)
+
+
+class Args(abi.GemmArgs):
+    cpp_name = "sm90::Args"
+    _fields_ = ints("split streamed")
+
+
+def _kernel(config: Config, activations: str) -> Kernel:
+    tile = f"{abi.CPP_TYPES[activations]}, {config.rows}, {config.tokens}"
+    return Kernel(
+        f"sm90-{activations}-{config.rows}x{config.tokens}" + "-prepared" * config.prepared,
+        "sm90.cuh",
+        f"sm90::run<sm90::Config<{tile}, sm90::Feed::{config.feed}, {config.teams}>>",
+        Args,
+        uses_cutlass=True,
+    )
+
+
+def _microseconds(config: Config, p: Problem, gpu: Gpu) -> float:
+    rows, tokens, split = config.rows, config.tokens, config.split
+    tiles = config.tile_count(p)
+    chunks, sums = ceil_div(p.k, _CHUNK), rows * tokens / 1024
+    chunk_time = _CHUNK_TIMES[rows, config.prepared][tokens]
+    if p.activations == "nvfp4" and not config.prepared:
+        chunk_time *= 1 + 0.73 * tokens / rows  # every block decodes its tokens
+
+    # A cluster lies within one group of SMs, so larger ones leave some idle.
+    sms = gpu.sm_count if split <= 2 else gpu.sm_count - 5 * split
+    waves = ceil_div(tiles, max(1, sms // split))
+    busy, extra = waves * ceil_div(chunks, split) * chunk_time, waves * (0.29 + 0.07 * sums)
+    if split > 1:
+        extra += waves * (0.18 + 0.16 * split + 0.086 * sums) + (waves - 1) * 1.21
+    elif config.streamed:
+        # The longer K is, the fewer blocks read the same part at once, and the slower L2 gets.
+        from_l2 = 0.006 * (tokens + 0.55 * rows) * chunks / (chunks + 5.0)
+        busy = ceil_div(tiles * chunks, sms) * max(chunk_time, from_l2)
+        extra += 0.71 + (0.117 + 0.0045 * chunks) * sums + 0.55 * min(sms / tiles, chunks)
     if config.prepared:
-        return "kPrepared"
-    # Rearranging activations pays while a block has more weight rows than tokens.
-    return "kStaged" if config.tokens < config.rows and config.tokens <= 64 else "kDirect"
+        extra += 2.38 + p.batch * p.m * p.k * (0.5e-6 if p.activations == "nvfp4" else 0.97e-6)
+
+    # However well the work is spread, memory sets a floor, and slows it nearby.
+    floor = p.batch * p.n * p.k * BYTES_PER_VALUE / _BYTES_PER_MICROSECOND
+    return _START + extra + float((busy**6 + floor**6) ** (1 / 6))
 
 
-def _teams(config: Config) -> int:
-    """A second set of warpgroups hides latency, where registers and shared memory allow one."""
-    return 2 if config.tokens <= (64 if config.rows == 64 else 16) else 1
+class Sm90(Backend[Config]):
+    archs = (90,)
+    hardware = "a Hopper GPU (sm_90)"
+    activations = GPU_ACTIVATIONS
+    features = ("bias", "alpha")
+    k_multiple = 64
 
-
-def _takes(config: Config, activations: str) -> bool:
-    if activations == "nvfp4":
-        return config.prepared or config.tokens in _DECODED_TOKENS
-    # Elsewhere staging is cheap, or the tensor cores hide the gathering of weights.
-    return not config.prepared or (config.rows == 128 and config.tokens <= 160)
-
-
-class Sm90(SingleKernelBackend):
-    code_alignment = 16
-    scale_alignment = 4
-    bind = staticmethod(abi.bind_with_workspace)
-
-    def refusal(self, problem: Problem, gpu: Gpu | None) -> str | None:
-        if gpu is None or gpu.arch != 90:
-            return "needs tensors on a Hopper GPU (sm_90)"
-        if problem.k % 64:
-            return f"needs K to be a multiple of 64, got {problem.k}"
-        return super().refusal(problem, gpu)
+    def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
+        return Rank.FIRST if problem.m > 1 else None
 
     def configs_for(self, problem: Problem, gpu: Gpu | None) -> list[Config]:
         return [
             config
             for config in self.configs.values()
-            if (config.k_split - 1) * CHUNK < problem.k and _takes(config, problem.activations)
+            if (config.split - 1) * _CHUNK < problem.k and config.takes(problem.activations)
         ]
 
-    def kernel(self, config: Config, activations: str) -> Kernel:
-        tile = f"{abi.CPP_TYPES[activations]}, {config.rows}, {config.tokens}"
-        return abi.gemm_kernel(
-            f"sm90-{activations}-{config.rows}x{config.tokens}" + "-prepared" * config.prepared,
-            "sm90.cuh",
-            f"sm90::run<sm90::Config<{tile}, sm90::Feed::{_feed(config)}, {_teams(config)}>>",
-            uses_cutlass=True,
-        )
+    def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
+        return _microseconds(config, problem, gpu)
 
-    def run(self, call: Call, config: Config) -> abi.Relaunch | None:
+    def worth_timing(self, ranked: list[Config], problem: Problem, gpu: Gpu) -> list[Config]:
+        most = 1.5 * _microseconds(ranked[0], problem, gpu)
+        return [config for config in ranked if _microseconds(config, problem, gpu) <= most]
+
+    def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
+        return [_kernel(config, problem.activations)]
+
+    def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
         p, most_values = call.problem, finish_sums.SCRATCH_BYTES // 2
-        if not config.prepared or p.batch * p.m * p.k <= most_values:
-            return super().run(call, config)
-        for batches, tokens in pieces(p.batch, p.m, p.k, most_values):
-            super().run(call.part(batches, tokens), config)
-        return None
+        parts = [call.aligned(steps, code_bytes=16, scale_bytes=4)]
+        if config.prepared and p.batch * p.m * p.k > most_values:
+            parts = [parts[0].part(*piece) for piece in pieces(p.batch, p.m, p.k, most_values)]
+        for part in parts:
+            abi.launch(
+                steps,
+                _kernel(config, p.activations),
+                part,
+                may_want_workspace=config.prepared or config.streamed,
+                split=config.split,
+                streamed=config.streamed,
+            )
 
 
-def _config(rows: int, tokens: int, prepared: bool, split: int) -> Config:
-    division = {1: "", STREAMED: "_streamed"}.get(split, f"_split{split}")
-    name = f"{rows}x{tokens}" + "_prepared" * prepared + division
-    return Config(name, rows, tokens, split, prepared=prepared)
+def _configs(rows: int, tokens: int, prepared: bool) -> list[Config]:
+    name = f"{rows}x{tokens}" + "_prepared" * prepared
+    return [
+        Config(name, rows, tokens, prepared),
+        *(Config(f"{name}_split{split}", rows, tokens, prepared, split) for split in range(2, 7)),
+        Config(f"{name}_streamed", rows, tokens, prepared, streamed=True),
+    ]
 
 
 SM90 = Sm90(
     "sm90",
     [
-        _config(rows, tokens, prepared, split)
-        for (rows, prepared), token_counts in _TILES.items()
-        for tokens in token_counts
-        for split in _SPLITS
+        config
+        for (rows, prepared), times in _CHUNK_TIMES.items()
+        for tokens in times
+        for config in _configs(rows, tokens, prepared)
     ],
 )

@@ -1,22 +1,59 @@
 """A few tokens at a time, on mma.sync; see cpp/small_batch.cuh."""
 
-from ..gpu import Kernel
-from . import abi
-from .backend import SingleKernelBackend
-from .config import Config
+from dataclasses import dataclass
 
-# (weight rows, tokens): the numbers of warps that share K
+from ..runtime.device import Gpu
+from ..runtime.kernel import Kernel, ints
+from ..runtime.memory import ceil_div
+from ..runtime.steps import Steps
+from . import abi
+from .backend import Backend, Rank
+from .call import GPU_ACTIVATIONS, Call, Problem
+from .config import Tiled
+
+# (weight rows, tokens): the numbers of warps
 _TILES = {(16, 8): (4, 8, 16), (32, 8): (4, 8, 16), (32, 16): (4, 8), (32, 32): (4, 8)}
 
 
-class SmallBatch(SingleKernelBackend):
-    def kernel(self, config: Config, activations: str) -> Kernel:
-        input_type = abi.CPP_TYPES[activations]
-        return abi.gemm_kernel(
-            f"small_batch-{activations}-{config.rows}x{config.tokens}",
-            "small_batch.cuh",
-            f"small_batch::run<{input_type}, {config.rows}, {config.tokens}>",
-        )
+@dataclass(frozen=True)
+class Config(Tiled):
+    warps: int  # of a block; they share K
+
+
+class Args(abi.GemmArgs):
+    cpp_name = "small_batch::Args"
+    _fields_ = ints("warps")
+
+
+def _kernel(config: Config, activations: str) -> Kernel:
+    return Kernel(
+        f"small_batch-{activations}-{config.rows}x{config.tokens}",
+        "small_batch.cuh",
+        f"small_batch::run<{abi.CPP_TYPES[activations]}, {config.rows}, {config.tokens}>",
+        Args,
+    )
+
+
+class SmallBatch(Backend[Config]):
+    activations = GPU_ACTIVATIONS
+    features = ("bias", "alpha")
+
+    def rank(self, problem: Problem, gpu: Gpu) -> Rank:
+        return Rank.SECOND if problem.m <= 128 else Rank.FOURTH
+
+    def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
+        """Instructions on the busiest SM, slowed if it has few warps."""
+        blocks = ceil_div(config.tile_count(problem), gpu.sm_count)
+        steps = ceil_div(problem.k, config.warps * 128)
+        per_warp = 500 + steps * (config.rows * 10 + ceil_div(config.tokens, 8) * 60)
+        return per_warp * max(blocks * config.warps, 16)
+
+    def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
+        return [_kernel(config, problem.activations)]
+
+    def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
+        readable = call.aligned(steps, code_bytes=8, scale_bytes=1)
+        abi.launch(steps, _kernel(config, call.problem.activations), readable, warps=config.warps)
 
 
 SMALL_BATCH = SmallBatch(

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..formats.tensor import kind_of
-from .linear import NVFP4Linear, check_activations, check_quantizable
+from ..formats.dtypes import kind_of
+from .checks import check_activations, check_quantizable
+from .linear import NVFP4Linear
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

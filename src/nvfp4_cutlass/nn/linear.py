@@ -5,33 +5,25 @@ from typing import Any
 
 import torch
 
-from .. import dispatch, registration
-from ..formats.quantize import INPUT_DTYPES, quantize
-from ..formats.tensor import NVFP4Tensor, kind_of
-from ..functional import gemm
-from ..gpu import gpu_of
-from . import quantized_input
+from ..formats.codes import BLOCK
+from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES, kind_of
+from ..formats.quantize import quantize
+from ..formats.tensor import NVFP4Tensor
+from ..kernels.call import Problem
+from ..ops.linear import LINEAR
+from ..runtime.device import gpu_of
+from ..runtime.torch_private import may_autocast
+from ..tuning.models import KernelLayer
+from . import checks, sharing
 from .weight import LayerWeight
 
-FORMAT_VERSION = 1  # of the state_dict
 _FIRST_BLOCKED_ARCH = 100
-
-
-def check_activations(activations: object) -> None:
-    if activations not in ("16bit", "nvfp4"):
-        raise ValueError(f"activations must be '16bit' or 'nvfp4', got {activations!r}")
-
-
-def check_format_version(version: torch.Tensor) -> None:
-    if not version.is_meta and version.flatten().tolist() != [FORMAT_VERSION]:
-        raise ValueError(
-            f"format_version is {version.tolist()}, but this release reads only {FORMAT_VERSION}; "
-            "upgrade nvfp4-cutlass"
-        )
+# A layer holds its scales in one of these buffers, and None in the other.
+_SCALE_BUFFERS = {"linear": "weight_scales", "blocked": "blocked_scales"}
 
 
 # peft adapts only subclasses of torch's Linear.
-class NVFP4Linear(torch.nn.Linear):
+class NVFP4Linear(torch.nn.Linear, KernelLayer):
     """x @ weight.T + bias, with a frozen NVFP4 weight. Gradients reach x and the bias.
 
     Args:
@@ -45,7 +37,6 @@ class NVFP4Linear(torch.nn.Linear):
 
     _buffers: dict[str, Any]
     weight_data: torch.Tensor
-    weight_scales: torch.Tensor
     weight_global_scale: torch.Tensor
     input_scale: torch.Tensor | None
     pre_quant_scale: torch.Tensor | None
@@ -73,18 +64,19 @@ class NVFP4Linear(torch.nn.Linear):
         self.activations = activations
         device = weight.device
         if bias is not None:
-            _check_vector("bias", bias, self.out_features, device)
+            checks.check_vector("bias", bias, self.out_features, device)
             bias = (
                 bias if isinstance(bias, torch.nn.Parameter) else torch.nn.Parameter(bias.detach())
             )
         if pre_quant_scale is not None:
-            _check_vector("pre_quant_scale", pre_quant_scale, self.in_features, device)
+            checks.check_vector("pre_quant_scale", pre_quant_scale, self.in_features, device)
             pre_quant_scale = _as_buffer(pre_quant_scale, device)
+            checks.check_finite("pre_quant_scale", pre_quant_scale)
         if input_scale is not None:
             input_scale = _checked_input_scale(input_scale, device)
         global_scale = 1.0 if weight.global_scale is None else weight.global_scale
-        self.register_buffer("weight_data", weight.data.view(torch.uint8).contiguous())
-        self.register_buffer("weight_scales", _scales_in(weight, _layout_for(device)))
+        self.register_buffer("weight_data", _as_bytes(weight.data))
+        self._hold_scales(weight)
         self.register_buffer("weight_global_scale", _as_buffer(global_scale, device))
         self.register_buffer("input_scale", input_scale)
         self.register_buffer("pre_quant_scale", pre_quant_scale)
@@ -92,18 +84,20 @@ class NVFP4Linear(torch.nn.Linear):
         self._dtype: torch.dtype = getattr(
             weight, "dtype", torch.bfloat16 if bias is None else bias.dtype
         )
+        sharing.note_borrowed(self)
 
     @staticmethod
     def from_linear(linear: torch.nn.Linear, *, activations: str = "16bit") -> "NVFP4Linear":
         """Quantizes a float layer, which stays as it is."""
         if not isinstance(linear, torch.nn.Linear) or isinstance(linear, NVFP4Linear):
             raise TypeError(f"linear must be a float torch.nn.Linear, got {kind_of(linear)}")
-        check_quantizable(linear)
+        checks.check_quantizable(linear)
         bias = linear.bias
         if bias is not None:
             bias = torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
         layer = NVFP4Linear(quantize(linear.weight), bias, activations=activations)
         layer._dtype = linear.weight.dtype
+        sharing.note_owned(layer)
         return layer.train(linear.training)
 
     @staticmethod
@@ -136,18 +130,17 @@ class NVFP4Linear(torch.nn.Linear):
             input_scale=torch.cat(calibrated).max() if calibrated else None,
             pre_quant_scale=first.pre_quant_scale,
         )
-        fused.split_sizes, fused._dtype = tuple(part.out_features for part in parts), first._dtype
-        return fused
+        fused.split_sizes = tuple(size for part in parts for size in part.split_sizes)
+        fused._dtype = first._dtype
+        sharing.note_owned(fused)
+        return fused.train(any(part.training for part in parts))
 
     @property
     def weight(self) -> LayerWeight:  # type: ignore[override]
         buffers = self._buffers  # Module.__getattr__ takes a microsecond for each
-        return LayerWeight(
-            buffers["weight_data"],
-            buffers["weight_scales"],
-            buffers["weight_global_scale"],
-            self._dtype,
-        )
+        layout = "blocked" if buffers["weight_scales"] is None else "linear"
+        data, scales = buffers["weight_data"], buffers[_SCALE_BUFFERS[layout]]
+        return LayerWeight(data, scales, buffers["weight_global_scale"], layout, self._dtype)
 
     @property
     def activations(self) -> str:
@@ -155,21 +148,35 @@ class NVFP4Linear(torch.nn.Linear):
 
     @activations.setter
     def activations(self, activations: str) -> None:
-        check_activations(activations)
+        checks.check_activations(activations)
         self._activations = activations
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        x, bias = self._prepared(input), self._parameters["bias"]
-        buffers = self._buffers
-        if self._activations != "16bit":
-            return quantized_input.multiply(x, buffers["input_scale"], self.weight, bias, x.dtype)
-        # What gemm would do, less its unpacking: decoding a token is bound by the host.
-        data, scales = buffers["weight_data"], buffers["weight_scales"]
-        tensors = (x, None, None, data, scales, buffers["weight_global_scale"], None, bias, None)
-        if not registration.can_bypass(tensors):
-            return gemm(x, self.weight, bias=bias)
-        layout = "linear" if scales.ndim == 2 else "blocked"
-        return dispatch.multiply(tensors, 1.0, (False, "linear", layout, None, "auto", None))
+        x = self._prepared(input)
+        return self._multiply(x, self._parameters["bias"], self._buffers["input_scale"], None)
+
+    def _multiply(
+        self,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        input_scale: torch.Tensor | None,
+        out_dtype: torch.dtype | None,
+    ) -> torch.Tensor:
+        # Not through self.weight: decoding a token is bound by the host.
+        buffers, quantizes = self._buffers, self._activations == "nvfp4"
+        scales, layout = buffers["weight_scales"], "linear"
+        if scales is None:
+            scales, layout = buffers["blocked_scales"], "blocked"
+        data, global_scale = buffers["weight_data"], buffers["weight_global_scale"]
+        tensors = (x, data, scales, global_scale, bias, input_scale if quantizes else None)
+        result: torch.Tensor = LINEAR.call(tensors, None, (layout, quantizes, out_dtype))
+        return result
+
+    def _problems(self, dtype: torch.dtype) -> list[Problem]:
+        if self._activations == "16bit" and dtype not in HALF_DTYPES:
+            return []
+        kind = "nvfp4" if self._activations == "nvfp4" else FLOAT_TYPES[dtype].name
+        return [Problem(1, self.out_features, self.in_features, 1, kind, dtype)]
 
     def _prepared(self, x: torch.Tensor) -> torch.Tensor:
         if not isinstance(x, torch.Tensor):
@@ -178,7 +185,7 @@ class NVFP4Linear(torch.nn.Linear):
             raise ValueError(
                 f"input must have shape [..., {self.in_features}], got {list(x.shape)}"
             )
-        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+        if may_autocast() and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         scale = self._buffers["pre_quant_scale"]
         return x if scale is None else (x * scale).to(x.dtype)
@@ -203,18 +210,32 @@ class NVFP4Linear(torch.nn.Linear):
         self._arrange_scales()
         return self
 
+    def _hold_scales(self, weight: NVFP4Tensor) -> None:
+        wanted = _layout_for(weight.device)
+        for layout, name in _SCALE_BUFFERS.items():
+            self.register_buffer(name, _scales_in(weight, layout) if layout == wanted else None)
+
     def _arrange_scales(self) -> None:
-        layout = _layout_for(self.weight_data.device)
-        if layout != self.weight.layout:
-            self.weight_scales = _scales_in(self.weight, layout)
+        if _layout_for(self.weight_data.device) != self.weight.layout:
+            self._hold_scales(self.weight)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        buffers = self._buffers
+        if "blocked_scales" not in buffers:  # 0.1.0 had one buffer, which was flat if blocked
+            buffers["blocked_scales"] = None
+            if buffers["weight_scales"].ndim == 1:
+                buffers["weight_scales"], buffers["blocked_scales"] = None, buffers["weight_scales"]
+        sharing.note_borrowed(self)  # layers that are copied together still share what they did
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.weight.layout == "blocked":
+        if destination.pop(prefix + "blocked_scales", None) is not None:
             destination[prefix + "weight_scales"] = _scales_in(self.weight, "linear")
-        destination[prefix + "format_version"] = torch.tensor(FORMAT_VERSION, dtype=torch.int32)
+        version = torch.tensor(checks.FORMAT_VERSION, dtype=torch.int32)
+        destination[prefix + "format_version"] = version
 
     def _load_from_state_dict(
         self,
@@ -227,53 +248,39 @@ class NVFP4Linear(torch.nn.Linear):
         error_msgs: list[str],
     ) -> None:
         # Module.load_state_dict hands us a copy of the dict, which we may change.
+        in_place = not local_metadata.get("assign_to_params_buffers")
         try:
-            self._adapt_state(state_dict, prefix)
+            self._adapt_state(state_dict, prefix, in_place)
         except ValueError as error:
             error_msgs.append(f"layer {prefix[:-1]!r}: {error}")
             return
-        if state_dict.pop(prefix + "format_version", None) is None and strict:
-            missing_keys.append(prefix + "format_version")
+        missing = [prefix + "format_version"] * strict
+        if state_dict.pop(prefix + "format_version", None) is not None:
+            missing.clear()
         super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            state_dict, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs
         )
+        missing_keys += [key.replace("blocked_scales", "weight_scales") for key in missing]
         self._arrange_scales()
 
-    def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
-        """Checks a stored weight before any of it is copied, and fits it to our buffers."""
-        if prefix + "format_version" in state:
-            check_format_version(state[prefix + "format_version"])
-        keys = [prefix + name for name in ("weight_data", "weight_scales", "weight_global_scale")]
-        absent = [key for key in keys if key not in state]
-        if len(absent) == len(keys):
-            return
-        if absent:
-            raise ValueError(f"a weight's parts load only together, and {absent[0]} is missing")
-        for name, buffer in self.named_buffers(recurse=False):
-            if (given := state.get(prefix + name, buffer).dtype) != buffer.dtype:
-                raise ValueError(f"{name} must be {buffer.dtype}, got {given}")
-        data, scales, global_scale = (state[key] for key in keys)
-        stored = NVFP4Tensor(data, scales, global_scale.to(data.device))
-        if stored.shape != self.weight.shape:
-            raise ValueError(
-                f"the weight must have shape {list(self.weight.shape)}, got {list(stored.shape)}"
-            )
-        if not data.is_meta:
-            stored.validate()
-        state[keys[1]] = _scales_in(stored, self.weight.layout)
-        if global_scale.shape != self.weight_global_scale.shape:  # one of the two is per row
-            self.weight_global_scale = self.weight_global_scale.new_empty(global_scale.shape)
+    def _adapt_state(self, state: dict[str, Any], prefix: str, in_place: bool) -> None:
+        """Checks what is stored before any of it is copied, and fits it to our buffers."""
+        held = {name: t for name, t in (self._buffers | self._parameters).items() if t is not None}
+        layout = self.weight.layout
+        linear_shape = (self.out_features, self.in_features // BLOCK)
+        held["weight_scales"] = held.pop(_SCALE_BUFFERS[layout]).new_empty(()).expand(linear_shape)
+        names = [name for name in (*held, "format_version") if prefix + name in state]
+        checks.check_state({name: state[prefix + name] for name in names}, held)
 
-
-def check_quantizable(linear: torch.nn.Linear) -> None:
-    weight = linear.weight
-    if weight.dtype not in INPUT_DTYPES:
-        raise TypeError(f"the weight must be float16, bfloat16 or float32, got {weight.dtype}")
-    if weight.shape[1] % 16:
-        raise ValueError(f"in_features must be a multiple of 16, got {weight.shape[1]}")
-    has_values = weight.numel() and not weight.is_meta
-    if has_values and not torch.stack(torch.aminmax(weight.detach())).isfinite().all():
-        raise ValueError("the weight holds NaN or infinity")
+        if "weight_data" in names:
+            data, scales, global_scale = (state[prefix + name] for name in checks.WEIGHT_KEYS)
+            del state[prefix + "weight_scales"]
+            state[prefix + _SCALE_BUFFERS[layout]] = _scales_in(NVFP4Tensor(data, scales), layout)
+            if global_scale.shape != self.weight_global_scale.shape:  # one of the two is per row
+                self.weight_global_scale = self.weight_global_scale.new_empty(global_scale.shape)
+        for name in (*self._buffers, "bias"):
+            if in_place and prefix + name in state and getattr(self, name) is not None:
+                sharing.make_writable(self, name)
 
 
 def _layout_for(device: torch.device) -> str:
@@ -281,33 +288,25 @@ def _layout_for(device: torch.device) -> str:
     return "blocked" if gpu is not None and gpu.arch >= _FIRST_BLOCKED_ARCH else "linear"
 
 
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    # Detached, so that it does not keep alive the tensor that it views; see sharing.py.
+    return tensor.view(torch.uint8).contiguous().detach()
+
+
 def _scales_in(weight: NVFP4Tensor, layout: str) -> torch.Tensor:
-    """As bytes. Blocked scales are flat, which is how LayerWeight tells the layouts apart."""
-    scales = weight.to_layout(layout).scales.view(torch.uint8).contiguous()
-    return scales.flatten() if layout == "blocked" else scales
+    scales = weight.to_layout(layout).scales
+    return _as_bytes(scales.flatten() if layout == "blocked" else scales)
 
 
 def _as_buffer(scale: torch.Tensor | float, device: torch.device) -> torch.Tensor:
     return torch.as_tensor(scale, dtype=torch.float32, device=device).detach().flatten().clone()
 
 
-def _check_vector(name: str, vector: object, size: int, device: torch.device) -> None:
-    if not isinstance(vector, torch.Tensor) or not vector.is_floating_point():
-        raise TypeError(f"{name} must be a float tensor, got {kind_of(vector)}")
-    if vector.shape != (size,):
-        raise ValueError(f"{name} must have shape [{size}], got {list(vector.shape)}")
-    if vector.device != device:
-        raise ValueError(f"{name} is on {vector.device}, but must be on {device} with the weight")
-
-
 def _checked_input_scale(scale: object, device: torch.device) -> torch.Tensor:
     if not isinstance(scale, torch.Tensor | float | int):
         raise TypeError(f"input_scale must be a float or a float tensor, got {kind_of(scale)}")
     buffer = _as_buffer(scale, device)
-    if buffer.numel() != 1:
-        raise ValueError(f"input_scale must have one element, got {buffer.numel()}")
-    if not buffer.is_meta and not 0 < buffer.item() < torch.inf:
-        raise ValueError(f"input_scale must be positive and finite, got {buffer.item()}")
+    checks.check_input_scale(buffer)
     return buffer
 
 

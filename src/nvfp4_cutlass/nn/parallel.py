@@ -1,5 +1,6 @@
 """Tensor-parallel styles for torch's parallelize_module. Importing this module is slow."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,8 +11,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from ..formats.codes import BLOCK
 from ..formats.quantize import quantize
 from ..formats.tensor import NVFP4Tensor
-from ..functional import gemm
-from . import quantized_input
+from ..kernels.call import Problem
 from .linear import NVFP4Linear
 
 
@@ -62,13 +62,15 @@ class _RowShard(_Shard):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         # The ranks' sums meet in float32, so that there is still only one rounding.
         x = self._prepared(input)
-        if self.activations == "16bit":
-            partial = gemm(x, self.weight, out_dtype=torch.float32)
-        else:
-            scale = self._shared_input_scale(x) if self.input_scale is None else self.input_scale
-            partial = quantized_input.multiply(x, scale, self.weight, None, torch.float32)
+        scale = self.input_scale
+        if self.activations == "nvfp4" and scale is None:
+            scale = self._shared_input_scale(x)
+        partial = self._multiply(x, None, scale, torch.float32)
         total: torch.Tensor = _SumOutputs.apply(partial, self.mesh)
         return (total if self.bias is None else total + self.bias).to(x.dtype)
+
+    def _problems(self, dtype: torch.dtype) -> list[Problem]:
+        return [replace(p, out_dtype=torch.float32) for p in super()._problems(dtype)]
 
     def _shared_input_scale(self, x: torch.Tensor) -> Any:
         """What quantize would fit to the whole input."""
@@ -146,8 +148,8 @@ def _become_shard(
     weight = NVFP4Tensor(state["weight_data"], state["weight_scales"])
     layer.out_features, layer.in_features = weight.shape
     for name, _ in list(layer.named_buffers()):
-        setattr(layer, name, state[name])
+        setattr(layer, name, state.get(name))
     if layer.bias is not None:
         layer.bias = torch.nn.Parameter(state["bias"], layer.bias.requires_grad)
-    layer._arrange_scales()
+    layer._hold_scales(weight)
     layer.__class__, layer.mesh = kind, mesh

@@ -1,9 +1,11 @@
 """The NVFP4Tensor that a layer shows as its `.weight`."""
 
+from typing import Any
+
 import torch
-import torch.utils._pytree as pytree
 
 from ..formats.tensor import NVFP4Tensor
+from ..runtime.torch_private import pytree
 
 
 class LayerWeight(NVFP4Tensor):
@@ -22,11 +24,20 @@ class LayerWeight(NVFP4Tensor):
         data: torch.Tensor,
         scales: torch.Tensor,
         global_scale: torch.Tensor,
+        layout: str,
         dtype: torch.dtype,
     ) -> None:
         self._data, self._scales, self._global_scale = data, scales, global_scale
-        self._layout = "linear" if scales.ndim == 2 else "blocked"
+        self._layout = layout
         self.dtype = dtype  # of the activations: models cast their input to it
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "dtype": self.dtype}
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        if isinstance(state, dict):
+            self.dtype = state["dtype"]
 
 
 pytree.register_pytree_node(
@@ -37,3 +48,4 @@ pytree.register_pytree_node(
     ),
     lambda children, _: next(iter(children)),
 )
+torch.serialization.add_safe_globals([LayerWeight])

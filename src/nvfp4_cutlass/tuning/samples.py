@@ -3,8 +3,9 @@
 import torch
 
 from ..formats import codes
+from ..formats.dtypes import DTYPES
+from ..formats.matrix import Matrix
 from ..formats.tensor import NVFP4Tensor
-from ..kernels.call import ACTIVATION_DTYPES
 
 
 def random_operand(
@@ -12,7 +13,7 @@ def random_operand(
 ) -> NVFP4Tensor | torch.Tensor:
     if kind == "nvfp4":
         return random_nvfp4(shape, layout, device)
-    return torch.randn(shape, device=device).to(ACTIVATION_DTYPES[kind])
+    return torch.randn(shape, device=device).to(DTYPES[kind])
 
 
 def random_nvfp4(shape: tuple[int, ...], layout: str, device: torch.device) -> NVFP4Tensor:
@@ -29,6 +30,17 @@ def clone(tensor: NVFP4Tensor) -> NVFP4Tensor:
     )
 
 
+def as_matrix(operand: NVFP4Tensor | torch.Tensor) -> Matrix:
+    """A random operand of [rows, K], as a batch of one."""
+    if isinstance(operand, torch.Tensor):
+        return Matrix(operand[None])
+    assert isinstance(operand.global_scale, torch.Tensor)
+    by_row = operand.global_scale.expand(1, operand.shape[0])
+    return Matrix(
+        operand.data[None], operand.scales.view(torch.uint8)[None], operand.layout, by_row
+    )
+
+
 class Expected:
     """a @ b.mT in float64, with the error that the numerical promise allows each element."""
 
@@ -36,7 +48,7 @@ class Expected:
         left = a.dequantize(torch.float64) if isinstance(a, NVFP4Tensor) else a.double()
         right = b.dequantize(torch.float64)
         self.exact = left @ right.mT
-        self._slack = (left.abs() @ right.abs_().mT) * ((b.shape[-1] / 16 + 16) * 2.0**-23)
+        self._slack = (left.abs() @ right.abs_().mT) * ((b.shape[-1] / codes.BLOCK + 16) * 2.0**-23)
 
     def count_wrong(self, result: torch.Tensor) -> int:
         info = torch.finfo(result.dtype)

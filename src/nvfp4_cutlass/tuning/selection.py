@@ -1,18 +1,21 @@
 """Turns a problem, and what the caller asked for, into a backend and a configuration."""
 
+import functools
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ..errors import PerformanceWarning
-from ..gpu import Gpu, gpu_of
 from ..kernels import BACKENDS, backend_named
 from ..kernels.backend import Backend
 from ..kernels.call import Problem
 from ..kernels.config import Config
-from . import first_use, rules, tables
+from ..kernels.reference import REFERENCE
+from ..runtime.device import Gpu, gpu_of
+from . import first_use, tables
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,36 @@ class Choice:
 
 def candidates(
     problem: Problem, gpu: Gpu, backends: Iterable[str] = tuple(BACKENDS)
-) -> Iterator[tuple[Backend, Config]]:
+) -> Iterator[tuple[Backend[Any], Config]]:
     """Everything that can serve a problem, in no particular order."""
     for backend in map(BACKENDS.__getitem__, backends):
         if backend.refusal(problem, gpu) is None:
             yield from ((backend, config) for config in backend.configs_for(problem, gpu))
+
+
+def preferred_backends(problem: Problem, gpu: Gpu | None) -> list[Backend[Any]]:
+    """Best first. Some may refuse the problem."""
+    if gpu is None:
+        return [REFERENCE]
+    ranks = {
+        backend: rank
+        for backend in BACKENDS.values()
+        if backend.runs_on(gpu) and (rank := backend.rank(problem, gpu))
+    }
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+def ranked_configs(backend: Backend[Any], problem: Problem, gpu: Gpu | None) -> list[Config]:
+    configs = backend.configs_for(problem, gpu)
+    if gpu is None:
+        return configs
+    return sorted(configs, key=lambda config: backend.cost(config, problem, gpu))
+
+
+# Ranking hundreds of configurations is most of a new plan's cost, and layers share problems.
+@functools.lru_cache(maxsize=1024)
+def _best_config(backend: Backend[Any], problem: Problem, gpu: Gpu | None) -> Config:
+    return ranked_configs(backend, problem, gpu)[0]
 
 
 def ranked(problem: Problem, gpu: Gpu | None) -> Iterator[Choice]:
@@ -38,12 +66,13 @@ def ranked(problem: Problem, gpu: Gpu | None) -> Iterator[Choice]:
     if gpu and (tuned := tables.lookup(problem, gpu)):
         yield Choice(*tuned)
     note = None
-    for name in rules.preferred_backends(problem, gpu):
-        if refusal := BACKENDS[name].refusal(problem, gpu):
-            note = note or f"{name} {refusal}"
-        else:
-            for config in rules.ranked_configs(name, problem, gpu):
-                yield Choice(name, config.name, note)
+    for backend in preferred_backends(problem, gpu):
+        if refusal := backend.refusal(problem, gpu):
+            note = note or f"{backend.name} {refusal}"
+            continue
+        yield Choice(backend.name, _best_config(backend, problem, gpu).name, note)
+        for config in ranked_configs(backend, problem, gpu)[1:]:
+            yield Choice(backend.name, config.name, note)
 
 
 def requested(problem: Problem, gpu: Gpu | None, backend: str, config: str | None) -> Choice:
@@ -53,13 +82,15 @@ def requested(problem: Problem, gpu: Gpu | None, backend: str, config: str | Non
         return next(ranked(problem, gpu))
     if refusal := BACKENDS[backend].refusal(problem, gpu):
         raise ValueError(f"backend {backend!r} {refusal}")
-    fitting = [candidate.name for candidate in rules.ranked_configs(backend, problem, gpu)]
-    if config is not None and config not in fitting:
+    if config is None:
+        return Choice(backend, _best_config(BACKENDS[backend], problem, gpu).name)
+    fitting = [candidate.name for candidate in BACKENDS[backend].configs_for(problem, gpu)]
+    if config not in fitting:
         raise ValueError(
             f"config {config!r} does not take {problem} on this GPU; those that do are "
             + ", ".join(fitting)
         )
-    return Choice(backend, config or fitting[0])
+    return Choice(backend, config)
 
 
 def usable(problem: Problem, device: torch.device, backend: str, config: str | None) -> Choice:
@@ -82,13 +113,13 @@ def usable(problem: Problem, device: torch.device, backend: str, config: str | N
             message = f"using the slower backend {choice.backend}, because {choice.note}"
             warnings.warn(message, PerformanceWarning, stacklevel=2)
         return choice
-    raise AssertionError("the reference backend takes every problem")
+    raise ValueError(f"no backend takes {problem}: reference {REFERENCE.refusal(problem, gpu)}")
 
 
 def can_be_built(choice: Choice, problem: Problem, device: torch.device) -> bool:
     gpu, backend = gpu_of(device), BACKENDS[choice.backend]
     kernels = backend.kernels(backend.configs[choice.config], problem, gpu) if gpu else []
-    return all(kernel.if_usable(device) for kernel in kernels)
+    return all(kernel.is_usable(device) for kernel in kernels)
 
 
 def requested_backend(backend: str, config: str | None) -> str:

@@ -7,10 +7,10 @@ import warnings
 from pathlib import Path
 
 from ..errors import PerformanceWarning
-from ..gpu import Gpu
 from ..jit import cache
 from ..kernels import BACKENDS
 from ..kernels.call import Problem
+from ..runtime.device import Gpu
 
 FORMAT_VERSION = 1
 _KEY_FIELDS = {"activations": str, "n": int, "k": int, "batch": int}

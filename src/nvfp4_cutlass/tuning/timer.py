@@ -7,7 +7,9 @@ from typing import TypeVar
 
 import torch
 
+from ..formats.codes import BYTES_PER_VALUE
 from ..kernels.call import Problem
+from ..runtime.memory import ceil_div
 
 Name = TypeVar("Name")
 
@@ -16,12 +18,12 @@ _MOST_COPIES = 256
 
 
 def weight_bytes(problem: Problem) -> int:
-    return problem.batch * problem.n * problem.k * 9 // 16
+    return int(problem.batch * problem.n * problem.k * BYTES_PER_VALUE)
 
 
 def copies_for(size: int) -> int:
     """How many copies of the weights to rotate through, so that none is still in L2."""
-    return min(_MOST_COPIES, max(2, -(-_COLD_BYTES // size)))
+    return min(_MOST_COPIES, max(2, ceil_div(_COLD_BYTES, size)))
 
 
 def _capture(

@@ -1,15 +1,15 @@
-"""Checks the arguments of gemm and gemv. Reads shapes only, so torch.compile can trace it."""
+"""Checks the arguments of a product. Reads shapes only, so torch.compile can trace it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from .formats.tensor import NVFP4Tensor, check_multiplier, kind_of
+from ..formats.dtypes import KERNEL_DTYPES, activation_dtypes, check_dtype, kind_of
+from ..formats.tensor import NVFP4Tensor, check_multiplier
+from ..runtime.operator import PLAIN_TYPES
 
 Activations = NVFP4Tensor | torch.Tensor
-OUT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-LARGEST_COUNT = 2**31 - 1024  # of M, of N and of batches; leaves room to round up to a tile
 
 
 class Geometry(NamedTuple):
@@ -18,19 +18,37 @@ class Geometry(NamedTuple):
     lead: tuple[int, ...]
     weight_lead: tuple[int, ...]
     bias_lead: tuple[int, ...]
-    out_dtype: torch.dtype
+
+
+def names(is_gemv: bool) -> tuple[str, str]:
+    return ("vector", "matrix") if is_gemv else ("a", "b")
+
+
+def not_nvfp4(name: str, value: object) -> TypeError:
+    remedy = "see quantize"
+    if isinstance(value, torch.Tensor) and type(value) not in PLAIN_TYPES:
+        remedy += "; to use another library's, wrap its codes and scales in ours"
+    return TypeError(f"{name} must be an NVFP4Tensor ({remedy}), got {kind_of(value)}")
+
+
+def check_activations(name: str, a: object) -> None:
+    if isinstance(a, NVFP4Tensor):
+        return
+    if not isinstance(a, torch.Tensor) or a.dtype not in activation_dtypes(a.device):
+        raise TypeError(
+            f"{name} must be an NVFP4Tensor, or a float16 or bfloat16 tensor (on the CPU, "
+            f"float32 too); got {kind_of(a)}"
+        )
 
 
 def check(
-    is_gemv: bool,
     a: Activations,
     b: NVFP4Tensor,
     bias: torch.Tensor | None,
-    alpha: float | torch.Tensor,
-    out: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
+    alpha: torch.Tensor | None = None,
+    is_gemv: bool = False,
 ) -> Geometry:
-    a_name, b_name = ("vector", "matrix") if is_gemv else ("a", "b")
+    a_name, b_name = names(is_gemv)
     _check_operands(a_name, a, b_name, b)
     # In gemm, the weights' batch meets the dimension before M.
     token_axis = () if is_gemv else (1,)
@@ -47,9 +65,9 @@ def check(
             f"{list(a.shape)} and {list(b.shape)}"
         )
     bias_lead = () if bias is None else _check_bias(bias, b, lead, token_axis)
-    check_multiplier("alpha", alpha, (), b.device)
-    dtype = _check_out(out, out_dtype, a, (*lead, b.shape[-2]))
-    return Geometry(lead, padded(weight_lead, lead), padded(bias_lead, lead), dtype)
+    if alpha is not None:
+        check_multiplier("alpha", alpha, (), b.device)
+    return Geometry(lead, padded(weight_lead, lead), padded(bias_lead, lead))
 
 
 def padded(shape: Sequence[int], like: Sequence[int]) -> tuple[int, ...]:
@@ -64,15 +82,6 @@ def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ..
 
 
 def _check_operands(a_name: str, a: Activations, b_name: str, b: NVFP4Tensor) -> None:
-    if not isinstance(b, NVFP4Tensor):
-        raise TypeError(f"{b_name} must be an NVFP4Tensor (see quantize), got {kind_of(b)}")
-    if not isinstance(a, NVFP4Tensor):
-        on_cpu = isinstance(a, torch.Tensor) and a.device.type == "cpu"
-        if not isinstance(a, torch.Tensor) or a.dtype not in OUT_DTYPES[: 3 if on_cpu else 2]:
-            raise TypeError(
-                f"{a_name} must be an NVFP4Tensor, or a float16 or bfloat16 tensor (on the CPU, "
-                f"float32 too); got {kind_of(a)}"
-            )
     if a.device != b.device:
         raise ValueError(
             f"{a_name} is on {a.device} and {b_name} is on {b.device}; they must be on one device"
@@ -102,14 +111,14 @@ def _check_bias(
     return bias_lead
 
 
-def _check_out(
+def check_out(
     out: torch.Tensor | None, out_dtype: torch.dtype | None, a: Activations, shape: tuple[int, ...]
 ) -> torch.dtype:
-    if out_dtype is not None and out_dtype not in OUT_DTYPES:
-        raise TypeError(f"out_dtype must be float16, bfloat16 or float32, got {out_dtype}")
+    if out_dtype is not None:
+        check_dtype("out_dtype", out_dtype, KERNEL_DTYPES)
     if out is None:
         return out_dtype or (a.dtype if isinstance(a, torch.Tensor) else torch.bfloat16)
-    if not isinstance(out, torch.Tensor) or out.dtype not in OUT_DTYPES:
+    if not isinstance(out, torch.Tensor) or out.dtype not in KERNEL_DTYPES:
         raise TypeError(f"out must be a float16, bfloat16 or float32 tensor, got {kind_of(out)}")
     if out_dtype not in (None, out.dtype):
         raise TypeError(f"out is {out.dtype}, but out_dtype asks for {out_dtype}")

@@ -2,9 +2,13 @@
 
 import torch
 
-from . import arguments, dispatch, ops, registration
+from ..formats.tensor import NVFP4Tensor, check_multiplier
+from ..runtime.operator import Operator
+from . import arguments, backward, product
 from .arguments import Activations
-from .formats.tensor import NVFP4Tensor, check_multiplier
+
+_GEMM = Operator("gemm", product.Product, product.describe, product.add_steps)
+backward.register(_GEMM, lambda operands: operands, "a")
 
 
 def gemm(
@@ -64,8 +68,8 @@ def _multiply(
     config: str | None,
 ) -> torch.Tensor:
     # A repeated eager call is checked by finding its plan, so only what that misses is done here.
-    if not isinstance(b, NVFP4Tensor) or a is None:
-        arguments.check(is_gemv, a, b, bias, alpha, out, out_dtype)
+    if not isinstance(b, NVFP4Tensor):
+        raise arguments.not_nvfp4(arguments.names(is_gemv)[1], b)
     if type(alpha) is not float:
         alpha = check_multiplier("alpha", alpha, (), b.device)
     host_alpha, device_alpha = (alpha, None) if isinstance(alpha, float) else (1.0, alpha)
@@ -73,13 +77,9 @@ def _multiply(
     a_data, a_scales, a_global, a_number, a_layout = (
         a._parts() if isinstance(a, NVFP4Tensor) else (a, None, None, 1.0, "linear")
     )
-    tensors = (a_data, a_scales, a_global, b_data, b_scales, b_global, out, bias, device_alpha)
-    host_alpha *= a_number * b_number
-
-    if registration.can_bypass(tensors):
-        options = (is_gemv, a_layout, b_layout, out_dtype, backend, config)
-        return dispatch.multiply(tensors, host_alpha, options)
-    out_dtype = arguments.check(is_gemv, a, b, bias, alpha, out, out_dtype).out_dtype
-    return ops.multiply(
-        tensors, host_alpha, (is_gemv, a_layout, b_layout, out_dtype, backend, config)
+    result: torch.Tensor = _GEMM.call(
+        (a_data, a_scales, a_global, b_data, b_scales, b_global, bias, device_alpha, out),
+        host_alpha * (a_number * b_number),
+        (is_gemv, a_layout, b_layout, out_dtype, backend, config),
     )
+    return result

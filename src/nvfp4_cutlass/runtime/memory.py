@@ -1,7 +1,24 @@
-"""Whether an output shares memory with an input, or with itself."""
+"""Where a tensor's elements lie, and whether they meet another's."""
+
+import math
+from collections.abc import Sequence
 
 import numpy
 import torch
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return (value + divisor - 1) // divisor
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    sizes = [max(1, size) for size in shape]
+    return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+
+
+def strides_of(tensor: torch.Tensor) -> list[int]:
+    """torch allows any stride for a size of 1; here it is 0."""
+    return [step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
 def span(tensor: torch.Tensor) -> int:

@@ -3,18 +3,22 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from . import dispatch, planning
-from .errors import PerformanceWarning
-from .functional import gemm
-from .gpu import Gpu, gpu_of, required_gpu
-from .kernels.call import ACTIVATION_DTYPES, GPU_ACTIVATIONS, Problem
-from .tuning import first_use, rules, samples, selection, tables, timer
-from .tuning.tables import Winner
+from ..errors import PerformanceWarning
+from ..formats.codes import BLOCK
+from ..formats.dtypes import DTYPES
+from ..kernels import BACKENDS
+from ..kernels.call import Call, Epilogue, Problem
+from ..runtime.device import Gpu, gpu_of, required_gpu
+from ..runtime.planner import forget_plans
+from . import builds, first_use, samples, selection, tables, timer
+from .explain import check_activations
+from .models import input_dtypes, problems_of
+from .tables import Winner
 
 DEFAULT_M = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 # The rules' choice stays unless another is faster by more than the timer's noise.
@@ -46,8 +50,8 @@ def tune(
     Args:
         target: a model with NVFP4 layers, or a list of (N, K).
         m: the numbers of tokens to tune for. Each also serves those down to just over its half.
-        activations: "nvfp4", "fp16" or "bf16". By default, what each layer of a model takes, or
-            for a list, both "nvfp4" and "bf16".
+        activations: "nvfp4", "fp16", "bf16", or "16bit" for a model's own type, else bf16. By
+            default, what each layer of a model takes, or for a list, both "nvfp4" and "bf16".
     """
     from tqdm.auto import tqdm
 
@@ -55,7 +59,7 @@ def tune(
     device = required_gpu()
     gpu = gpu_of(device)
     assert gpu is not None
-    planning.prebuild(planning.specs_for(gpu, problems))
+    builds.prebuild(builds.specs_for(gpu, problems))
     results = []
     with torch.no_grad(), torch.random.fork_rng([device]):
         for problem in tqdm(problems, desc="nvfp4_cutlass: tuning", unit="shape"):
@@ -63,7 +67,7 @@ def tune(
             default, best = next(iter(times)), min(times, key=times.__getitem__)
             winner = best if times[best] < _WORTH_CHANGING * times[default] else default
             tables.store(problem, winner, gpu)
-            dispatch.forget_plans()
+            forget_plans()
             shape = (problem.m, problem.n, problem.k, problem.activations)
             results.append(Tuned(*shape, *winner, times[winner], times[default]))
     return results
@@ -74,43 +78,48 @@ def _problems(
 ) -> list[Problem]:
     if not ms or not all(isinstance(m, int) and m > 0 for m in ms):
         raise ValueError(f"m must be one or more positive whole numbers, got {ms!r}")
-    if activations is not None and activations not in GPU_ACTIVATIONS:
-        raise ValueError(f"activations must be 'nvfp4', 'fp16' or 'bf16', got {activations!r}")
+    if activations is not None:
+        check_activations(activations)
+    kinds = [activations] if activations else []
     if isinstance(target, torch.nn.Module):
-        layers = [(p.n, p.k, activations or p.activations) for p in planning.layers_of(target)]
+        if activations == "16bit":
+            kinds = [kind for kind in ("bf16", "fp16") if DTYPES[kind] in input_dtypes(target)]
+        layers = [
+            (p.n, p.k, kind) for p in problems_of(target) for kind in kinds or [p.activations]
+        ]
     else:
-        kinds = [activations] if activations else ["nvfp4", "bf16"]
+        kinds = ["bf16"] if activations == "16bit" else kinds or ["nvfp4", "bf16"]
         layers = [(*_checked_shape(shape), kind) for shape in target for kind in kinds]
     if not layers:
         raise ValueError("target must hold at least one (N, K), got none")
     return [
-        Problem(m, n, k, 1, kind, ACTIVATION_DTYPES.get(kind, torch.bfloat16))
+        Problem(m, n, k, 1, kind, DTYPES.get(kind, torch.bfloat16))
         for (n, k, kind), m in itertools.product(dict.fromkeys(layers), sorted(set(ms)))
     ]
 
 
 def _checked_shape(shape: object) -> tuple[int, int]:
     match shape:
-        case [int(n), int(k)] if n > 0 and k > 0 and k % 16 == 0:
+        case [int(n), int(k)] if n > 0 and k > 0 and k % BLOCK == 0:
             return n, k
     raise ValueError(f"target must hold pairs (N, K) with K a multiple of 16, got {shape!r}")
 
 
 def _contenders(problem: Problem, gpu: Gpu, device: torch.device) -> Iterable[Winner]:
     """In the rules' order, beginning with their choice."""
-    backends = dict.fromkeys([*rules.preferred_backends(problem, gpu), "small_batch", "sm90"])
-    for name in backends:
-        if name == "reference" or not any(selection.candidates(problem, gpu, [name])):
-            continue
-        plausible = rules.plausible_configs(name, problem, gpu)
-        for rank, config in enumerate(rules.ranked_configs(name, problem, gpu)):
-            choice = selection.Choice(name, config.name)
-            if (
-                (config in plausible or (rank == 0 and name == next(iter(backends))))
-                and selection.can_be_built(choice, problem, device)
-                and not first_use.fault(name, config.name, problem, device)
+    preferred = selection.preferred_backends(problem, gpu)
+    backends = [
+        b for b in dict.fromkeys([*preferred, *BACKENDS.values()]) if not b.refusal(problem, gpu)
+    ]
+    for backend in backends:
+        ranked = selection.ranked_configs(backend, problem, gpu)
+        chosen = ranked[:1] if backend is backends[0] else []
+        for config in dict.fromkeys([*chosen, *backend.worth_timing(ranked, problem, gpu)]):
+            choice = selection.Choice(backend.name, config.name)
+            if selection.can_be_built(choice, problem, device) and not first_use.fault(
+                backend.name, config.name, problem, device
             ):
-                yield name, config.name
+                yield backend.name, config.name
 
 
 def time_candidates(
@@ -124,20 +133,26 @@ def time_candidates(
     layout = "blocked" if gpu.arch >= 100 else "linear"
     b = samples.random_nvfp4((problem.n, problem.k), layout, device)
     expected = samples.Expected(a, b)
-    weights = [samples.clone(b) for _ in range(timer.copies_for(timer.weight_bytes(problem)))]
-    out = torch.empty(problem.m, problem.n, dtype=problem.out_dtype, device=device)
+    out = torch.empty(1, problem.m, problem.n, dtype=problem.out_dtype, device=device)
+    calls = [
+        Call(samples.as_matrix(a), samples.as_matrix(samples.clone(b)), out, Epilogue(), 1.0)
+        for _ in range(timer.copies_for(timer.weight_bytes(problem)))
+    ]
 
-    def call(candidate: Winner, copy: int) -> torch.Tensor:
-        return gemm(a, weights[copy], out=out, backend=candidate[0], config=candidate[1])
+    def call(run: Callable[[Call], object], copy: int) -> None:
+        run(calls[copy])
 
     right = {}
     for candidate in candidates:
+        backend = BACKENDS[candidate[0]]
+        run = backend.bind(calls[0], backend.configs[candidate[1]])
         out.fill_(torch.nan)
-        if wrong := expected.count_wrong(call(candidate, 0)):
+        call(run, 0)
+        if wrong := expected.count_wrong(out):
             message = f"rejected {' '.join(candidate)}: {wrong} elements were wrong for {problem}"
             warnings.warn(message, PerformanceWarning, stacklevel=3)
         else:
-            right[candidate] = functools.partial(call, candidate)
+            right[candidate] = functools.partial(call, run)
     if not right:
         raise RuntimeError(f"no kernel can run {problem} here; see `nvfp4-cutlass doctor`")
-    return timer.time_calls(right, len(weights), rounds=3)
+    return timer.time_calls(right, len(calls), rounds=3)

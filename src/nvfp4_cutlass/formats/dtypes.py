@@ -1,0 +1,47 @@
+"""The float types that kernels read and write, and the words for them in messages."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+
+from ..runtime.operator import PLAIN_TYPES
+
+
+class FloatType(NamedTuple):
+    name: str
+    cpp: str
+    code: int  # of FloatType in cpp/common/abi.h
+
+
+FLOAT_TYPES = {
+    torch.float16: FloatType("fp16", "__half", 0),
+    torch.bfloat16: FloatType("bf16", "__nv_bfloat16", 1),
+    torch.float32: FloatType("fp32", "float", 2),
+}
+DTYPES = {kind.name: dtype for dtype, kind in FLOAT_TYPES.items()}
+KERNEL_DTYPES = tuple(FLOAT_TYPES)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+FLOAT_DTYPES = (*KERNEL_DTYPES, torch.float64)
+
+
+def activation_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
+    return KERNEL_DTYPES if device.type == "cpu" else HALF_DTYPES
+
+
+def kind_of(value: object) -> str:
+    """For error messages: a tensor's dtype, or any other object's type."""
+    kind = type(value)
+    if kind in PLAIN_TYPES:
+        return f"a {value.dtype} tensor"  # type: ignore[attr-defined]
+    if isinstance(value, torch.Tensor):
+        # Other libraries' quantized tensors pose as floats, some under our class's name.
+        return f"a {kind.__module__}.{kind.__name__}, a tensor subclass that says {value.dtype}"
+    return kind.__name__
+
+
+def check_dtype(name: str, value: object, allowed: Collection[torch.dtype]) -> None:
+    if not isinstance(value, torch.dtype) or value not in allowed:
+        *others, last = map(str, allowed)
+        given = value if isinstance(value, torch.dtype) else f"{value!r}, which is no torch.dtype"
+        raise TypeError(f"{name} must be {', '.join(others)} or {last}, got {given}")

@@ -1,0 +1,86 @@
+"""What a layer accepts, from its constructor and from a state dict alike."""
+
+from collections.abc import Mapping
+
+import torch
+
+from ..formats.codes import BLOCK
+from ..formats.dtypes import KERNEL_DTYPES, kind_of
+from ..formats.tensor import NVFP4Tensor
+
+FORMAT_VERSION = 1  # of the state_dict
+WEIGHT_KEYS = ("weight_data", "weight_scales", "weight_global_scale")
+
+
+def check_activations(activations: object) -> None:
+    if activations not in ("16bit", "nvfp4"):
+        raise ValueError(f"activations must be '16bit' or 'nvfp4', got {activations!r}")
+
+
+def check_format_version(version: torch.Tensor) -> None:
+    if not version.is_meta and version.flatten().tolist() != [FORMAT_VERSION]:
+        raise ValueError(
+            f"format_version is {version.tolist()}, but this release reads only {FORMAT_VERSION}; "
+            "upgrade nvfp4-cutlass"
+        )
+
+
+def check_quantizable(linear: torch.nn.Linear) -> None:
+    weight = linear.weight
+    if weight.dtype not in KERNEL_DTYPES:
+        raise TypeError(f"the weight must be float16, bfloat16 or float32, got {weight.dtype}")
+    if weight.shape[1] % BLOCK:
+        raise ValueError(f"in_features must be a multiple of 16, got {weight.shape[1]}")
+    check_finite("the weight", weight)
+
+
+def check_finite(name: str, values: torch.Tensor) -> None:
+    has_values = values.numel() and not values.is_meta
+    if has_values and not torch.stack(torch.aminmax(values.detach())).isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinity")
+
+
+def check_vector(name: str, vector: object, size: int, device: torch.device) -> None:
+    if not isinstance(vector, torch.Tensor) or not vector.is_floating_point():
+        raise TypeError(f"{name} must be a float tensor, got {kind_of(vector)}")
+    if vector.shape != (size,):
+        raise ValueError(f"{name} must have shape [{size}], got {list(vector.shape)}")
+    if vector.device != device:
+        raise ValueError(f"{name} is on {vector.device}, but must be on {device} with the weight")
+
+
+def check_input_scale(scale: torch.Tensor) -> None:
+    if scale.numel() != 1:
+        raise ValueError(f"input_scale must have one element, got {scale.numel()}")
+    if not scale.is_meta and not 0 < scale.item() < torch.inf:
+        raise ValueError(f"input_scale must be positive and finite, got {scale.item()}")
+
+
+def check_state(given: Mapping[str, object], held: Mapping[str, torch.Tensor]) -> None:
+    """Whether all of `given` can be loaded into a layer whose state dict is `held`."""
+    tensors = {}
+    for name, value in given.items():
+        if not isinstance(value, torch.Tensor):
+            raise ValueError(f"{name} must be a tensor, got {kind_of(value)}")
+        tensors[name] = value
+    if "format_version" in tensors:
+        check_format_version(tensors.pop("format_version"))
+    absent = [name for name in WEIGHT_KEYS if name not in tensors]
+    if 0 < len(absent) < len(WEIGHT_KEYS):
+        raise ValueError(f"a weight's parts load only together, and {absent[0]} is missing")
+    for name, value in tensors.items():
+        if name != "bias" and value.dtype != held[name].dtype:
+            raise ValueError(f"{name} must be {held[name].dtype}, got {value.dtype}")
+        # The global scale may change between one number and one for each row.
+        if name != "weight_global_scale" and value.shape != held[name].shape:
+            shapes = f"{list(held[name].shape)}, got {list(value.shape)}"
+            raise ValueError(f"{name} must have shape {shapes}")
+    if not absent:
+        data, scales, global_scale = (tensors[name] for name in WEIGHT_KEYS)
+        weight = NVFP4Tensor(data, scales, global_scale.to(data.device))
+        if not data.is_meta:
+            weight.validate()
+    if "input_scale" in tensors:
+        check_input_scale(tensors["input_scale"])
+    if "pre_quant_scale" in tensors:
+        check_finite("pre_quant_scale", tensors["pre_quant_scale"])

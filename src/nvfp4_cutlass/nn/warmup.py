@@ -1,0 +1,54 @@
+"""warmup: gets ready all that a model, or a GPU, can come to run."""
+
+import dataclasses
+
+import torch
+
+from ..formats.dtypes import DTYPES, KERNEL_DTYPES
+from ..formats.quantize import quantize
+from ..kernels.call import GPU_ACTIVATIONS, Problem
+from ..ops.gemm import gemm
+from ..runtime.device import default_device, gpu_of
+from ..tuning import builds, first_use, selection
+from ..tuning.models import layers_of, problems_of
+
+
+def warmup(target: torch.nn.Module | None = None) -> None:
+    """Builds, loads and checks all that selection can return, so that no later call compiles.
+
+    With a model, only what its NVFP4 layers can use. Does nothing on a CPU.
+    """
+    if target is None:
+        _warm(default_device(), builds.samples_for(GPU_ACTIVATIONS, KERNEL_DTYPES))
+        return
+    if not isinstance(target, torch.nn.Module):
+        raise TypeError(f"target must be a model or None, got {type(target).__name__}")
+    kinds = dict.fromkeys((p.activations, p.out_dtype) for p in problems_of(target))
+    problems = [problem for kind, dtype in kinds for problem in builds.samples_for([kind], [dtype])]
+    for device in {next(layer.buffers()).device for layer in layers_of(target)}:
+        _warm(device, problems)
+
+
+def _warm(device: torch.device, problems: list[Problem]) -> None:
+    gpu = gpu_of(device)
+    if gpu is None:
+        return
+    builds.prebuild(builds.specs_for(gpu, problems))
+    # CUDA loads a kernel's code at its first launch.
+    ones = torch.ones(problems[0].n, problems[0].k, dtype=torch.float32, device=device)
+    weights = quantize(ones, layout="blocked")
+    weights.to_layout("linear").dequantize()
+    for problem in problems:
+        x = ones[: problem.m]
+        a = quantize(x) if problem.activations == "nvfp4" else x.to(DTYPES[problem.activations])
+        for backend, config in selection.candidates(problem, gpu):
+            kernels = backend.kernels(config, problem, gpu)
+            if (
+                kernels
+                and all(kernel.is_usable(device) for kernel in kernels)
+                and not first_use.fault(backend.name, config.name, problem, device)
+            ):
+                gemm(a, weights, out_dtype=problem.out_dtype, config=config.name)
+        # Without a compiler, the backends that stand in for ours need their checks too.
+        for m in (1, 64, 256):
+            selection.usable(dataclasses.replace(problem, m=m), device, "auto", None)

@@ -1,0 +1,1 @@
+"""The operators: their operands, checks, folding into a Call, and gradients."""

@@ -1,0 +1,50 @@
+"""Which libraries a problem can need, and building them ahead."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable
+
+import torch
+
+from .. import jit
+from ..errors import NoCompilerError
+from ..formats import CONVERSION_KERNELS
+from ..kernels import BACKENDS
+from ..kernels.call import Problem
+from ..runtime.device import Gpu, gpu_of
+from . import selection
+
+
+def samples_for(activations: Iterable[str], out_dtypes: Iterable[torch.dtype]) -> list[Problem]:
+    """A small problem of each kind, which every configuration takes."""
+    return [Problem(32, 128, 2048, 1, *kind) for kind in itertools.product(activations, out_dtypes)]
+
+
+def specs_for(
+    gpu: Gpu, problems: Iterable[Problem], backends: Iterable[str] = tuple(BACKENDS)
+) -> list[jit.BuildSpec]:
+    """Every library that problems of these kinds can need on `gpu`."""
+    kernels = list(CONVERSION_KERNELS)
+    for problem in problems:
+        for backend, config in selection.candidates(problem, gpu, backends):
+            kernels += backend.kernels(config, problem, gpu) + backend.helpers()
+    return [kernel.spec(gpu.target) for kernel in dict.fromkeys(kernels)]
+
+
+def build_for(
+    problems: Iterable[Problem], device: torch.device, backend: str, config: str | None
+) -> None:
+    """Builds at once, in parallel, what these problems would build one by one."""
+    gpu = gpu_of(device)
+    assert gpu is not None
+    kernels = list(CONVERSION_KERNELS)
+    for problem in problems:
+        choice = selection.requested(problem, gpu, backend, config)
+        chosen = BACKENDS[choice.backend]
+        kernels += chosen.kernels(chosen.configs[choice.config], problem, gpu) + chosen.helpers()
+    prebuild([kernel.spec(gpu.target) for kernel in kernels])
+
+
+def prebuild(specs: list[jit.BuildSpec]) -> None:
+    with contextlib.suppress(NoCompilerError):  # the first call says so, and makes do
+        jit.ensure_built(specs)

@@ -1,0 +1,36 @@
+"""The products that a model makes, for warmup and tune."""
+
+import torch
+
+from ..formats.dtypes import HALF_DTYPES
+from ..kernels.call import Problem
+
+
+class KernelLayer(torch.nn.Module):
+    """A module that launches our kernels. Its buffers are on the device where they run."""
+
+    def _problems(self, dtype: torch.dtype) -> list[Problem]:
+        """What it computes for one token of `dtype` on a GPU; nothing if it takes no such input."""
+        raise NotImplementedError
+
+
+def layers_of(model: torch.nn.Module) -> list[KernelLayer]:
+    layers = [module for module in model.modules() if isinstance(module, KernelLayer)]
+    if not layers:
+        raise ValueError(
+            f"target must hold an NVFP4Linear, but this {type(model).__name__} has none"
+        )
+    return layers
+
+
+def input_dtypes(model: torch.nn.Module) -> list[torch.dtype]:
+    """The model's own 16-bit types. Without any, it may be given either, or autocast to it."""
+    present = {parameter.dtype for parameter in model.parameters()}
+    own = [dtype for dtype in HALF_DTYPES if dtype in present]
+    return own or [*HALF_DTYPES, *present & {torch.float32}]
+
+
+def problems_of(model: torch.nn.Module) -> list[Problem]:
+    """Each distinct one once."""
+    layers, dtypes = layers_of(model), input_dtypes(model)
+    return list(dict.fromkeys(p for layer in layers for d in dtypes for p in layer._problems(d)))

@@ -1,0 +1,114 @@
+"""Which kernels the tests compile: a sample of each family, or the whole of it.
+
+data/compiled.json has a digest of each family's sources as they were when it last passed whole.
+As a program: `build SCOPE` compiles ahead of the tests, and `record` rewrites that file.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import sys
+from pathlib import Path
+
+from host_gemm import spec_for
+
+from nvfp4_cutlass import jit
+from nvfp4_cutlass.bench.peers import READ_ONLY
+from nvfp4_cutlass.formats import CONVERSION_KERNELS
+from nvfp4_cutlass.formats.dtypes import KERNEL_DTYPES
+from nvfp4_cutlass.kernels import BACKENDS, finish_sums
+from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS
+from nvfp4_cutlass.runtime.device import TYPICAL_SM_COUNT, named_gpu
+from nvfp4_cutlass.runtime.kernel import Kernel
+from nvfp4_cutlass.tuning import builds, selection
+
+RECORD = Path(__file__).parent / "data" / "compiled.json"
+SCOPES = ("sample", "changed", "all")
+HELPERS = (*CONVERSION_KERNELS, finish_sums.KERNEL, READ_ONLY)
+BLACKWELL = ("sm100", "sm120")
+# One GPU for each target.
+GPUS = {gpu.target: gpu for gpu in (named_gpu(f"sm_{a}") for a in reversed(TYPICAL_SM_COUNT))}
+
+# Between them these have every family, target and input; and of sm90, every feed, number of rows
+# and number of teams. A family that is not named here gives its first build.
+SAMPLE = """
+    quantize-sm_80 dequantize-sm_100f scale_layout-sm_89 finish_sums-sm_120f read_only-sm_86
+    gemv-nvfp4-sm_80 gemv-fp16-sm_100f gemv-bf16-sm_90a gemv-nvfp4-sm_120f
+    small_batch-nvfp4-16x8-sm_100f small_batch-fp16-32x8-sm_89 small_batch-bf16-32x32-sm_80
+    sm90-nvfp4-64x8-sm_90a sm90-bf16-128x16-sm_90a sm90-fp16-128x64-sm_90a sm90-bf16-64x64-sm_90a
+    sm90-bf16-128x256-sm_90a sm90-nvfp4-64x48-prepared-sm_90a sm90-fp16-128x80-prepared-sm_90a
+    dense-bf16-bf16-128x64x64-swapped-split-sm_90a
+    sm100-bf16-128x64x256-swapped-split-sm_100f sm120-bf16-128x128x128-sm_120f
+""".split()  # noqa: SIM905
+
+
+@dataclasses.dataclass(frozen=True)
+class Build:
+    family: str
+    kernel: Kernel
+    target: str
+    # What runs on this library: pairs of a configuration and an output type.
+    uses: list = dataclasses.field(default_factory=list, compare=False)
+
+    def __str__(self):
+        return f"{self.kernel.name}-{self.target}"
+
+    @property
+    def gpu(self):
+        return GPUS[self.target]
+
+    @functools.cached_property
+    def spec(self):
+        if self.family in BLACKWELL:
+            return spec_for(self.kernel, self.gpu)
+        return self.kernel.spec(self.target)
+
+    def library(self):
+        return jit.ensure_built([self.spec])[0]
+
+
+@functools.cache
+def families():
+    found = {"helpers": {(k, t): Build("helpers", k, t) for k in HELPERS for t in GPUS}}
+    for target, gpu in GPUS.items():
+        for problem in builds.samples_for(GPU_ACTIVATIONS, KERNEL_DTYPES):
+            for backend, config in selection.candidates(problem, gpu, BACKENDS):
+                for kernel in backend.kernels(config, problem, gpu):
+                    if kernel not in HELPERS:
+                        new = Build(backend.name, kernel, target)
+                        build = found.setdefault(backend.name, {}).setdefault((kernel, target), new)
+                        build.uses.append((config, problem.out_dtype))
+    return {family: list(by_kernel.values()) for family, by_kernel in found.items()}
+
+
+def digests():
+    def digest(family):
+        keys = sorted(build.spec.key() for build in family)
+        return hashlib.sha256(" ".join(keys).encode()).hexdigest()[:16]
+
+    return {name: digest(family) for name, family in sorted(families().items())}
+
+
+@functools.cache
+def chosen(scope):
+    whole = set(families()) if scope == "all" else set()
+    if scope == "changed":
+        whole = {name for name, _ in digests().items() - json.loads(RECORD.read_text()).items()}
+    return [
+        build
+        for name, family in families().items()
+        for build in (
+            family if name in whole else [b for b in family if str(b) in SAMPLE] or family[:1]
+        )
+    ]
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["build", scope] if scope in SCOPES:
+            jit.ensure_built([build.spec for build in chosen(scope)])
+        case ["record"]:
+            RECORD.write_text(json.dumps(digests(), indent=1) + "\n")
+        case _:
+            sys.exit(f"usage: kernel_builds.py build {'|'.join(SCOPES)}, or record")

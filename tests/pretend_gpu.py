@@ -1,0 +1,224 @@
+"""Makes the CPU pass for a GPU, so that planning, packing and repeat calls run without one.
+
+In place of each library is a function that reads the packed arguments, holds them to what the
+kernel's header demands, and computes through the raw addresses in them.
+"""
+
+import ctypes
+import math
+
+import torch
+from oracle import block, values_of
+
+from nvfp4_cutlass import jit
+from nvfp4_cutlass.formats import quantize
+from nvfp4_cutlass.kernels import dense, scaled_mm
+from nvfp4_cutlass.runtime import device, planner
+from nvfp4_cutlass.runtime.kernel import Kernel
+from nvfp4_cutlass.tuning import first_use
+
+FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+BY_NAME = dict(zip(("fp16", "bf16", "fp32"), FLOAT_TYPES, strict=True))
+WORKSPACE_BYTES = 4096
+
+
+def memory(address, shape, strides=None, dtype=torch.uint8):
+    strides = strides or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    count = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    raw = (ctypes.c_uint8 * (count * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(raw, dtype=dtype).as_strided(shape, strides)
+
+
+def floats(field, batch, rows, if_absent):
+    if not field.data:
+        return torch.full((batch, rows), if_absent, dtype=torch.float64)
+    strides = (field.batch_stride, field.row_stride)
+    return memory(field.data, (batch, rows), strides, FLOAT_TYPES[field.type]).double()
+
+
+def scale_places(scales, batch, rows, blocks):
+    """The bytes that the scales lie in, and each one's index there."""
+    r, c = torch.arange(rows)[:, None], torch.arange(blocks)
+    index = torch.arange(batch)[:, None, None] * scales.batch_stride
+    index = index + r % 32 * scales.row_stride_1 + r // 32 % 4 * scales.row_stride_32
+    index = index + r // 128 * scales.row_stride_128 + c // 4 * scales.group_stride + c % 4
+    return memory(scales.data, (int(index.max()) + 1,)), index
+
+
+def rows_of(operand, batch, rows, width, dtype=torch.uint8):
+    strides = (operand.batch_stride // dtype.itemsize, operand.row_stride // dtype.itemsize, 1)
+    return memory(operand.data, (batch, rows, width), strides, dtype)
+
+
+def values(operand, kind, batch, rows, k):
+    """In float64, without the global scale."""
+    if kind != "nvfp4":
+        return rows_of(operand, batch, rows, k, BY_NAME[kind]).double()
+    raw, index = scale_places(operand.scales, batch, rows, k // 16)
+    scales = raw[index]
+    decoded = values_of(rows_of(operand, batch, rows, k // 2), scales.clamp(max=126))
+    return decoded.where(scales.repeat_interleave(16, -1) < 127, torch.nan)
+
+
+def finish(args, sums):
+    batch, m, n = sums.shape
+    sums = sums * floats(args.a.global_scale, batch, m, 1)[..., None]
+    sums *= floats(args.b.global_scale, batch, n, 1)[:, None] * floats(args.alpha, 1, 1, 1)
+    sums = sums * args.host_alpha + floats(args.bias, batch, n, 0)[:, None]
+    strides = (args.out.batch_stride, args.out.row_stride, args.out.column_stride)
+    memory(args.out.data, sums.shape, strides, FLOAT_TYPES[args.out.type]).copy_(sums.float())
+
+
+def assert_aligned(operand, code_bytes, scale_bytes=1):
+    scales = operand.scales
+    unit = code_bytes if scales.data else 16
+    assert (operand.data | operand.row_stride | operand.batch_stride) % unit == 0
+    assert ((scales.data or 0) | scales.row_stride_1 | scales.batch_stride) % scale_bytes == 0
+
+
+def check_for_cutlass(args, family):
+    out, size = args.out, FLOAT_TYPES[args.out.type].itemsize
+    assert out.column_stride == 1 and args.n % 8 == 0
+    assert (out.data | out.row_stride * size | out.batch_stride * size) % 16 == 0
+    assert args.splits == 1 or args.splits * (64 if family == "dense" else 256) <= args.k
+    for operand, rows in ((args.a, args.m), (args.b, args.n)):
+        assert_aligned(operand, 16)
+        assert args.batch == 1 or operand.batch_stride
+        if family != "dense":
+            scales, size = operand.scales, math.ceil(rows / 128) * math.ceil(args.k / 64) * 512
+            assert args.k % 32 == 0 and scales.group_stride == 512 and scales.data % 16 == 0
+            assert args.batch == 1 or scales.batch_stride == size
+
+
+def check_product(name, args):
+    """Gives whether the kernel wants a workspace."""
+    family = name.partition("-")[0]
+    if family in ("dense", "sm100", "sm120"):
+        check_for_cutlass(args, family)
+        return args.splits > 1
+    for operand in (args.a, args.b):
+        assert_aligned(operand, *((16, 4) if family == "sm90" else (8, 1)))
+    if family == "sm90":
+        assert args.k % 64 == 0 and 1 <= args.split <= math.ceil(args.k / 256)
+        return args.streamed or name.endswith("prepared")
+    assert args.warps in (4, 8, 16, 32)
+    return False
+
+
+def multiply(name, args):
+    family, kind, *_ = name.split("-")
+    kind = "nvfp4" if family in ("sm100", "sm120") else kind
+    if family in ("sm100", "sm120") and args.k % 64:  # the last MMA reads the padding
+        for operand, rows in ((args.a, args.m), (args.b, args.n)):
+            raw, index = scale_places(operand.scales, args.batch, rows, args.k // 16 + 2)
+            assert not raw[index[..., -2:]].any()
+    a = values(args.a, kind, args.batch, args.m, args.k)
+    b = values(args.b, kind if family == "dense" else "nvfp4", args.batch, args.n, args.k)
+    finish(args, a @ b.mT)
+
+
+def unblock(blocked, shape):
+    places = block(torch.arange(math.prod(shape)).view(shape), padding=-1)
+    return blocked[places >= 0][places[places >= 0].argsort()].view(shape)
+
+
+def run_finish_sums(args):
+    shape = (args.batch, args.m, args.n)
+    finish(args, memory(args.workspace, shape, dtype=torch.float32).double())
+
+
+def run_dequantize(args):
+    assert_aligned(args.x, 4)
+    decoded = values(args.x, "nvfp4", args.batch, args.rows, args.words * 8).float()
+    scale = floats(args.x.global_scale, args.batch, args.rows, args.host_scale).float()
+    memory(args.out, decoded.shape, dtype=FLOAT_TYPES[args.type]).copy_(decoded * scale[..., None])
+
+
+def run_quantize(args):
+    assert (args.x.data | args.x.row_stride | args.x.batch_stride) % 16 == 0
+    batch, rows, blocks = args.batch, args.rows, args.blocks
+    x = rows_of(args.x, batch, rows, blocks * 16, FLOAT_TYPES[args.type]).flatten(0, 1)
+    scale = floats(args.x.global_scale, batch, rows, args.host_scale).float().reshape(-1, 1)
+    if args.fitted:
+        memory(args.maxima, (128 * 4,)).fill_(0xFF)
+        scale = memory(args.fitted, (), dtype=torch.float32).copy_(
+            quantize._fitting_global_scale(x)
+        )
+    data, bits = quantize._encode_rows(x, scale.expand(batch * rows, 1))
+    memory(args.codes, data.shape).copy_(data)
+    raw, index = scale_places(args.x.scales, batch, args.padded_rows, args.padded_blocks)
+    raw[index] = 0
+    raw[index[:, :rows, :blocks]] = bits.view(batch, rows, blocks)
+
+
+def run_scale_layout(args):
+    assert args.blocked % 16 == 0
+    shape = (args.batch, args.rows, args.columns)
+    linear = memory(args.linear, shape, (args.batch_stride, args.row_stride, args.column_stride))
+    blocked = memory(args.blocked, block(linear).shape)
+    if args.to_blocked:
+        blocked.copy_(block(linear))
+    else:
+        linear.copy_(unblock(blocked, shape))
+
+
+HELPERS = {
+    "finish_sums": run_finish_sums,
+    "dequantize": run_dequantize,
+    "quantize": run_quantize,
+    "scale_layout": run_scale_layout,
+}
+
+
+class PretendGpu:
+    """`launches` names each kernel launched; `built` each that was loaded or built."""
+
+    def __init__(self, monkeypatch, arch, sm_count=None):
+        self.device, self.gpu = torch.device("cpu"), device.named_gpu(f"sm_{arch}", sm_count)
+        self.launches, self.built, self.computes = [], set(), True
+        monkeypatch.setattr(device, "_describe", lambda d: self.gpu if d.type == "cpu" else None)
+        monkeypatch.setattr(first_use, "TESTED_ARCHS", {arch})
+        monkeypatch.setattr(planner, "_plans", type(planner._plans)())
+        monkeypatch.setattr(Kernel, "load", lambda kernel, on: self.load(kernel))
+        monkeypatch.setattr(Kernel, "is_usable", lambda kernel, on: bool(self.load(kernel)))
+        monkeypatch.setattr(jit, "ensure_built", lambda s: self.built.update(x.name for x in s))
+        # The CPU has neither of these libraries' products.
+        monkeypatch.setattr(dense, "_multiply_with_cublas", self.cublas)
+        monkeypatch.setattr(scaled_mm, "nvfp4_scaled_mm", self.cublaslt)
+
+    def load(self, kernel):
+        self.built.add(kernel.name)
+        return lambda packed: self.enter(kernel, packed)
+
+    def enter(self, kernel, packed):
+        assert len(packed) == ctypes.sizeof(kernel.args)
+        name, args = kernel.name, kernel.args.from_buffer_copy(packed)
+        assert args.queue.sm_count == self.gpu.sm_count
+        wants_workspace = name not in HELPERS and check_product(name, args)
+        if getattr(args, "workspace_bytes_wanted", None):
+            answer = ctypes.c_int64.from_address(args.workspace_bytes_wanted)
+            answer.value = WORKSPACE_BYTES * wants_workspace
+            return
+        self.launches.append(name)
+        if wants_workspace:  # first, so that any operand that it overlaps is spoilt
+            memory(args.workspace, (WORKSPACE_BYTES,)).fill_(0xFF)
+        if self.computes:
+            HELPERS.get(name, lambda args: multiply(name, args))(args)
+
+    def cublas(self, a, b, sums):
+        if self.computes:
+            sums.copy_(a.double() @ b.double().mT)
+
+    def cublaslt(self, a, b, a_scales, b_scales, out):
+        # torch's own checks of shapes, strides and types, then the product by its definition.
+        torch._scaled_mm(*(t.to("meta") for t in (a, b, a_scales, b_scales)), out_dtype=out.dtype)
+        assert a.is_contiguous() and b.T.is_contiguous()
+
+        def decoded(data, scales):
+            rows, blocks = len(data), data.shape[1] // 8
+            linear = unblock(scales.view(torch.uint8), (rows, blocks + -blocks % 4))
+            assert not linear[:, blocks:].any()  # the last MMA reads the padding
+            return values_of(data.view(torch.uint8), linear[:, :blocks])
+
+        self.launches.append("cublaslt")
+        out.copy_(decoded(a, a_scales) @ decoded(b.T, b_scales).T)

@@ -1,0 +1,120 @@
+"""What earlier releases wrote still opens, and the names that they had still work.
+
+Each folder in data/released was written by that release. Never write one again.
+"""
+
+import importlib
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from oracle import filled
+from safetensors.torch import load_file
+
+import nvfp4_cutlass as nv
+from nvfp4_cutlass.kernels.call import Problem
+from nvfp4_cutlass.runtime.device import Gpu
+from nvfp4_cutlass.tuning import selection, tables
+
+FILES = Path(__file__).parent / "data" / "released" / "0.1.0"
+EXPECTED = load_file(FILES / "expected.safetensors")
+
+
+def test_tensors():
+    saved = torch.load(FILES / "tensors.pt")
+    for layout, tensor in saved.items():
+        assert (tensor.layout, tensor.scales.dtype) == (layout, torch.float8_e4m3fn)
+        assert torch.equal(tensor.dequantize(), EXPECTED[layout])
+    assert saved.keys() == {"linear", "blocked"}
+    pickled = pickle.loads((FILES / "tensor.pickle").read_bytes())
+    assert torch.equal(pickled.dequantize(), EXPECTED["linear"])
+
+
+def test_a_layer_s_weight():
+    weight = torch.load(FILES / "layer_weight.pt")
+    assert weight.dtype == torch.bfloat16
+    assert torch.equal(weight.dequantize(), EXPECTED["layer.weight"])
+
+
+@pytest.mark.parametrize(
+    ("file", "layout"), [("layer.pt", "linear"), ("layer_with_blocked_scales.pt", "blocked")]
+)
+def test_a_pickled_layer(file, layout):
+    layer = torch.load(FILES / file, weights_only=False)
+    assert (layer.weight.layout, layer.split_sizes, layer.activations) == (layout, (16, 8), "nvfp4")
+    assert torch.equal(layer(EXPECTED["x"]), EXPECTED["layer"])
+    state = torch.load(FILES / "state_dict.pt")
+    torch.testing.assert_close(dict(layer.state_dict()), dict(state), rtol=0, atol=0)
+    layer.load_state_dict(state)
+    assert torch.equal(layer.cpu()(EXPECTED["x"]), EXPECTED["layer"])
+
+
+def test_a_state_dict():
+    layer = nv.NVFP4Linear(
+        filled((24, 80), "cpu"), torch.ones(24), input_scale=1.0, pre_quant_scale=torch.ones(80)
+    )
+    layer.load_state_dict(torch.load(FILES / "state_dict.pt"))
+    for each in (layer, *nv.load_layers(FILES / "state_dict.safetensors").values()):
+        each.activations = "nvfp4"
+        assert torch.equal(each(EXPECTED["x"]), EXPECTED["layer"])
+
+
+def test_a_checkpoint():
+    pytest.importorskip("transformers")
+    model = nv.from_pretrained(FILES / "checkpoint", device="cpu")
+    torch.testing.assert_close(model(EXPECTED["ids"]).logits, EXPECTED["logits"])
+
+
+@pytest.mark.parametrize(
+    ("m", "activations", "config"),
+    [
+        (1, "bf16", "4x1_warps8"),
+        (8, "bf16", "32x8_warps16"),
+        (64, "bf16", "wgmma_128x64_swapped_split2"),
+        (256, "nvfp4", "128x128_prepared_streamed"),
+        (1024, "fp16", "cublas"),
+    ],
+)
+def test_a_tuning_table(monkeypatch, m, activations, config):
+    monkeypatch.setattr(tables, "path_for", lambda gpu: FILES / "tuning_table.json")
+    problem = Problem(m, 4096, 4096, 1, activations)
+    assert next(selection.ranked(problem, Gpu(90, 132, "H100"))).config == config
+
+
+def test_config_names():
+    for backend, *names in map(str.split, (FILES / "configs.txt").read_text().splitlines()):
+        assert set(names) <= set(nv.configs(backend))
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "functional.gemm",
+        "functional.gemv",
+        "planning.configs",
+        "planning.explain",
+        "planning.warmup",
+        "autotune.tune",
+        "errors.BuildError",
+        "formats.quantize.quantize",
+        "formats.scale_layout.to_blocked",
+        "formats.tensor.NVFP4Tensor",
+        "nn.NVFP4Linear",
+        "nn.linear.NVFP4Linear",
+        "nn.convert.quantize_model",
+        "nn.parallel.RowwiseParallel",
+    ],
+)
+def test_the_paths_of_public_names(path):
+    module, _, name = path.rpartition(".")
+    assert getattr(importlib.import_module(f"nvfp4_cutlass.{module}"), name) is getattr(nv, name)
+
+
+def test_the_operators_of_an_exported_program():
+    data, scales = torch.full((8, 8), 0x22, dtype=torch.uint8), torch.full((8, 1), 0x38).byte()
+    operators, options = torch.ops.nvfp4_cutlass, ("linear", "linear", torch.float32, "auto", None)
+    x = operators.dequantize(data, scales, None, 3.0, "linear", torch.float32)
+    a = operators.quantize(x, None, 1.0, "linear")[:2]
+    y = operators.gemm(*a, None, data, scales, None, x[0, :8], None, 2.0, False, *options)
+    assert (y == 2 * 48 + 3).all()
