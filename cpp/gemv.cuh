@@ -7,12 +7,13 @@
 #pragma once
 
 #include "common/divisor.cuh"
-#include "common/epilogue.cuh"
+#include "common/fusion.cuh"
 #include "gemv/reader.cuh"
 
 namespace nvfp4::gemv {
 
-struct Args : GemmArgs {
+// Of what FusedArgs adds, only the residual.
+struct Args : FusedArgs {
   int32_t warps;  // of a block, at most
 };
 
@@ -30,7 +31,7 @@ struct Division {
 
 template <class Input, Access kAccess>
 __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
-    kernel(const __grid_constant__ GemmArgs args, const Division division) {
+    kernel(const __grid_constant__ GemmArgs args, const Division division, const Output residual) {
   using Reader = GroupReader<kAccess>;
   extern __shared__ float partial[][kMaxBlockGroups * kGroupRows];  // for each warp of a team
   __shared__ ColumnTerms terms[kMaxBlockGroups * kGroupRows];
@@ -92,8 +93,9 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
   for (int w = 0; w < blockDim.x / 32; ++w) sum += partial[w][position];
   // On Blackwell, keeping this address through the main loop would spill a register.
   const unsigned again = NVFP4_ARCH >= 100 ? min(position, groups * kGroupRows) : position;
-  store_output(args.out, output_index(args.out, batch, token, column()),
-               terms[again].apply(sum, token_scale));
+  float value = terms[again].apply(sum, token_scale);
+  if (residual.data) value += load_element(residual, batch, token, column());
+  store_output(args.out, output_index(args.out, batch, token, column()), value);
 }
 
 // A block has as many teams as fit in its warps, and the grid fills every SM once.
@@ -113,7 +115,7 @@ Status run_with(const Args& args) {
   Grid grid = {blocks * vectors, team_warps * 32,
                team_warps * kMaxBlockGroups * kGroupRows * int{sizeof(float)}};
   grid.thread_rows = teams;
-  return launch(kernel<Input, kAccess>, grid, args.queue, args, division);
+  return launch(kernel<Input, kAccess>, grid, args.queue, args, division, args.residual);
 }
 
 template <class Input>

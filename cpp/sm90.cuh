@@ -16,11 +16,14 @@
 //
 // The last two also decode NVFP4 activations.
 //
+// A gate and a residual are chosen at run time; see finish.cuh. Groups have builds of their own,
+// with another schedule (grouped.cuh), which may also gather their tokens (gather.cuh).
+//
 // K must be a multiple of 64, operands 16-byte aligned, and scales 4-byte aligned.
 #pragma once
 
 #include "sm90/finish.cuh"
-#include "sm90/load.cuh"
+#include "sm90/gather.cuh"
 #include "sm90/prepare.cuh"
 #include "sm90/reduce.cuh"
 #include "sm90/stage.cuh"
@@ -43,38 +46,43 @@ __device__ inline void init_barriers(const Params<C>& params, typename C::Shared
   // Barriers are made one at a time, so each warp takes a share.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const bool gathers = params.maps.scale_route == ScaleRoute::kGathered;
+  const int panel_loaders =
+      gathers_tokens<C>(params.args) ? kGatherers : 1 + C::kDecodes * kGatherers;
   if (cute::elect_one_sync()) {
 #pragma unroll 1
     for (int slot = warp; slot < max(C::kPackedSlots, C::kPanelSlots); slot += C::kThreads / 32) {
-      constexpr int kPanelFillers = C::kStages ? 4 : 1;
-      shared.packed_ring.init(
-          slot, 1 + gathers * kScaleGatherers + C::kOneRing * kPanelFillers,
-          C::kTeamWarps * releasing_lanes(params.maps.scale_route) + C::kDecodes * kWarpgroup);
-      if (!C::kOneRing) shared.second_ring.init(slot, kPanelFillers, C::kTeamWarps);
+      const int panel_fillers = C::kStages ? 4 : panel_loaders;
+      shared.packed_ring.init(slot, 1 + gathers * kGatherers + C::kOneRing * panel_fillers,
+                              C::kTeamWarps * releasing_lanes(params.maps.scale_route) +
+                                  C::kStagersRelease * kWarpgroup);
+      if (!C::kOneRing) shared.second_ring.init(slot, panel_fillers, C::kTeamWarps);
       if (C::kStages && slot < C::kPanelSlots) {
-        shared.panels_landed[slot].init(1 + C::kDecodes * kScaleGatherers);
+        shared.panels_landed[slot].init(panel_loaders);
       }
     }
-    if (warp == C::kThreads / 32 - 1) SplitSum<C>::init(shared, params.schedule.split);
+    if constexpr (!C::kGrouped) {
+      if (warp == C::kThreads / 32 - 1) SplitSum<C>::init(shared, params.schedule.split);
+    }
     fence_barrier_init();
   }
   __syncthreads();
-  SplitSum<C>::open_inbox(params.schedule.split);
+  if constexpr (!C::kGrouped) SplitSum<C>::open_inbox(params.schedule.split);
 }
 
 template <class C>
 __device__ inline void compute(const Params<C>& params, typename C::Shared& shared, int team) {
-  const Divisor& split = params.schedule.split;
   Multiplier<C> multiplier(team, params.maps.scale_route);
   bool follows_tile = false;
   auto start = [](const Work&) { wait_for_predecessor(); };
   params.schedule.for_each(start, [&](const Work& work) {
     const TileWriter<C> writer(params.args, work);
     float sums[C::kTokens / 2];
-    multiplier.run(shared, params.maps.scale_route, work, sums);
+    multiplier.run(params, shared, work, sums);
     add_teams<C>(shared, team, follows_tile, sums);
     follows_tile = true;
-    if (team == 0 && work.hands_on) {
+    if constexpr (C::kGrouped) {
+      if (team == 0) writer.write(params, work, sums);
+    } else if (const Divisor& split = params.schedule.split; team == 0 && work.hands_on) {
       StreamedSums<C>::hand_on(params.args, sums);
     } else if (team == 0 && (split.value == 1 || SplitSum<C>::reduce(shared, split, sums))) {
       StreamedSums<C>::collect(params, work.chunks_to_collect, sums);
@@ -98,6 +106,7 @@ __global__ void __launch_bounds__(C::kThreads, 1) kernel(const __grid_constant__
     cute::prefetch_tma_descriptor(&maps.weights);
     if (maps.scale_route != ScaleRoute::kGathered) cute::prefetch_tma_descriptor(&maps.scales);
     cute::prefetch_tma_descriptor(&maps.activations);
+    if (params.args.is_gated()) cute::prefetch_tma_descriptor(&maps.up_weights);
   }
   init_barriers<C>(params, shared);
 
@@ -108,17 +117,20 @@ __global__ void __launch_bounds__(C::kThreads, 1) kernel(const __grid_constant__
     set_register_count<C, C::kLoadRegisters>();
     const int warp = __shfl_sync(~0u, thread / 32, 0);
     if (warp >= 2) {
-      gather_scales<C>(params, shared, thread - 64);
+      gather<C>(params, shared, thread - 64);
     } else if (warp == 0) {
       if (cute::elect_one_sync()) load_weights<C>(params, shared);
     } else if constexpr (!C::kOneRing) {
-      if (cute::elect_one_sync()) load_activations<C>(params, shared);
+      if (!gathers_tokens<C>(params.args) && cute::elect_one_sync())
+        load_activations<C>(params, shared);
     }
   } else if constexpr (C::kStages) {
     set_register_count<C, C::kStageRegisters>();
-    stage<C>(params.schedule, shared, thread);
+    stage<C>(params, shared, thread);
   }
-  if (group >= C::kRows / 64) SplitSum<C>::pass(params.schedule.split);
+  if constexpr (!C::kGrouped) {
+    if (group >= C::kRows / 64) SplitSum<C>::pass(params.schedule.split);
+  }
 }
 
 template <class C>
@@ -131,10 +143,12 @@ Status run(const Args& args) {
     *args.workspace_bytes_wanted = sums_bytes + (kPrepares ? prepared_bytes(args) : 0);
     return nullptr;
   }
-  if (!Schedule<C>::fits(args)) return "the problem has more than 2^31 - 1 tiles";
-  Params<C> params = {{}, args, Schedule<C>(args)};
-  const Divisor& split = params.schedule.split;
-  if (!SplitSum<C>::fits(split)) return "the partial sums of this split do not fit shared memory";
+  if (args.groups.gather && args.a.row_stride > UINT32_MAX) return "the tokens lie too far apart";
+  using Walk = decltype(Params<C>::schedule);
+  if (!Walk::fits(args)) return "the problem has more than 2^31 - 1 tiles";
+  Params<C> params = {{}, Walk(args), args};
+  if (!SplitSum<C>::fits(Divisor(args.split)))
+    return "the partial sums of this split do not fit shared memory";
 
   // The limit belongs to a context, and setting it for every launch would cost host time.
   static thread_local unsigned long long ready_context = 0;
@@ -150,15 +164,21 @@ Status run(const Args& args) {
     token_bytes = params.args.a.row_stride;
   }
   TensorMaps& maps = params.maps;
-  describe_rows(maps.weights, args.b, args.batch, args.n, args.k / 2, C::kRows);
+  maps.scale_route = scale_route(args);
+  auto describe_weights = [&](CUtensorMap& codes, CUtensorMap& scales, const Operand& weights) {
+    describe_rows(codes, weights, args.batch, args.n, args.k / 2, tile_columns<C>(args));
+    if (maps.scale_route == ScaleRoute::kGathered) return;
+    describe_scales(scales, weights.scales, args, tile_columns<C>(args));
+  };
+  describe_weights(maps.weights, maps.scales, args.b);
+  if (args.is_gated()) describe_weights(maps.up_weights, maps.up_scales, args.up);
   describe_rows(maps.activations, params.args.a, args.batch, args.m, token_bytes,
                 params.schedule.tile_tokens);
-  maps.scale_route = describe_scales(maps.scales, args, C::kRows);
   if (Status failure = take_tma_failure()) return failure;
   if constexpr (kPrepares) {
     if (Status failure = prepare<typename C::Input>(args, params.args.a)) return failure;
   }
-  return launch(kernel<C>, {params.schedule.blocks, C::kThreads, kSharedBytes, int(split.value)},
+  return launch(kernel<C>, {params.schedule.blocks, C::kThreads, kSharedBytes, args.split},
                 args.queue, params);
 }
 

@@ -4,14 +4,16 @@
 // its turn of the runs of 128 values of K: quad g of a warp reads weight rows of its own and
 // token g of every eight, and its four threads take neighbouring pieces. The warps' sums meet in
 // shared memory and are added in a fixed order.
+//
+// Under a gate, the tile's rows are of b and of `up` in turn.
 #pragma once
 
-#include "common/epilogue.cuh"
 #include "small_batch/loop.cuh"
+#include "small_batch/tiling.cuh"
 
 namespace nvfp4::small_batch {
 
-struct Args : GemmArgs {
+struct Args : FusedArgs {
   int32_t warps;  // of a block; they share K
 };
 
@@ -22,28 +24,44 @@ constexpr int kMaxWarps = kRows * kTokens <= 256 ? 16 : 8;
 // Unless told that one block an SM will do, ptxas spills the unaligned loop to make room for two.
 template <class Input, int kRows, int kTokens, bool kAligned>
 __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32, kAligned ? 0 : 1)
-    kernel(const __grid_constant__ GemmArgs args, const Tiling<kRows, kTokens> tiling) {
+    kernel(const __grid_constant__ FusedArgs args, const Tiling<kRows, kTokens> tiling) {
   constexpr int kThreadRows = kRows / 8, kThreadTokens = kTokens / 8;
   extern __shared__ float shared[];
   auto* partial = reinterpret_cast<float (*)[kTokens][kRows + 1]>(shared);
   __shared__ ColumnTerms terms[kRows];
   __shared__ float token_scales[kTokens];
+  __shared__ BlockTile kept_tile;  // there are no registers for it in the main loop
 
   const int warps = blockDim.x / 32, warp = threadIdx.x / 32;
   const int quad = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;
-  const BlockTile tile = tiling.of_this_block();
-  RegisterLoop<Input, kAligned, kThreadRows, kThreadTokens> loop(
-      args, tile.batch, tile.first_position + quad * kThreadRows, tile.first_token + quad);
+  const int gated = args.is_gated();
+  // In this order; see down_and_sum.cuh.
+  if (args.groups.exist()) wait_for_predecessor();
   let_successor_start();
+  const BlockTile tile = tiling.of_this_block(args);
+  if (tile.tokens == 0) return;
+  if (threadIdx.x == 0) kept_tile = tile;
+
+  // Rows and tokens past the edge repeat the last one; their sums are never stored.
+  auto weight_row = [&](int position) { return min(tile.column(position >> gated), args.n - 1); };
+  RegisterLoop<Input, kAligned, kThreadRows, kThreadTokens> loop;
+#pragma unroll
+  for (int r = 0; r < kThreadRows; ++r) {
+    loop.rows[r] = {r & gated ? args.up : args.b, tile.batch, weight_row(quad * kThreadRows + r)};
+  }
+#pragma unroll
+  for (int t = 0; t < kThreadTokens; ++t) {
+    loop.tokens[t] = {args.a, tile.batch, tile.input_row(args.groups, quad + 8 * t)};
+  }
   wait_for_predecessor();
 
   loop.run(args, warp * 4, in_quad, warps * 4, [&] {
     if (threadIdx.x < kRows) {
-      const int column = min(row_at_position(tile.first_position + threadIdx.x), args.n - 1);
-      terms[threadIdx.x] =
-          ColumnBits(args, tile.batch, column).terms(args, kDecodeCorrection<Input>);
+      const bool of_up = threadIdx.x & gated;
+      terms[threadIdx.x] = RowBits(args, tile.batch, weight_row(threadIdx.x), of_up)
+                               .terms(args, of_up, kDecodeCorrection<Input>);
     } else if (const int token = threadIdx.x - kRows; token < kTokens) {
-      const TokenBits<Input> bits(args, tile.batch, min(tile.first_token + token, args.m - 1));
+      const TokenBits<Input> bits(args, tile.batch, tile.input_row(args.groups, token));
       token_scales[token] = bits.scale(args);
     }
   });
@@ -57,16 +75,18 @@ __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32, kAligned ? 0 :
     }
   }
   __syncthreads();
-  const int tokens = min(kTokens, args.m - tile.first_token);
-  for (int i = threadIdx.x; i < tokens * kRows; i += blockDim.x) {
-    const int token = i / kRows, position = i % kRows;
-    const int column = row_at_position(tile.first_position + position);
+  const BlockTile done = kept_tile;
+  for (int i = threadIdx.x << gated; i < done.tokens * kRows; i += blockDim.x << gated) {
+    const int token = i / kRows, position = i % kRows, column = done.column(position >> gated);
     if (column >= args.n) continue;
-    float sum = 0;
+    auto product = [&](int at) {
+      float sum = 0;
 #pragma unroll 4
-    for (int w = 0; w < warps; ++w) sum += partial[w][token][position];
-    store_output(args.out, output_index(args.out, tile.batch, tile.first_token + token, column),
-                 terms[position].apply(sum, token_scales[token]));
+      for (int w = 0; w < warps; ++w) sum += partial[w][token][at];
+      return terms[at].apply(sum, token_scales[token]);
+    };
+    store_fused(args, done.batch, done.first_token + token, column, product(position),
+                gated ? product(position + 1) : 0);
   }
 }
 
@@ -76,9 +96,10 @@ Status run(const Args& args) {
   if (warps * 32 < kRows + kTokens) return "too few warps for this tile";
   const Tiling<kRows, kTokens> tiling(args);
   return launch(
-      has_aligned_pieces(args) ? kernel<Input, kRows, kTokens, true>
-                               : kernel<Input, kRows, kTokens, false>,
-      {tiling.blocks(args.batch), warps * 32, warps * kTokens * (kRows + 1) * int{sizeof(float)}},
+      has_aligned_pieces(args) && has_aligned_pieces(args.up)
+          ? kernel<Input, kRows, kTokens, true>
+          : kernel<Input, kRows, kTokens, false>,
+      {tiling.blocks(args), warps * 32, warps * kTokens * (kRows + 1) * int{sizeof(float)}},
       args.queue, args, tiling);
 }
 

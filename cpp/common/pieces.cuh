@@ -20,13 +20,13 @@ __device__ inline unsigned row_of_blocked_group(unsigned group, unsigned r) {
 }
 
 // Whether every piece is whole, and can be read with one load for its codes and one for its scales.
+inline bool has_aligned_pieces(const Operand& operand) {
+  const Scales& scales = operand.scales;
+  return (uintptr_t(operand.data) | operand.row_stride | operand.batch_stride) % 16 == 0 &&
+         (uintptr_t(scales.data) | scales.row_stride_1 | scales.batch_stride) % 2 == 0;
+}
 inline bool has_aligned_pieces(const GemmArgs& args) {
-  auto aligned = [](const Operand& operand) {
-    const Scales& scales = operand.scales;
-    return (uintptr_t(operand.data) | operand.row_stride | operand.batch_stride) % 16 == 0 &&
-           (uintptr_t(scales.data) | scales.row_stride_1 | scales.batch_stride) % 2 == 0;
-  };
-  return args.k % kPieceValues == 0 && aligned(args.a) && aligned(args.b);
+  return args.k % kPieceValues == 0 && has_aligned_pieces(args.a) && has_aligned_pieces(args.b);
 }
 
 // Weights are read once, so they should not push activations and scales out of L1. The

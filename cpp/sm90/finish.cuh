@@ -1,7 +1,7 @@
 // From whole sums to the output.
 #pragma once
 
-#include "common/epilogue.cuh"
+#include "common/fusion.cuh"
 #include "sm90/multiply.cuh"
 
 namespace nvfp4::sm90 {
@@ -16,27 +16,42 @@ struct TileWriter {
   __device__ static int token_offset(int i) { return i / 2 * 8 + i % 2; }
   __device__ static int sum_index(int i) { return i / 2 * 4 + i % 2; }
 
-  ColumnBits column_bits[2];  // by MMA row, like the sums
+  RowBits row_bits[2];  // by MMA row, like the sums
   TokenBits<Input> first_token_bits;
 
-  __device__ TileWriter(const GemmArgs& args, const Work& work)
+  __device__ TileWriter(const FusedArgs& args, const Work& work)
       : first_token_bits(args, work.batch, work.first_token) {
+    const bool gated = args.is_gated();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      column_bits[r] = {args, work.batch, min(work.first_row + thread_row<C>(r), args.n - 1)};
+      const int column = work.first_row + thread_row<C>(gated ? 0 : r, gated);
+      row_bits[r] = {args, work.batch, min(column, args.n - 1), r && gated};
     }
   }
 
   __device__ void write(const Params<C>& params, const Work& work, Sums& sums) const {
-    const GemmArgs& args = params.args;
+    const FusedArgs& args = params.args;
     const Output& out = args.out;
-    const int column = work.first_row + first_thread_row<C>();
+    const int column = work.first_row + (first_thread_row<C>() >> args.is_gated());
     const int token_in_tile = threadIdx.x % 4 * 2, token = work.first_token + token_in_tile;
-    const int tokens = min(args.m - work.first_token, int(params.schedule.tile_tokens));
+    const int tokens = C::kGrouped
+                           ? work.tokens
+                           : min(args.m - work.first_token, int(params.schedule.tile_tokens));
     const int tokens_left = column < args.n ? tokens - token_in_tile : 0;
-    apply_terms(args, work.batch, token, sums);
+    apply_terms(args, work.batch, token, tokens_left, sums);
 
     const int64_t index = output_index(out, work.batch, token, column);
+    if (args.is_gated()) {
+      apply_gate(args.activation, sums);
+      store_singles(out, index, tokens_left, sums);
+      return;
+    }
+    if constexpr (C::kGrouped) {
+      activate(args.activation, sums);
+    } else if (args.residual.data) {
+      const int64_t first = output_index(args.residual, work.batch, token, column);
+      add_residual(args.residual, first, tokens_left, sums);
+    }
     const int pair_bytes = out.type == FloatType::kFloat32 ? 8 : 4;
     const bool paired = out.column_stride == 1 && out.row_stride < (1 << 28) &&
                         (args.n | out.row_stride | out.batch_stride) % 2 == 0 &&
@@ -58,7 +73,8 @@ struct TileWriter {
   }
 
  private:
-  __device__ void apply_terms(const GemmArgs& args, int batch, int token, Sums& sums) const {
+  __device__ void apply_terms(const FusedArgs& args, int batch, int token, int tokens_left,
+                              Sums& sums) const {
     float token_scale = first_token_bits.scale(args);
     if (kIsNvfp4<Input> && args.a.global_scale.row_stride != 0) {
       token_scale = 1;
@@ -69,14 +85,92 @@ struct TileWriter {
         sums[sum_index(i) + 2] *= own.scale(args);
       }
     }
+    // Groups get NVFP4 activations decoded, with their global scale still to apply.
+    if (C::kGrouped && args.a.global_scale.data) {
+#pragma unroll
+      for (int i = 0; i < kThreadTokens; ++i) {
+        if (token_offset(i) >= tokens_left) break;
+        const int row = token + token_offset(i);
+        const float own = load_float(args.a.global_scale, 0,
+                                     args.groups.gather ? args.groups.gather[row] : row, 1);
+        sums[sum_index(i)] *= own;
+        sums[sum_index(i) + 2] *= own;
+      }
+    }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const ColumnTerms terms = column_bits[r].terms(args, kDecodeCorrection<Input>);
+      const ColumnTerms terms =
+          row_bits[r].terms(args, r && args.is_gated(), kDecodeCorrection<Input>);
 #pragma unroll
       for (int i = 0; i < kThreadTokens; ++i) {
         float& sum = sums[sum_index(i) + 2 * r];
         sum = terms.apply(sum, token_scale);
       }
+    }
+  }
+
+  // Leaves the results in the gate's sums.
+  __device__ static void apply_gate(const Activation& activation, Sums& sums) {
+    activation.with_curve([&](auto curve) {
+#pragma unroll
+      for (int i = 0; i < kThreadTokens; ++i) {
+        sums[sum_index(i)] = activation.gated<curve>(sums[sum_index(i)], sums[sum_index(i) + 2]);
+      }
+    });
+  }
+
+  __device__ static void activate(const Activation& activation, Sums& sums) {
+    activation.with_curve([&](auto curve) {
+#pragma unroll
+      for (float& sum : sums) sum = activation.of<curve>(sum);
+    });
+  }
+
+  // The residual's columns must come in aligned pairs. A token past the edge repeats the first.
+  __device__ static void add_residual(const Output& residual, int64_t index, int tokens_left,
+                                      Sums& sums) {
+    if (tokens_left <= 0) return;
+    const bool reversed = has_reversed_rows();
+    auto add_all = [&](auto* first, auto to_floats) {
+      const uint32_t row_pairs = residual.row_stride / 2;
+#pragma unroll
+      for (int i = 0; i < kThreadTokens; ++i) {
+        const uint32_t row = token_offset(i) < tokens_left ? token_offset(i) : 0;
+        const float2 two = to_floats(first[index / 2 + uint64_t{row_pairs} * row]);
+        sums[sum_index(i)] += reversed ? two.y : two.x;
+        sums[sum_index(i) + 2] += reversed ? two.x : two.y;
+      }
+    };
+    if (residual.type == FloatType::kFloat32) {
+      add_all(static_cast<const float2*>(residual.data), [](float2 two) { return two; });
+    } else {
+      add_all(static_cast<const uint32_t*>(residual.data), [&](uint32_t bits) {
+        return residual.type == FloatType::kFloat16
+                   ? __half22float2(bit_cast<__half2>(bits))
+                   : float2{__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000)};
+      });
+    }
+  }
+
+  // The first of the thread's two columns.
+  __device__ static void store_singles(const Output& out, int64_t index, int tokens_left,
+                                       const Sums& sums) {
+    if (out.type == FloatType::kFloat32 || out.row_stride >= (1 << 28)) {
+      store_column(out, index, tokens_left, sums, 0);
+      return;
+    }
+    const char* first_address = static_cast<char*>(out.data) + index * 2;
+    const uint32_t row_bytes = out.row_stride * 2;
+#pragma unroll
+    for (int i = 0; i < kThreadTokens; ++i) {
+      const float value = sums[sum_index(i)];
+      const uint16_t bits = out.type == FloatType::kFloat16
+                                ? __half_as_ushort(__float2half_rn(value))
+                                : __bfloat16_as_ushort(__float2bfloat16_rn(value));
+      asm volatile("{ .reg .pred p; setp.lt.s32 p, %0, %1; @p st.global.b16 [%2], %3; }" ::"r"(
+                       token_offset(i)),
+                   "r"(tokens_left), "l"(first_address + uint64_t{row_bytes} * token_offset(i)),
+                   "h"(bits));
     }
   }
 

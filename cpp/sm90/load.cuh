@@ -1,7 +1,6 @@
 // The loading warps: global memory into the two rings.
 #pragma once
 
-#include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "sm90/schedule.cuh"
@@ -13,6 +12,11 @@ constexpr int kFirstInFlight = 4;  // chunks
 // A tensor map has no batch axis of stride 0, so a shared operand is described as one batch.
 __device__ inline int map_batch(int64_t batch_stride, int batch) {
   return batch_stride == 0 ? 0 : batch;
+}
+
+template <class C>
+__device__ inline bool gathers_tokens(const FusedArgs& args) {
+  return C::kGrouped && args.groups.gather;
 }
 
 struct Box {
@@ -32,14 +36,14 @@ struct Box {
 template <class C>
 __device__ inline void fill_panel_slot(const Params<C>& params, typename C::Shared& shared,
                                        const Work& work, int first_panel, int index) {
-  const GemmArgs& args = params.args;
+  const FusedArgs& args = params.args;
   const TensorMaps& maps = params.maps;
   auto box = [&](int along_k) {
     return Box{maps.activations, along_k * 128, work.first_token,
                map_batch(args.a.batch_stride, work.batch)};
   };
   auto& slot = shared.panels[index];
-  Barrier& landed = C::kStages ? shared.panels_landed[index] : shared.panel_ring().full[index];
+  Barrier& landed = shared.landed(index);
   const unsigned box_bytes = params.schedule.tile_tokens * 128;
   if constexpr (C::kDecodes) {
     landed.arrive_and_expect_tx(box_bytes);
@@ -55,25 +59,26 @@ __device__ inline void fill_panel_slot(const Params<C>& params, typename C::Shar
 // activations, just ahead of its weights.
 template <class C>
 __device__ inline void load_weights(const Params<C>& params, typename C::Shared& shared) {
-  const GemmArgs& args = params.args;
+  const FusedArgs& args = params.args;
   const TensorMaps& maps = params.maps;
   const bool blocked = maps.scale_route == ScaleRoute::kBlockedBox;
   const bool with_scales = maps.scale_route != ScaleRoute::kGathered;
   const int bytes = C::kRows * kChunk / 2 + with_scales * (blocked ? 128 : C::kRows) * kChunk / 16;
-  auto codes = [&](const Work& work, int chunk) {
-    return Box{maps.weights, chunk * (kChunk / 2), work.first_row,
-               map_batch(args.b.batch_stride, work.batch)};
+  auto codes = [&](const Work& work, int chunk, bool of_up) {
+    return Box{of_up ? maps.up_weights : maps.weights, chunk * (kChunk / 2), work.first_row,
+               map_batch((of_up ? args.up : args.b).batch_stride, work.batch)};
   };
-  auto scales = [&](const Work& work, int chunk) {
-    return Box{maps.scales, chunk * (blocked ? kChunk : kChunk / 16),
+  auto scales = [&](const Work& work, int chunk, bool of_up) {
+    return Box{of_up ? maps.up_scales : maps.scales, chunk * (blocked ? kChunk : kChunk / 16),
                work.first_row >> (blocked ? 7 : 0),
-               map_batch(args.b.scales.batch_stride, work.batch)};
+               map_batch((of_up ? args.up : args.b).scales.batch_stride, work.batch)};
   };
   auto start = [&](const Work& work) {
     // The preparing kernel lets this one start only once all earlier work is done.
     if constexpr (C::kFeed == Feed::kPrepared) return;
-    codes(work, work.first_chunk).prefetch();
-    if (with_scales) scales(work, work.first_chunk).prefetch();
+    codes(work, work.first_chunk, false).prefetch();
+    if (with_scales) scales(work, work.first_chunk, false).prefetch();
+    if (args.is_gated()) codes(work, work.first_chunk, true).prefetch();
     wait_for_predecessor();
   };
   typename C::PackedCursor at;
@@ -87,13 +92,18 @@ __device__ inline void load_weights(const Params<C>& params, typename C::Shared&
       if (first_lap && at.slot >= kFirstInFlight) {
         shared.packed_ring.full[at.slot - kFirstInFlight].wait(0);
       }
-      if constexpr (C::kOneRing) {
+      if (C::kOneRing && !gathers_tokens<C>(args)) {
         fill_panel_slot<C>(params, shared, work, chunk * kChunkPanels, at.slot);
       }
       Barrier& full = shared.packed_ring.full[at.slot];
       full.arrive_and_expect_tx(bytes);
-      if (with_scales) scales(work, chunk).load(shared.packed[at.slot].scales, full);
-      codes(work, chunk).load(shared.packed[at.slot].codes, full);
+      auto& slot = shared.packed[at.slot];
+      if (with_scales) scales(work, chunk, false).load(slot.scales, full);
+      codes(work, chunk, false).load(slot.codes, full);
+      if (args.is_gated()) {
+        if (with_scales) scales(work, chunk, true).load(slot.scales + C::kRows / 2, full);
+        codes(work, chunk, true).load(slot.codes + C::kRows / 2 * 8, full);
+      }
     }
   });
 }
@@ -111,64 +121,6 @@ __device__ inline void load_activations(const Params<C>& params, typename C::Sha
       fill_panel_slot<C>(params, shared, work, panel, at.slot);
     }
   });
-}
-
-// A chunk's scales by cp.async, a group of four at a time. That is slower than TMA, but it takes
-// either layout at any 4-byte alignment, and leaves zeros past the edges.
-template <int kRows>
-__device__ inline void gather_chunk(uint4* destination, Barrier& landed, const Scales& scales,
-                                    int batch, int first_row, int rows, int chunk, int k,
-                                    int thread) {
-  const int group = chunk * 4 + thread % 4;
-  const int64_t offset = int64_t{group} * scales.group_stride;
-  const int end_row = group * 64 < k ? rows : 0;
-  static_assert(kRows % 32 == 0 || kRows <= 16, "rows 16 apart must lie in the same run of 32");
-#pragma unroll 1
-  for (int row = thread / 4; row < kRows; row += 32) {
-    const uint8_t* source = scales.row(batch, first_row + row) + offset;
-#pragma unroll
-    for (int step = 0; step < min(kRows, 32); step += 16) {
-      const bool inside = first_row + row + step < end_row;
-      cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<uint32_t>::copy(
-          *reinterpret_cast<const uint32_t*>(inside ? source + step * scales.row_stride_1
-                                                    : scales.data),
-          reinterpret_cast<uint32_t*>(&destination[row + step])[thread % 4], inside);
-    }
-  }
-  landed.arrive_after_copies();
-}
-
-// Run by kScaleGatherers threads, for the scales that TMA does not bring.
-template <class C>
-__device__ inline void gather_scales(const Params<C>& params, typename C::Shared& shared,
-                                     int thread) {
-  const GemmArgs& args = params.args;
-  const TensorMaps& maps = params.maps;
-  const bool of_weights = maps.scale_route == ScaleRoute::kGathered;
-  if (!of_weights && !C::kDecodes) return;
-  typename C::PackedCursor packed;
-  typename C::PanelCursor panels;
-  auto start = [](const Work&) { wait_for_predecessor(); };
-  params.schedule.for_each(start, [&](const Work& work) {
-#pragma unroll 1
-    for (int chunk = work.first_chunk; chunk < work.end_chunk; ++chunk) {
-      if constexpr (C::kDecodes) {
-        shared.panel_ring().wait_empty(panels);
-        gather_chunk<C::kTokens>(shared.panels[panels.slot].packed.scales,
-                                 shared.panels_landed[panels.slot], args.a.scales, work.batch,
-                                 work.first_token, args.m, chunk, args.k, thread);
-        panels.advance();
-      }
-      if (of_weights) {
-        shared.packed_ring.wait_empty(packed);
-        gather_chunk<C::kRows>(shared.packed[packed.slot].scales,
-                               shared.packed_ring.full[packed.slot], args.b.scales, work.batch,
-                               work.first_row, args.n, chunk, args.k, thread);
-        packed.advance();
-      }
-    }
-  });
-  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 }  // namespace nvfp4::sm90

@@ -16,7 +16,9 @@ __device__ inline int first_thread_row() {
   return threadIdx.x % C::kTeamThreads / 4 * 2;
 }
 template <class C>
-__device__ inline int thread_row(int r) {
+__device__ inline int thread_row(int r, bool gated) {
+  // Under a gate, they are the same row of b and of `up`.
+  if (gated) return first_thread_row<C>() / 2 + r * C::kRows / 2;
   return first_thread_row<C>() + (r ^ has_reversed_rows());
 }
 
@@ -25,13 +27,14 @@ template <class C>
 struct RowPlaces {
   uint32_t codes[2], scales[2], group_stride;
 
-  __device__ RowPlaces(ScaleRoute route, const Work& work) {
-    const bool blocked = route == ScaleRoute::kBlockedBox;
+  __device__ RowPlaces(const Params<C>& params, const Work& work) {
+    const bool blocked = params.maps.scale_route == ScaleRoute::kBlockedBox;
     const int quarter = C::kFeed == Feed::kDirect ? 0 : threadIdx.x % 4;
     group_stride = blocked ? 512 : 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const unsigned row = thread_row<C>(r), in_band = (work.first_row + row) % 128;
+      const unsigned row = thread_row<C>(r, params.args.is_gated()),
+                     in_band = (work.first_row + row) % 128;
       codes[r] = swizzled(row, 2 * quarter) * 16;
       scales[r] =
           (blocked ? in_band % 32 * 16 + in_band / 32 * 4 : row * 16) + quarter * group_stride;
@@ -129,9 +132,9 @@ struct Multiplier {
   }
 
   // sums[4j + 2r + c] is thread_row(r) with token 8j + 2 (lane % 4) + c.
-  __device__ void run(typename C::Shared& shared, ScaleRoute route, const Work& work,
+  __device__ void run(const Params<C>& params, typename C::Shared& shared, const Work& work,
                       float (&sums)[kSums]) {
-    const RowPlaces<C> places(route, work);
+    const RowPlaces<C> places(params, work);
 #pragma unroll
     for (float& sum : sums) sum = 0;
     pin(sums);
@@ -192,7 +195,11 @@ struct Multiplier {
         for (uint32_t& pair : fragments[i]) cute::warpgroup_fence_operand(pair);
       }
       const uint32_t slot = C::kOneRing ? packed.slot : panels.slot;
-      if (!C::kOneRing && first % kSlotSteps == 0) shared.panel_ring().wait_full(panels);
+      if (!C::kOneRing && first % kSlotSteps == 0) {
+        shared.panel_ring().wait_full(panels);
+        // Gathered tokens came by cp.async, and wgmma reads through the async proxy.
+        if constexpr (C::kGrouped) fence_async_proxy();
+      }
       cute::warpgroup_arrive();
 #pragma unroll
       for (int i = 0; i < C::kBatchSteps; ++i) {

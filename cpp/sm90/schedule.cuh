@@ -2,23 +2,9 @@
 #pragma once
 
 #include "common/divisor.cuh"
-#include "sm90/config.cuh"
+#include "sm90/grouped.cuh"
 
 namespace nvfp4::sm90 {
-
-struct Args : GemmArgs {
-  int32_t split;     // how many blocks of a cluster share a tile's K
-  int32_t streamed;  // whether to use stream-K; split is then 1
-};
-
-struct Work {
-  int batch, first_row, first_token;
-  int first_chunk, end_chunk;
-  // Stream-K: how many of the chunks before first_chunk this block must collect from earlier
-  // blocks, or that it must hand its sums to a later one.
-  int chunks_to_collect;
-  bool hands_on;
-};
 
 // Items are dealt to the blocks in turn; item i is part i % split of tile i / split. Under stream-K
 // the last tiles are not items: their chunks form one long run, of which each block takes an equal
@@ -29,10 +15,10 @@ struct Schedule {
   static constexpr unsigned kBand = 1024 / C::kTokens;
 
   Divisor split, chunks, batch_tiles, band_tiles, last_band;
-  unsigned full_bands, tile_tokens, blocks, items;
+  unsigned full_bands, columns, tile_tokens, blocks, items;
   unsigned share, longer_shares;
 
-  static int64_t row_tiles(const GemmArgs& args) { return ceil_div<int64_t>(args.n, C::kRows); }
+  static int64_t row_tiles(const Args& args) { return row_tile_count<C>(args); }
   static int64_t token_tiles(const GemmArgs& args) { return ceil_div<int64_t>(args.m, C::kTokens); }
   // TMA is slow to fill rows that lie past the edge, so the tiles share the tokens evenly and load
   // no more. Their other rows hold stale bytes, whose sums are never stored. Gathering the tokens'
@@ -53,6 +39,7 @@ struct Schedule {
         band_tiles(row_tiles(args) * std::min<int64_t>(kBand, token_tiles(args))),
         last_band(std::max<int64_t>(1, token_tiles(args) % kBand)),
         full_bands(token_tiles(args) / kBand),
+        columns(tile_columns<C>(args)),
         tile_tokens(tokens_per_tile(args)) {
     const unsigned tiles = args.batch * batch_tiles.value, sms = args.queue.sm_count;
     // With a full wave more, every share reaches the end of a tile, and is collected without delay.
@@ -104,7 +91,7 @@ struct Schedule {
     const unsigned band = in_batch / band_tiles, in_band = in_batch % band_tiles;
     const bool full = band < full_bands;
     work.batch = tile / batch_tiles;
-    work.first_row = (full ? in_band / kBand : in_band / last_band) * C::kRows;
+    work.first_row = (full ? in_band / kBand : in_band / last_band) * columns;
     work.first_token =
         (band * kBand + (full ? in_band % kBand : in_band % last_band)) * tile_tokens;
     return work;
@@ -115,8 +102,8 @@ struct Schedule {
 template <class C>
 struct Params {
   TensorMaps maps;
-  GemmArgs args;
-  Schedule<C> schedule;
+  std::conditional_t<C::kGrouped, GroupedSchedule<C>, Schedule<C>> schedule;
+  FusedArgs args;
 };
 
 }  // namespace nvfp4::sm90

@@ -1,7 +1,8 @@
 // The main loop of `small_batch`.
 #pragma once
 
-#include "common/divisor.cuh"
+#include <algorithm>
+
 #include "common/pieces.cuh"
 
 namespace nvfp4::small_batch {
@@ -11,28 +12,6 @@ namespace nvfp4::small_batch {
 __device__ inline int row_at_position(unsigned position) {
   return row_of_blocked_group(position / 4, position % 4);
 }
-
-// The part of the output that one thread block computes.
-struct BlockTile {
-  int batch, first_position, first_token;
-};
-
-// Blocks that share weights are adjacent.
-template <int kRows, int kTokens>
-struct Tiling {
-  static_assert(128 % kRows == 0);
-  Divisor row_tiles, token_tiles;
-
-  explicit Tiling(const GemmArgs& args)
-      : row_tiles(ceil_div<unsigned>(args.n, 128) * (128 / kRows)),
-        token_tiles(ceil_div<unsigned>(args.m, kTokens)) {}
-  int64_t blocks(int batch) const { return int64_t{batch} * row_tiles.value * token_tiles.value; }
-  __device__ BlockTile of_this_block() const {
-    const unsigned weight_tile = blockIdx.x / token_tiles;
-    return {int(weight_tile / row_tiles), int(weight_tile % row_tiles * kRows),
-            int(blockIdx.x % token_tiles * kTokens)};
-  }
-};
 
 // A thread's part in kRows weight rows and kTokens tokens. sums[r][t] is the MMA accumulator of
 // weight rows 2r and 2r + 1 with token t.
@@ -45,15 +24,14 @@ struct RegisterLoop {
   TokenReader tokens[kTokens];
   float sums[kRows / 2][kTokens][4] = {};
 
-  // Rows and tokens past the edge repeat the last one; their sums are never stored.
-  __device__ RegisterLoop(const GemmArgs& args, int batch, int first_position, int first_token) {
+  // Asks L2 for the weights of the first few steps.
+  __device__ void prefetch(const GemmArgs& args, unsigned piece, unsigned stride) const {
+#pragma unroll 1
+    for (int step = 0; step < 4 && piece * kPieceValues < args.k; ++step, piece += stride) {
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      rows[r] = {args.b, batch, min(row_at_position(first_position + r), args.n - 1)};
-    }
-#pragma unroll
-    for (int t = 0; t < kTokens; ++t) {
-      tokens[t] = {args.a, batch, min(first_token + 8 * t, args.m - 1)};
+      for (int r = 0; r < kRows; ++r) {
+        prefetch_to_l2(piece % 2 ? rows[r].scales_at(args.b, piece) : rows[r].codes_at(piece));
+      }
     }
   }
 

@@ -10,13 +10,19 @@ from .checkpoint.layers import load_layers
 from .checkpoint.pretrained import from_pretrained
 from .checkpoint.save import save_pretrained
 from .errors import BuildError, PerformanceWarning
+from .formats.indexing import cat, stack
 from .formats.quantize import quantize
 from .formats.scale_layout import from_blocked, to_blocked
 from .formats.tensor import NVFP4Tensor
+from .kernels.activation import ClampedSwiGLU
 from .nn.convert import quantize_model
+from .nn.experts import NVFP4Experts
 from .nn.linear import NVFP4Linear
 from .nn.warmup import warmup
+from .ops.gated import gated_gemm
 from .ops.gemm import gemm, gemv
+from .ops.grouped import grouped_gemm
+from .ops.moe import moe
 from .tuning import autotune as _autotune
 from .tuning.autotune import tune
 from .tuning.explain import configs, explain
@@ -26,21 +32,28 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BuildError",
+    "ClampedSwiGLU",
     "ColwiseParallel",
+    "NVFP4Experts",
     "NVFP4Linear",
     "NVFP4Tensor",
     "PerformanceWarning",
     "RowwiseParallel",
+    "cat",
     "configs",
     "explain",
     "from_blocked",
     "from_pretrained",
+    "gated_gemm",
     "gemm",
     "gemv",
+    "grouped_gemm",
     "load_layers",
+    "moe",
     "quantize",
     "quantize_model",
     "save_pretrained",
+    "stack",
     "to_blocked",
     "tune",
     "warmup",

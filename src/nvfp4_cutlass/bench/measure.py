@@ -71,7 +71,7 @@ def _measure_layer(
     size = timer.weight_bytes(first)
     copies = timer.copies_for(size)
     original = samples.random_nvfp4((*lead, first.n, first.k), settings.layout, device)
-    weights = [samples.clone(original) for _ in range(copies)]
+    weights = [original.clone() for _ in range(copies)]
     read_only = peers.read_only(size, copies, device)
     libraries: list[peers.Cublas | peers.Humming] = [peers.Cublas(original, copies, dtype)]
     if settings.humming and not lead and peers.Humming.is_installed():

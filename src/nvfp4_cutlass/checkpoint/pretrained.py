@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ..formats.dtypes import activation_dtypes, check_dtype
-from ..nn.checks import check_activations
 from ..nn.convert import replace_layer
 from ..nn.linear import NVFP4Linear
+from ..ops.arguments import check_mode
 from ..runtime.device import default_device
 from .files import Checkpoint, PathLike, read_json
 from .layers import Device, read_layers
@@ -33,7 +33,7 @@ def from_pretrained(
             bf16 in place of fp32 on a GPU.
         activations: "16bit", or "nvfp4" to quantize each layer's input too.
     """
-    check_activations(activations)
+    check_mode(activations)
     try:
         import transformers
     except ImportError as error:

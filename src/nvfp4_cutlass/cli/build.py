@@ -9,7 +9,7 @@ from ..jit import cache
 from ..kernels import BACKENDS
 from ..kernels.call import GPU_ACTIVATIONS
 from ..runtime.device import TYPICAL_SM_COUNT, default_device, gpu_of, named_gpu
-from ..tuning.builds import samples_for, specs_for
+from ..tuning.builds import samples_for, specs_for, with_groups
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,9 +34,11 @@ def run(arguments: argparse.Namespace) -> int:
         gpus = [present]
     else:
         raise ValueError("there is no GPU here, so name an architecture, such as --arch sm_90")
-    problems = samples_for(
-        arguments.activations or GPU_ACTIVATIONS,
-        [DTYPES[name] for name in arguments.out_dtype or DTYPES],
+    problems = with_groups(
+        samples_for(
+            arguments.activations or GPU_ACTIVATIONS,
+            [DTYPES[name] for name in arguments.out_dtype or DTYPES],
+        )
     )
     specs = {}
     for gpu in gpus:

@@ -50,6 +50,15 @@ def decode(steps: Steps, matrix: Matrix, values: torch.Tensor, host_scale: float
     steps.launch(KERNEL, args)
 
 
+def decoded(steps: Steps, matrix: Matrix, dtype: torch.dtype) -> Matrix:
+    """Code x scale. The global scale is left for an epilogue, where it causes no rounding."""
+    if matrix.scales is None:
+        return matrix
+    values = steps.scratch((*matrix.data.shape[:2], matrix.k), dtype)
+    decode(steps, replace(matrix, global_scale=None), values)
+    return Matrix(values, global_scale=matrix.global_scale)
+
+
 def _decode_in_pytorch(matrix: Matrix, values: torch.Tensor, host_scale: float) -> None:
     exact = torch.promote_types(values.dtype, torch.float32)
     batch, rows, k = values.shape

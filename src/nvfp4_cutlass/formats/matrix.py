@@ -13,7 +13,7 @@ from ..runtime.placeholders import address_of, has_aligned_rows
 from ..runtime.steps import Steps
 from .codes import BLOCK
 from .dtypes import FLOAT_TYPES
-from .scale_layout import blocked_size, from_blocked
+from .scale_layout import blocked_size, converted, from_blocked
 
 ALL = slice(None)
 
@@ -81,6 +81,13 @@ class Matrix:
             self.layout,
             None if self.global_scale is None else self.global_scale[batches, rows],
         )
+
+    def in_layout(self, steps: Steps, layout: str | None) -> "Matrix":
+        if layout == self.layout:
+            return self
+        assert self.scales is not None and layout is not None
+        scales = converted(steps, self.scales, self.data.shape[1], self.blocks, layout)
+        return replace(self, scales=scales, layout=layout)
 
     def scale_strides(self) -> tuple[int, int, int, int, int]:
         """Bytes to the next batch, row, 32 rows, 128 rows and group of four scales."""

@@ -99,6 +99,34 @@ class NVFP4Tensor:
     def device(self) -> torch.device:
         return self._data.device
 
+    @property
+    def ndim(self) -> int:
+        return self._data.ndim
+
+    @property
+    def nbytes(self) -> int:
+        """Of the data, the scales and a global scale that is a tensor."""
+        return sum(part.nbytes for part in self._parts()[:3] if part is not None)
+
+    def __getitem__(self, key: object) -> "NVFP4Tensor":
+        """Ints and slices over batches and rows. A view, but for rows of blocked scales that do
+        not start at a multiple of 128 or have a step.
+        """
+        from .indexing import index
+
+        return index(self, key)
+
+    def clone(self) -> "NVFP4Tensor":
+        """Contiguous, and sharing nothing."""
+
+        def copy(part: torch.Tensor) -> torch.Tensor:  # torch cannot copy a strided float4 tensor
+            plain = part.view(torch.uint8).clone(memory_format=torch.contiguous_format)
+            return plain.view(part.dtype)
+
+        scale = self._global_scale
+        scale = scale.clone() if isinstance(scale, torch.Tensor) else scale
+        return NVFP4Tensor(copy(self._data), copy(self._scales), scale, self._layout)
+
     def _parts(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, float, str]:
         """Data, scales, the global scale as a tensor times a number, and the layout."""
         scale = self._global_scale

@@ -1,13 +1,11 @@
 """The CUTLASS GEMMs that are built through cpp/adapter/gemm.cuh."""
 
-import contextlib
 from dataclasses import dataclass, replace
 
 import torch
 
 from ..formats.dtypes import FLOAT_TYPES
 from ..runtime.kernel import Kernel, ints
-from ..runtime.placeholders import has_aligned_rows
 from ..runtime.steps import Steps
 from . import abi
 from .call import Call
@@ -63,7 +61,7 @@ def launch(steps: Steps, kernel: Kernel, call: Call, config: Config) -> None:
     a = call.a
     if len(a.data) > 1 and a.data.stride(0) == 0:  # CUTLASS cannot share an operand among batches
         a = replace(a, data=steps.copied(a.data))
-    with _storable(steps, call.out) as out:
+    with steps.aligned_output(call.out) as out:
         abi.launch(
             steps,
             kernel,
@@ -73,13 +71,3 @@ def launch(steps: Steps, kernel: Kernel, call: Call, config: Config) -> None:
             cluster_m=config.cluster[0],
             cluster_n=config.cluster[1],
         )
-
-
-def _storable(steps: Steps, out: torch.Tensor) -> contextlib.AbstractContextManager[torch.Tensor]:
-    """`out`, or a stand-in if TMA cannot write to it."""
-    if has_aligned_rows(out, 16):
-        return contextlib.nullcontext(out)
-    steps.warn(
-        "out is filled through a copy, because its rows are not contiguous and aligned to 16 bytes"
-    )
-    return steps.writing_through_a_copy(out)

@@ -11,8 +11,9 @@ from ..runtime.memory import ceil_div
 from ..runtime.steps import Steps
 from . import adapter
 from .adapter import Config
-from .backend import Backend, Rank
+from .backend import Rank
 from .call import Call, Problem
+from .fusion import Unfused
 
 
 def with_blocked_scales(steps: Steps, matrix: Matrix) -> Matrix:
@@ -28,11 +29,10 @@ def with_blocked_scales(steps: Steps, matrix: Matrix) -> Matrix:
     return replace(matrix, scales=scales, layout="blocked")
 
 
-class BlockScaled(Backend[Config]):
+class BlockScaled(Unfused[Config]):
     """CUTLASS's NVFP4 x NVFP4. The header has the backend's name."""
 
     activations = ("nvfp4",)
-    features = ("bias", "alpha")
     k_multiple = 32
     n_multiple = adapter.N_MULTIPLE
 
@@ -73,17 +73,17 @@ class BlockScaled(Backend[Config]):
         finish = 8 * n + (config.splits - 1) * 3000  # the parts of a split are added in turn
         return waves * (steps * max(mma, into_sm, from_l2) + finish + 100 * across_m * across_n)
 
-    def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
+    def plain_kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
         return [self._kernel(config, problem), scale_layout.KERNEL]
 
     def _kernel(self, config: Config, problem: Problem) -> Kernel:
         return adapter.kernel(self.name, config, problem.out_dtype, gigabytes=6)
 
-    def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
+    def add_plain_steps(self, steps: Steps, call: Call, config: Config) -> None:
         problem = call.problem
         if problem.batch > 1 and call.b.data.stride(0) == 0:  # see adapter.launch
             for index in range(problem.batch):
-                self.add_steps(steps, call.part(slice(index, index + 1)), config)
+                self.add_plain_steps(steps, call.part(slice(index, index + 1)), config)
             return
         call = call.aligned(steps, code_bytes=16, scale_bytes=1)
         a, b = with_blocked_scales(steps, call.a), with_blocked_scales(steps, call.b)

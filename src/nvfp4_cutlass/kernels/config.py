@@ -28,4 +28,4 @@ class Tiled(Config):
         return self.tokens, self.rows
 
     def tile_count(self, p: Problem) -> int:
-        return p.batch * ceil_div(p.n, self.rows) * ceil_div(p.m, self.tokens)
+        return p.batch * ceil_div(p.weight_rows, self.rows) * ceil_div(p.m, self.tokens)

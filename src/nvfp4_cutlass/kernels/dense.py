@@ -9,14 +9,14 @@ import torch
 
 from ..formats import dequantize
 from ..formats.dtypes import DTYPES
-from ..formats.matrix import Matrix
 from ..runtime.device import Gpu
 from ..runtime.kernel import Kernel
 from ..runtime.steps import Steps
 from . import adapter, finish_sums
-from .backend import Backend, Rank
+from .backend import Rank
 from .call import GPU_ACTIVATIONS, Call, Problem
 from .config import Config
+from .fusion import Unfused
 
 _CUBLAS = Config("cublas")
 _CUTLASS = [
@@ -27,9 +27,8 @@ _CUTLASS = [
 ]
 
 
-class Dense(Backend[Config]):
+class Dense(Unfused[Config]):
     activations = GPU_ACTIVATIONS
-    features = ("bias", "alpha")
 
     def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
         return Rank.THIRD if problem.m > (1 if gpu.arch == 90 else 8) else None
@@ -44,21 +43,21 @@ class Dense(Backend[Config]):
             return float(config.swapped != (problem.m <= 64))
         return 2  # cuBLAS's epilogue is a pass of its own
 
-    def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
+    def plain_kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
         if isinstance(config, adapter.Config):
             return [_cutlass_kernel(config, problem), dequantize.KERNEL]
         return [finish_sums.KERNEL, dequantize.KERNEL]
 
-    def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
+    def add_plain_steps(self, steps: Steps, call: Call, config: Config) -> None:
         problem = call.problem
         dtype = DTYPES[_decoded_kind(problem)]
         for same_weights in call.by_weights(finish_sums.SCRATCH_BYTES // 2):
-            weights = _decoded(steps, same_weights.b, dtype)
+            weights = dequantize.decoded(steps, same_weights.b, dtype)
             # A fused epilogue on 16-bit activations needs no scratch that grows with M.
             whole = config != _CUBLAS and call.a.scales is None
             parts = same_weights.by_tokens(finish_sums.SCRATCH_BYTES // 4)
             for part in [same_weights] if whole else parts:
-                dense = replace(part, a=_decoded(steps, part.a, dtype), b=weights)
+                dense = replace(part, a=dequantize.decoded(steps, part.a, dtype), b=weights)
                 if isinstance(config, adapter.Config):
                     readable = dense.aligned(steps, code_bytes=16, scale_bytes=1)
                     adapter.launch(steps, _cutlass_kernel(config, problem), readable, config)
@@ -74,15 +73,6 @@ def _decoded_kind(problem: Problem) -> str:
 
 def _cutlass_kernel(config: adapter.Config, problem: Problem) -> Kernel:
     return adapter.kernel("dense", config, problem.out_dtype, 2, _decoded_kind(problem))
-
-
-def _decoded(steps: Steps, matrix: Matrix, dtype: torch.dtype) -> Matrix:
-    """Code x scale. The global scale is left for the epilogue, where it causes no rounding."""
-    if matrix.scales is None:
-        return matrix
-    values = steps.scratch((*matrix.data.shape[:2], matrix.k), dtype)
-    dequantize.decode(steps, replace(matrix, global_scale=None), values)
-    return Matrix(values, global_scale=matrix.global_scale)
 
 
 def _multiply_with_cublas(a: torch.Tensor, b: torch.Tensor, sums: torch.Tensor) -> None:

@@ -17,7 +17,7 @@ class Config(Tiled):
     warps: int  # of a block, at most
 
 
-class Args(abi.GemmArgs):
+class Args(abi.FusedArgs):
     cpp_name = "gemv::Args"
     _fields_ = ints("warps")
 
@@ -29,7 +29,7 @@ def _kernel(activations: str) -> Kernel:
 
 class Gemv(Backend[Config]):
     activations = GPU_ACTIVATIONS
-    features = ("bias", "alpha")
+    features = ("bias", "alpha", "residual")
 
     def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
         return Rank.FIRST if problem.m == 1 else None

@@ -4,31 +4,27 @@ import torch
 
 from ..formats.matrix import Matrix
 from ..runtime.device import Gpu
-from ..runtime.kernel import Kernel
 from ..runtime.steps import Steps
 from ..runtime.torch_private import nvfp4_scaled_mm
 from . import finish_sums
-from .backend import Backend, Rank
+from .backend import Rank
 from .block_scaled import with_blocked_scales
 from .call import Call, Problem
 from .config import Config
+from .fusion import Unfused
 
 
-class ScaledMm(Backend[Config]):
+class ScaledMm(Unfused[Config]):
     archs = range(100, 1000)
     hardware = "a Blackwell GPU"
     activations = ("nvfp4",)
-    features = ("bias", "alpha")
     k_multiple = 32
     n_multiple = 16
 
     def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
         return Rank.LIBRARY if problem.activations == "nvfp4" else None
 
-    def helpers(self) -> list[Kernel]:
-        return [finish_sums.KERNEL]
-
-    def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
+    def add_plain_steps(self, steps: Steps, call: Call, config: Config) -> None:
         call = call.aligned(steps, code_bytes=16, scale_bytes=1)
         for batch in range(call.problem.batch):
             one = call.part(slice(batch, batch + 1))
@@ -44,8 +40,7 @@ class ScaledMm(Backend[Config]):
 def _operand(steps: Steps, matrix: Matrix) -> tuple[torch.Tensor, torch.Tensor]:
     data, scales = matrix.data[0], with_blocked_scales(steps, matrix).scales
     assert scales is not None
-    data = data if data.is_contiguous() else steps.copied(data)
-    return data.view(torch.float4_e2m1fn_x2), scales[0].view(torch.float8_e4m3fn)
+    return steps.contiguous(data).view(torch.float4_e2m1fn_x2), scales[0].view(torch.float8_e4m3fn)
 
 
 SCALED_MM = ScaledMm("scaled_mm", [Config("cublaslt")])

@@ -1,14 +1,15 @@
 """A few tokens at a time, on mma.sync; see cpp/small_batch.cuh."""
 
+import math
 from dataclasses import dataclass
 
 from ..runtime.device import Gpu
 from ..runtime.kernel import Kernel, ints
 from ..runtime.memory import ceil_div
 from ..runtime.steps import Steps
-from . import abi
+from . import abi, routing
 from .backend import Backend, Rank
-from .call import GPU_ACTIVATIONS, Call, Problem
+from .call import FUSED_FEATURES, GPU_ACTIVATIONS, Call, Problem
 from .config import Tiled
 
 # (weight rows, tokens): the numbers of warps
@@ -20,7 +21,7 @@ class Config(Tiled):
     warps: int  # of a block; they share K
 
 
-class Args(abi.GemmArgs):
+class Args(abi.FusedArgs):
     cpp_name = "small_batch::Args"
     _fields_ = ints("warps")
 
@@ -36,23 +37,29 @@ def _kernel(config: Config, activations: str) -> Kernel:
 
 class SmallBatch(Backend[Config]):
     activations = GPU_ACTIVATIONS
-    features = ("bias", "alpha")
+    features = ("bias", "alpha", *FUSED_FEATURES, "groups")
 
     def rank(self, problem: Problem, gpu: Gpu) -> Rank:
         return Rank.SECOND if problem.m <= 128 else Rank.FOURTH
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
         """Instructions on the busiest SM, slowed if it has few warps."""
-        blocks = ceil_div(config.tile_count(problem), gpu.sm_count)
+        tiles = config.tile_count(problem)
+        if problem.groups:
+            each = ceil_div(problem.weight_rows, config.rows)
+            tiles = math.ceil(each * routing.expected_tiles(problem, config.tokens))
+        blocks = ceil_div(tiles, gpu.sm_count)
         steps = ceil_div(problem.k, config.warps * 128)
         per_warp = 500 + steps * (config.rows * 10 + ceil_div(config.tokens, 8) * 60)
         return per_warp * max(blocks * config.warps, 16)
 
     def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
-        return [_kernel(config, problem.activations)]
+        return [_kernel(config, problem.activations), *[routing.KERNEL] * bool(problem.groups)]
 
     def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
-        readable = call.aligned(steps, code_bytes=8, scale_bytes=1)
+        readable = routing.with_table(
+            steps, call.aligned(steps, code_bytes=8, scale_bytes=1), config.tokens
+        )
         abi.launch(steps, _kernel(config, call.problem.activations), readable, warps=config.warps)
 
 

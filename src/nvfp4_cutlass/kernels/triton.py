@@ -10,9 +10,10 @@ from ..formats.matrix import Matrix
 from ..runtime.device import Gpu
 from ..runtime.memory import strides_of
 from ..runtime.steps import Steps
-from .backend import Backend, Rank
+from .backend import Rank
 from .call import GPU_ACTIVATIONS, Call, Problem
 from .config import Tiled
+from .fusion import Unfused
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,8 @@ class Config(Tiled):
     dot_scaled: bool = False  # on the FP4 tensor cores
 
 
-class Triton(Backend[Config]):
+class Triton(Unfused[Config]):
     activations = GPU_ACTIVATIONS
-    features = ("bias", "alpha")
 
     def refusal(self, problem: Problem, gpu: Gpu | None) -> str | None:
         if importlib.util.find_spec("triton") is None:
@@ -46,7 +46,7 @@ class Triton(Backend[Config]):
         source = Path(__file__).with_name("triton_kernel.py")
         return [triton.__version__, source.read_text(encoding="utf-8")]
 
-    def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
+    def add_plain_steps(self, steps: Steps, call: Call, config: Config) -> None:
         steps.in_torch(_launch, call.aligned(steps, code_bytes=1, scale_bytes=1), config)
 
 

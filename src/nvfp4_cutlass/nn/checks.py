@@ -9,12 +9,6 @@ from ..formats.dtypes import KERNEL_DTYPES, kind_of
 from ..formats.tensor import NVFP4Tensor
 
 FORMAT_VERSION = 1  # of the state_dict
-WEIGHT_KEYS = ("weight_data", "weight_scales", "weight_global_scale")
-
-
-def check_activations(activations: object) -> None:
-    if activations not in ("16bit", "nvfp4"):
-        raise ValueError(f"activations must be '16bit' or 'nvfp4', got {activations!r}")
 
 
 def check_format_version(version: torch.Tensor) -> None:
@@ -65,22 +59,28 @@ def check_state(given: Mapping[str, object], held: Mapping[str, torch.Tensor]) -
         tensors[name] = value
     if "format_version" in tensors:
         check_format_version(tensors.pop("format_version"))
-    absent = [name for name in WEIGHT_KEYS if name not in tensors]
-    if 0 < len(absent) < len(WEIGHT_KEYS):
-        raise ValueError(f"a weight's parts load only together, and {absent[0]} is missing")
     for name, value in tensors.items():
-        if name != "bias" and value.dtype != held[name].dtype:
+        if not name.endswith("bias") and value.dtype != held[name].dtype:
             raise ValueError(f"{name} must be {held[name].dtype}, got {value.dtype}")
         # The global scale may change between one number and one for each row.
-        if name != "weight_global_scale" and value.shape != held[name].shape:
+        if not name.endswith("_global_scale") and value.shape != held[name].shape:
             shapes = f"{list(held[name].shape)}, got {list(value.shape)}"
             raise ValueError(f"{name} must have shape {shapes}")
-    if not absent:
-        data, scales, global_scale = (tensors[name] for name in WEIGHT_KEYS)
-        weight = NVFP4Tensor(data, scales, global_scale.to(data.device))
-        if not data.is_meta:
-            weight.validate()
+    for weight in (name.removesuffix("_data") for name in held if name.endswith("_data")):
+        _check_weight(tensors, [weight + part for part in ("_data", "_scales", "_global_scale")])
     if "input_scale" in tensors:
         check_input_scale(tensors["input_scale"])
     if "pre_quant_scale" in tensors:
         check_finite("pre_quant_scale", tensors["pre_quant_scale"])
+
+
+def _check_weight(tensors: Mapping[str, torch.Tensor], names: list[str]) -> None:
+    absent = [name for name in names if name not in tensors]
+    if len(absent) == len(names):
+        return
+    if absent:
+        raise ValueError(f"a weight's parts load only together, and {absent[0]} is missing")
+    data, scales, global_scale = (tensors[name] for name in names)
+    weight = NVFP4Tensor(data, scales, global_scale.to(data.device))
+    if not data.is_meta:
+        weight.validate()

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import torch
 
 from ..formats.dtypes import kind_of
-from .checks import check_activations, check_quantizable
+from ..ops.arguments import check_mode
+from .checks import check_quantizable
 from .linear import NVFP4Linear
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -25,7 +26,7 @@ def quantize_model(
         raise TypeError(f"model must be a torch.nn.Module, got {kind_of(model)}")
     if isinstance(model, torch.nn.Linear):
         raise TypeError("model is a single layer; use NVFP4Linear.from_linear")
-    check_activations(activations)
+    check_mode(activations)
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
     # Names only, so that each float weight is freed as soon as it is replaced.
     names_by_layer: dict[int, list[str]] = {}

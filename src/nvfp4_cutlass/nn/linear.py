@@ -7,14 +7,16 @@ import torch
 
 from ..formats.codes import BLOCK
 from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES, kind_of
+from ..formats.indexing import cat
 from ..formats.quantize import quantize
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.call import Problem
+from ..ops.arguments import check_mode
 from ..ops.linear import LINEAR
 from ..runtime.device import gpu_of
 from ..runtime.torch_private import may_autocast
-from ..tuning.models import KernelLayer
 from . import checks, sharing
+from .frozen import FrozenLayer
 from .weight import LayerWeight
 
 _FIRST_BLOCKED_ARCH = 100
@@ -23,7 +25,7 @@ _SCALE_BUFFERS = {"linear": "weight_scales", "blocked": "blocked_scales"}
 
 
 # peft adapts only subclasses of torch's Linear.
-class NVFP4Linear(torch.nn.Linear, KernelLayer):
+class NVFP4Linear(torch.nn.Linear, FrozenLayer):
     """x @ weight.T + bias, with a frozen NVFP4 weight. Gradients reach x and the bias.
 
     Args:
@@ -35,7 +37,6 @@ class NVFP4Linear(torch.nn.Linear, KernelLayer):
         pre_quant_scale: [K]; multiplies the input first.
     """
 
-    _buffers: dict[str, Any]
     weight_data: torch.Tensor
     weight_global_scale: torch.Tensor
     input_scale: torch.Tensor | None
@@ -109,11 +110,7 @@ class NVFP4Linear(torch.nn.Linear, KernelLayer):
         parts = list(layers)
         _check_fusable(parts)
         first = parts[0]
-        weight = NVFP4Tensor(
-            torch.cat([part.weight_data for part in parts]),
-            torch.cat([_scales_in(part.weight, "linear") for part in parts]),
-            torch.cat([part.weight_global_scale.expand(part.out_features) for part in parts]),
-        )
+        weight = cat(part.weight for part in parts)
         bias = None
         if biases := [part.bias for part in parts if part.bias is not None]:
             pieces = [
@@ -148,7 +145,7 @@ class NVFP4Linear(torch.nn.Linear, KernelLayer):
 
     @activations.setter
     def activations(self, activations: str) -> None:
-        checks.check_activations(activations)
+        check_mode(activations)
         self._activations = activations
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -197,16 +194,8 @@ class NVFP4Linear(torch.nn.Linear, KernelLayer):
         raise TypeError("an NVFP4Linear's weight is frozen; make a new layer with from_linear")
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """Behind .to(), .half() and the like. Our buffers move, but never change type."""
-        frozen = {id(buffer) for buffer in self._buffers.values()}
-
-        def convert(tensor: torch.Tensor) -> torch.Tensor:
-            if id(tensor) in frozen and (probe := fn(tensor.new_empty(0))).dtype != tensor.dtype:
-                return tensor.to(probe.device)
-            return fn(tensor)
-
         self._dtype = fn(self.weight_data.new_empty(0, dtype=self._dtype)).dtype
-        super()._apply(convert, recurse)
+        super()._apply(fn, recurse)
         self._arrange_scales()
         return self
 
@@ -226,7 +215,6 @@ class NVFP4Linear(torch.nn.Linear, KernelLayer):
             buffers["blocked_scales"] = None
             if buffers["weight_scales"].ndim == 1:
                 buffers["weight_scales"], buffers["blocked_scales"] = None, buffers["weight_scales"]
-        sharing.note_borrowed(self)  # layers that are copied together still share what they did
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -234,8 +222,17 @@ class NVFP4Linear(torch.nn.Linear, KernelLayer):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if destination.pop(prefix + "blocked_scales", None) is not None:
             destination[prefix + "weight_scales"] = _scales_in(self.weight, "linear")
-        version = torch.tensor(checks.FORMAT_VERSION, dtype=torch.int32)
-        destination[prefix + "format_version"] = version
+
+    def _held(self) -> dict[str, torch.Tensor]:
+        held, shape = super()._held(), (self.out_features, self.in_features // BLOCK)
+        scales = held.pop(_SCALE_BUFFERS[self.weight.layout])
+        return held | {"weight_scales": scales.new_empty(()).expand(shape)}
+
+    def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
+        if prefix + "weight_scales" in state:
+            stored = NVFP4Tensor(state[prefix + "weight_data"], state.pop(prefix + "weight_scales"))
+            layout = self.weight.layout
+            state[prefix + _SCALE_BUFFERS[layout]] = _scales_in(stored, layout)
 
     def _load_from_state_dict(
         self,
@@ -247,40 +244,12 @@ class NVFP4Linear(torch.nn.Linear, KernelLayer):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        # Module.load_state_dict hands us a copy of the dict, which we may change.
-        in_place = not local_metadata.get("assign_to_params_buffers")
-        try:
-            self._adapt_state(state_dict, prefix, in_place)
-        except ValueError as error:
-            error_msgs.append(f"layer {prefix[:-1]!r}: {error}")
-            return
-        missing = [prefix + "format_version"] * strict
-        if state_dict.pop(prefix + "format_version", None) is not None:
-            missing.clear()
+        missing: list[str] = []
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs
         )
         missing_keys += [key.replace("blocked_scales", "weight_scales") for key in missing]
         self._arrange_scales()
-
-    def _adapt_state(self, state: dict[str, Any], prefix: str, in_place: bool) -> None:
-        """Checks what is stored before any of it is copied, and fits it to our buffers."""
-        held = {name: t for name, t in (self._buffers | self._parameters).items() if t is not None}
-        layout = self.weight.layout
-        linear_shape = (self.out_features, self.in_features // BLOCK)
-        held["weight_scales"] = held.pop(_SCALE_BUFFERS[layout]).new_empty(()).expand(linear_shape)
-        names = [name for name in (*held, "format_version") if prefix + name in state]
-        checks.check_state({name: state[prefix + name] for name in names}, held)
-
-        if "weight_data" in names:
-            data, scales, global_scale = (state[prefix + name] for name in checks.WEIGHT_KEYS)
-            del state[prefix + "weight_scales"]
-            state[prefix + _SCALE_BUFFERS[layout]] = _scales_in(NVFP4Tensor(data, scales), layout)
-            if global_scale.shape != self.weight_global_scale.shape:  # one of the two is per row
-                self.weight_global_scale = self.weight_global_scale.new_empty(global_scale.shape)
-        for name in (*self._buffers, "bias"):
-            if in_place and prefix + name in state and getattr(self, name) is not None:
-                sharing.make_writable(self, name)
 
 
 def _layout_for(device: torch.device) -> str:

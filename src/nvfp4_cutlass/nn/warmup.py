@@ -8,6 +8,7 @@ from ..formats.dtypes import DTYPES, KERNEL_DTYPES
 from ..formats.quantize import quantize
 from ..kernels.call import GPU_ACTIVATIONS, Problem
 from ..ops.gemm import gemm
+from ..ops.grouped import grouped_gemm
 from ..runtime.device import default_device, gpu_of
 from ..tuning import builds, first_use, selection
 from ..tuning.models import layers_of, problems_of
@@ -19,12 +20,17 @@ def warmup(target: torch.nn.Module | None = None) -> None:
     With a model, only what its NVFP4 layers can use. Does nothing on a CPU.
     """
     if target is None:
-        _warm(default_device(), builds.samples_for(GPU_ACTIVATIONS, KERNEL_DTYPES))
+        _warm(
+            default_device(), builds.with_groups(builds.samples_for(GPU_ACTIVATIONS, KERNEL_DTYPES))
+        )
         return
     if not isinstance(target, torch.nn.Module):
         raise TypeError(f"target must be a model or None, got {type(target).__name__}")
-    kinds = dict.fromkeys((p.activations, p.out_dtype) for p in problems_of(target))
-    problems = [problem for kind, dtype in kinds for problem in builds.samples_for([kind], [dtype])]
+    kinds = dict.fromkeys((p.activations, p.out_dtype, p.groups > 0) for p in problems_of(target))
+    problems = [
+        builds.with_groups(builds.samples_for([kind], [dtype]))[grouped]
+        for kind, dtype, grouped in kinds
+    ]
     for device in {next(layer.buffers()).device for layer in layers_of(target)}:
         _warm(device, problems)
 
@@ -37,6 +43,7 @@ def _warm(device: torch.device, problems: list[Problem]) -> None:
     # CUDA loads a kernel's code at its first launch.
     ones = torch.ones(problems[0].n, problems[0].k, dtype=torch.float32, device=device)
     weights = quantize(ones, layout="blocked")
+    experts, ends = quantize(ones.expand(2, -1, -1)), ones.new_ones(2, dtype=torch.int32)
     weights.to_layout("linear").dequantize()
     for problem in problems:
         x = ones[: problem.m]
@@ -48,7 +55,12 @@ def _warm(device: torch.device, problems: list[Problem]) -> None:
                 and all(kernel.is_usable(device) for kernel in kernels)
                 and not first_use.fault(backend.name, config.name, problem, device)
             ):
-                gemm(a, weights, out_dtype=problem.out_dtype, config=config.name)
+                if problem.groups:
+                    grouped_gemm(a, experts, ends, out_dtype=problem.out_dtype, config=config.name)
+                else:
+                    gemm(a, weights, out_dtype=problem.out_dtype, config=config.name)
+        if problem.groups:
+            first_use.expert_fault(problem, device)
         # Without a compiler, the backends that stand in for ours need their checks too.
         for m in (1, 64, 256):
             selection.usable(dataclasses.replace(problem, m=m), device, "auto", None)

@@ -16,7 +16,6 @@ class LayerWeight(NVFP4Tensor):
     """
 
     __slots__ = ("dtype",)
-    ndim = 2
     requires_grad = False
 
     def __init__(

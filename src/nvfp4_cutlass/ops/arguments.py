@@ -1,7 +1,7 @@
 """Checks the arguments of a product. Reads shapes only, so torch.compile can trace it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,6 +31,30 @@ def not_nvfp4(name: str, value: object) -> TypeError:
     return TypeError(f"{name} must be an NVFP4Tensor ({remedy}), got {kind_of(value)}")
 
 
+def parts_of_activations(a: Activations) -> tuple[Any, ...]:
+    """As NVFP4Tensor._parts."""
+    return a._parts() if isinstance(a, NVFP4Tensor) else (a, None, None, 1.0, "linear")
+
+
+def activations_of(
+    data: torch.Tensor, scales: torch.Tensor | None, global_scale: torch.Tensor | None, layout: str
+) -> Activations:
+    return data if scales is None else NVFP4Tensor(data, scales, global_scale, layout)
+
+
+def parts_of_alpha(
+    alpha: float | torch.Tensor, b: NVFP4Tensor
+) -> tuple[float, torch.Tensor | None]:
+    """A number, times perhaps a tensor."""
+    checked = check_multiplier("alpha", alpha, (), b.device)
+    return (checked, None) if isinstance(checked, float) else (1.0, checked)
+
+
+def check_mode(activations: object) -> None:
+    if activations not in ("16bit", "nvfp4"):
+        raise ValueError(f"activations must be '16bit' or 'nvfp4', got {activations!r}")
+
+
 def check_activations(name: str, a: object) -> None:
     if isinstance(a, NVFP4Tensor):
         return
@@ -49,7 +73,7 @@ def check(
     is_gemv: bool = False,
 ) -> Geometry:
     a_name, b_name = names(is_gemv)
-    _check_operands(a_name, a, b_name, b)
+    check_operands(a_name, a, b_name, b)
     # In gemm, the weights' batch meets the dimension before M.
     token_axis = () if is_gemv else (1,)
     if not is_gemv and b.data.ndim > 2 and (b.data.ndim > 3 or len(a.shape) not in (2, 3)):
@@ -81,7 +105,7 @@ def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ..
     return tuple(x if y == 1 else y for x, y in pairs)
 
 
-def _check_operands(a_name: str, a: Activations, b_name: str, b: NVFP4Tensor) -> None:
+def check_operands(a_name: str, a: Activations, b_name: str, b: NVFP4Tensor) -> None:
     if a.device != b.device:
         raise ValueError(
             f"{a_name} is on {a.device} and {b_name} is on {b.device}; they must be on one device"

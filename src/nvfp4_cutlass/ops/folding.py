@@ -43,11 +43,19 @@ class Folding:
             with self._steps.writing_through_a_copy(ordered) as stand_in:
                 yield stand_in.view(shape)
 
-    def epilogue(self, bias: torch.Tensor | None, alpha: torch.Tensor | None) -> Epilogue:
+    def epilogue(
+        self,
+        bias: torch.Tensor | None,
+        alpha: torch.Tensor | None,
+        residual: torch.Tensor | None = None,
+    ) -> Epilogue:
         if bias is not None:
             bias = narrowed(self._steps, bias)
             bias = self._per_batch(bias, self._geometry.bias_lead, bias.shape[-1:])
-        return Epilogue(bias, None if alpha is None else narrowed(self._steps, alpha).view(1, 1))
+        alpha = None if alpha is None else narrowed(self._steps, alpha).view(1, 1)
+        return Epilogue(
+            bias, alpha, residual=None if residual is None else self._per_token(residual)
+        )
 
     def weights(self, b: NVFP4Tensor) -> Matrix:
         lead, (n, k) = self._geometry.weight_lead, b.shape[-2:]

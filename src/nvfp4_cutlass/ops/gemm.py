@@ -2,7 +2,7 @@
 
 import torch
 
-from ..formats.tensor import NVFP4Tensor, check_multiplier
+from ..formats.tensor import NVFP4Tensor
 from ..runtime.operator import Operator
 from . import arguments, backward, product
 from .arguments import Activations
@@ -16,26 +16,28 @@ def gemm(
     b: NVFP4Tensor,
     *,
     bias: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
     alpha: float | torch.Tensor = 1.0,
     out: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     backend: str = "auto",
     config: str | None = None,
 ) -> torch.Tensor:
-    """alpha * a @ b.mT + bias, with exact products, a float32 sum and one rounding.
+    """alpha * a @ b.mT + bias + residual, with exact products, a float32 sum and one rounding.
 
     Args:
         a: an NVFP4Tensor, or an fp16 or bf16 tensor (on the CPU, fp32 too). [..., M, K] if b is
             [N, K]; [L, M, K] or [M, K] if b is [L, N, K].
         b: the weights.
         bias: [N] or [L, N], of any float type.
+        residual: of the result's shape, in fp16, bf16 or fp32. It may be `out` itself.
         alpha: a float or a one-element tensor.
         out: filled and returned. It must not overlap an input.
         out_dtype: fp16, bf16 or fp32. By default out's, else a's, else bf16.
         backend: "auto", or a backend's name.
         config: a name from configs(backend).
     """
-    return _multiply(False, a, b, bias, alpha, out, out_dtype, backend, config)
+    return _multiply(False, a, b, bias, residual, alpha, out, out_dtype, backend, config)
 
 
 def gemv(
@@ -51,9 +53,10 @@ def gemv(
 ) -> torch.Tensor:
     """alpha * matrix @ vector + bias, for matrix [..., rows, K] and vector [..., K].
 
-    The leading dimensions broadcast, and the result is [..., rows]. The keywords are gemm's.
+    The leading dimensions broadcast, and the result is [..., rows]. The keywords are gemm's,
+    but for `residual`.
     """
-    return _multiply(True, vector, matrix, bias, alpha, out, out_dtype, backend, config)
+    return _multiply(True, vector, matrix, bias, None, alpha, out, out_dtype, backend, config)
 
 
 def _multiply(
@@ -61,6 +64,7 @@ def _multiply(
     a: Activations,
     b: NVFP4Tensor,
     bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
     alpha: float | torch.Tensor,
     out: torch.Tensor | None,
     out_dtype: torch.dtype | None,
@@ -70,15 +74,13 @@ def _multiply(
     # A repeated eager call is checked by finding its plan, so only what that misses is done here.
     if not isinstance(b, NVFP4Tensor):
         raise arguments.not_nvfp4(arguments.names(is_gemv)[1], b)
-    if type(alpha) is not float:
-        alpha = check_multiplier("alpha", alpha, (), b.device)
-    host_alpha, device_alpha = (alpha, None) if isinstance(alpha, float) else (1.0, alpha)
-    b_data, b_scales, b_global, b_number, b_layout = b._parts()
-    a_data, a_scales, a_global, a_number, a_layout = (
-        a._parts() if isinstance(a, NVFP4Tensor) else (a, None, None, 1.0, "linear")
+    host_alpha, device_alpha = (
+        (alpha, None) if type(alpha) is float else arguments.parts_of_alpha(alpha, b)
     )
+    b_data, b_scales, b_global, b_number, b_layout = b._parts()
+    a_data, a_scales, a_global, a_number, a_layout = arguments.parts_of_activations(a)
     result: torch.Tensor = _GEMM.call(
-        (a_data, a_scales, a_global, b_data, b_scales, b_global, bias, device_alpha, out),
+        (a_data, a_scales, a_global, b_data, b_scales, b_global, bias, device_alpha, residual, out),
         host_alpha * (a_number * b_number),
         (is_gemv, a_layout, b_layout, out_dtype, backend, config),
     )

@@ -4,17 +4,17 @@ from typing import NamedTuple
 
 import torch
 
+from ..formats.dtypes import KERNEL_DTYPES, kind_of
 from ..formats.tensor import NVFP4Tensor
 from ..kernels import BACKENDS
 from ..kernels.call import Call
 from ..runtime.plan import Result
-from ..runtime.planner import Bytes
+from ..runtime.planner import Added, Bytes
 from ..runtime.steps import Steps
 from ..tuning import selection
 from . import arguments
 from .folding import Folding
-
-_LARGEST_COUNT = 2**31 - 1024  # of M, of N and of batches; leaves room to round up to a tile
+from .weights import LARGEST_COUNT, check_shape
 
 
 class Product(NamedTuple):
@@ -28,6 +28,7 @@ class Product(NamedTuple):
     b_global_scale: torch.Tensor | None
     bias: torch.Tensor | None = None
     alpha: torch.Tensor | None = None
+    residual: Added = None
     out: torch.Tensor | None = None
     host_alpha: float = 1.0  # the product of every multiplier that was given as a number
     is_gemv: bool = False
@@ -48,7 +49,7 @@ class Product(NamedTuple):
 
 
 def _operands(p: Product) -> tuple[arguments.Activations, NVFP4Tensor]:
-    a = p.a if p.a_scales is None else NVFP4Tensor(p.a, p.a_scales, p.a_global_scale, p.a_layout)
+    a = arguments.activations_of(p.a, p.a_scales, p.a_global_scale, p.a_layout)
     return a, NVFP4Tensor(p.b, p.b_scales, p.b_global_scale, p.b_layout)
 
 
@@ -57,25 +58,39 @@ def describe(p: Product) -> list[Result]:
     arguments.check_activations(arguments.names(p.is_gemv)[0], a)
     geometry = arguments.check(a, b, p.bias, p.alpha, p.is_gemv)
     shape = (*geometry.lead, b.shape[-2])
+    if p.residual is not None:
+        if not isinstance(p.residual, torch.Tensor) or p.residual.dtype not in KERNEL_DTYPES:
+            raise TypeError(
+                f"residual must be a float16, bfloat16 or float32 tensor, got {kind_of(p.residual)}"
+            )
+        check_shape("residual", p.residual.shape, "[..., M, N]", shape)
     return [Result(shape, arguments.check_out(p.out, p.out_dtype, a, shape))]
 
 
 def add_steps(steps: Steps, p: Product, out: torch.Tensor) -> None:
     a, b = _operands(p)
-    selection.requested_backend(p.backend, p.config)
     folding = Folding(steps, arguments.check(a, b, p.bias, p.alpha, p.is_gemv))
-    if max(folding.m, out.shape[-1], folding.batch) > _LARGEST_COUNT:
-        raise ValueError(
-            f"M, N and the batch must each be at most {_LARGEST_COUNT}, got {folding.m}, "
-            f"{out.shape[-1]} and {folding.batch}"
-        )
-    if out.numel() == 0:
+    if not has_work(p.backend, p.config, folding.m, out.shape[-1], folding.batch):
         return
-    # With no K, only the epilogue is left.
-    wanted = (p.backend, p.config) if b.shape[-1] else ("reference", None)
     with folding.output(out) as folded:
-        epilogue = folding.epilogue(p.bias, p.alpha)
+        epilogue = folding.epilogue(p.bias, p.alpha, p.residual)
         call = Call(folding.tokens(a), folding.weights(b), folded, epilogue, p.host_alpha)
-        choice = selection.usable(call.problem, steps.device, *wanted)
-        backend = BACKENDS[choice.backend]
-        backend.add_steps(steps, call, backend.configs[choice.config])
+        add_call(steps, call, p.backend, p.config)
+
+
+def has_work(backend: str, config: str | None, m: int, n: int, batch: int) -> bool:
+    """Also checks the names and the limits."""
+    selection.requested_backend(backend, config)
+    if max(m, n, batch) > LARGEST_COUNT:
+        raise ValueError(
+            f"M, N and the batch must each be at most {LARGEST_COUNT}, got {m}, {n} and {batch}"
+        )
+    return m * n * batch > 0
+
+
+def add_call(steps: Steps, call: Call, backend: str, config: str | None) -> None:
+    if call.b.k == 0:  # only the epilogue is left
+        backend, config = "reference", None
+    choice = selection.usable(call.problem, steps.device, backend, config)
+    chosen = BACKENDS[choice.backend]
+    chosen.add_steps(steps, call, chosen.configs[choice.config])

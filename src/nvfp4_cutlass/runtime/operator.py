@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from .plan import Result, Tensors
-from .planner import Bytes, Options, Planner, Table
+from .planner import Added, Bytes, Constant, Options, Planner, Table
 from .torch_private import may_be_in_a_mode, may_be_transformed, may_have_tangents
 
 LIBRARY = torch.library.Library("nvfp4_cutlass", "FRAGMENT")
@@ -16,11 +16,14 @@ _SCHEMA_TYPES: dict[Any, str] = {
     torch.Tensor: "Tensor",
     Bytes: "Tensor",
     float: "float",
+    Constant: "float",
     bool: "bool",
     str: "str",
     torch.dtype: "ScalarType",
 }
-_SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()}
+_SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()} | {
+    Added: "Tensor?"
+}
 
 
 def can_bypass(tensors: Iterable[torch.Tensor | None]) -> bool:
@@ -44,7 +47,7 @@ def can_bypass(tensors: Iterable[torch.Tensor | None]) -> bool:
 
 
 class Operator(Planner[Table]):
-    """The schema is the table, less `out`. A table with `out` also has an option `out_dtype`."""
+    """The schema is the table, less `out`. An option `out_dtype` gets the result's type."""
 
     def __init__(
         self,
@@ -56,9 +59,14 @@ class Operator(Planner[Table]):
     ) -> None:
         super().__init__(table, describe, add_steps)
         kinds = {field: kind for field, kind in table.__annotations__.items() if field != "out"}
-        self.name, self.parameters = name, list(kinds)
+        self.name, self.parameters = name, sorted(kinds, key=lambda field: kinds[field] == Added)
         self._bytes = [field for field, kind in kinds.items() if kind in (Bytes, Bytes | None)]
-        signature = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in kinds.items())
+        # Where in the schema each field of the table is; past its end for `out`.
+        self._order = [[*self.parameters, "out"].index(field) for field in table.__annotations__]
+        self.signature = signature = ", ".join(
+            f"{_SCHEMA_TYPES[kinds[field]]} {field}" + "=None" * (kinds[field] == Added)
+            for field in self.parameters
+        )
         LIBRARY.define(f"{name}({signature}) -> ({', '.join(['Tensor'] * result_count)})")
         # Library.impl costs a quarter of what custom_op does for each call.
         LIBRARY.impl(name, self._real, "CompositeExplicitAutograd")
@@ -70,6 +78,7 @@ class Operator(Planner[Table]):
             return self.run(tensors, number, options)
         operands = self.named(tensors, number, options)
         results = self.describe(operands)
+        self._device_of(operands)
         self._refuse_transforms(tensors)
         out = None if self._out is None else tensors[self._out]
         args = []
@@ -85,8 +94,8 @@ class Operator(Planner[Table]):
         return self.named(*self._split(args))
 
     def _split(self, args: tuple[Any, ...]) -> tuple[Tensors, float | None, Options]:
-        if self._out is not None:
-            args = (*args[: self._out], None, *args[self._out :])
+        padded = args + (None,) * (len(self.parameters) + 1 - len(args))  # torch drops defaults
+        args = tuple([padded[index] for index in self._order])
         count = len(self.slots)
         if self._has_number:
             return args[:count], args[count], args[count + 1 :]

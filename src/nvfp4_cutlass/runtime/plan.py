@@ -19,7 +19,7 @@ from .. import jit
 from .device import allocator
 from .kernel import Struct, fields_of
 from .memory import ceil_div
-from .placeholders import address_of, locate, map_leaves, tensors_in
+from .placeholders import NUMBER, address_of, locate, map_leaves, tensors_in
 from .torch_private import current_stream
 
 Tensors = tuple[torch.Tensor | None, ...]
@@ -116,7 +116,10 @@ class Plan:
             fresh = allocate()
             tensors += (fresh,)
             values.append(fresh.data_ptr())
-        values += (number, 0 if self._gpu is None else current_stream(self._gpu))
+        values += (
+            NUMBER if number is None else number,
+            0 if self._gpu is None else current_stream(self._gpu),
+        )
         values += self._constants
         for index, slot in self._displaced:
             values[index] += values[slot]

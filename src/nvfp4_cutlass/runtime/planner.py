@@ -16,7 +16,11 @@ Table = TypeVar("Table", bound=tuple[Any, ...])
 Options = tuple[Any, ...]
 # Codes or block scales, which torch's tracing tools had better see as uint8.
 Bytes = Annotated[torch.Tensor, "bytes"]
-_TENSOR_TYPES = (torch.Tensor, torch.Tensor | None, Bytes, Bytes | None)
+# An operand that released schemas lack, so that it goes at their end.
+Added = Annotated[torch.Tensor | None, "added"]
+# A float that is an option, and so part of the key.
+Constant = Annotated[float, "constant"]
+_TENSOR_TYPES = (torch.Tensor, torch.Tensor | None, Bytes, Bytes | None, Added)
 
 _MOST_PLANS = 4096
 # Each plan comes with the check of its `out`, if the caller gave one.
@@ -36,7 +40,8 @@ class Planner(Generic[Table]):
     Args:
         table: a NamedTuple that declares the operands: tensors, then at most one float, which may
             differ between the calls that share a plan, then hashable options. A tensor named `out`
-            takes the place of the result. A property `aliases` may rename operands in messages.
+            takes the place of the result, and may be the one named `residual`.
+            A property `aliases` may rename operands in messages.
         describe: checks the operands, and gives the results' shapes and types.
         add_steps: takes Steps, the table of placeholders, and a placeholder for each result.
 
@@ -117,15 +122,22 @@ class Planner(Generic[Table]):
                 f"shape {list(out.shape)}"
             )
         out_span, aliases = memory.span(out), getattr(operands, "aliases", {})
+
+        def may_be_out(name: str, slot: int) -> bool:
+            alike = memory.strides_of(operands[slot]) == memory.strides_of(out)
+            return name == "residual" and alike and operands[slot].dtype == out.dtype
+
         inputs = [
-            (slot, memory.span(operands[slot]), aliases.get(name, name))
+            (slot, memory.span(operands[slot]), aliases.get(name, name), may_be_out(name, slot))
             for slot, name in enumerate(self.slots)
             if slot != out_slot and operands[slot] is not None
         ]
 
         def guard(tensors: Any, addresses: list[int]) -> None:
             start = addresses[out_slot]
-            for slot, span, name in inputs:
+            for slot, span, name, in_place in inputs:
+                if in_place and addresses[slot] == start:
+                    continue
                 near = addresses[slot] < start + out_span and start < addresses[slot] + span
                 if near and memory.overlap(tensors[out_slot], tensors[slot]):
                     raise ValueError(

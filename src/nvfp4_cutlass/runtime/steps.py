@@ -13,7 +13,7 @@ from ..errors import PerformanceWarning
 from .device import gpu_of
 from .kernel import Kernel, Queue, Struct
 from .memory import contiguous_strides
-from .placeholders import address_of, locate, placeholder
+from .placeholders import address_of, has_aligned_rows, locate, placeholder
 from .plan import InTorch, Launch, Plan, Result, Step, launch_error
 
 
@@ -80,6 +80,19 @@ class Steps:
         copy = self.scratch(view.shape, dtype or view.dtype)
         self.in_torch(torch.Tensor.copy_, copy, view)
         return copy
+
+    def contiguous(self, view: torch.Tensor) -> torch.Tensor:
+        return view if view.is_contiguous() else self.copied(view)
+
+    def aligned_output(self, out: torch.Tensor) -> contextlib.AbstractContextManager[torch.Tensor]:
+        """`out`, or a stand-in if it cannot be written 16 bytes at a time."""
+        if has_aligned_rows(out, 16):
+            return contextlib.nullcontext(out)
+        self.warn(
+            "out is filled through a copy, because its rows are not contiguous and aligned to 16 "
+            "bytes"
+        )
+        return self.writing_through_a_copy(out)
 
     def reshaped(self, view: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         """A view where the strides allow, else a copy."""

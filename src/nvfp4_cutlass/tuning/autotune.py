@@ -135,7 +135,7 @@ def time_candidates(
     expected = samples.Expected(a, b)
     out = torch.empty(1, problem.m, problem.n, dtype=problem.out_dtype, device=device)
     calls = [
-        Call(samples.as_matrix(a), samples.as_matrix(samples.clone(b)), out, Epilogue(), 1.0)
+        Call(samples.as_matrix(a), samples.as_matrix(b.clone()), out, Epilogue(), 1.0)
         for _ in range(timer.copies_for(timer.weight_bytes(problem)))
     ]
 

@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
 from .. import jit
 from ..errors import NoCompilerError
 from ..formats import CONVERSION_KERNELS
-from ..kernels import BACKENDS
+from ..kernels import BACKENDS, experts
 from ..kernels.call import Problem
 from ..runtime.device import Gpu, gpu_of
 from . import selection
@@ -20,12 +21,17 @@ def samples_for(activations: Iterable[str], out_dtypes: Iterable[torch.dtype]) -
     return [Problem(32, 128, 2048, 1, *kind) for kind in itertools.product(activations, out_dtypes)]
 
 
+def with_groups(samples: list[Problem]) -> list[Problem]:
+    return [*samples, *(replace(p, features=frozenset(["groups"]), groups=2) for p in samples)]
+
+
 def specs_for(
     gpu: Gpu, problems: Iterable[Problem], backends: Iterable[str] = tuple(BACKENDS)
 ) -> list[jit.BuildSpec]:
     """Every library that problems of these kinds can need on `gpu`."""
     kernels = list(CONVERSION_KERNELS)
     for problem in problems:
+        kernels += experts.kernels(problem) if problem.groups else []
         for backend, config in selection.candidates(problem, gpu, backends):
             kernels += backend.kernels(config, problem, gpu) + backend.helpers()
     return [kernel.spec(gpu.target) for kernel in dict.fromkeys(kernels)]

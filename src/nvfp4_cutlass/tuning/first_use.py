@@ -162,3 +162,7 @@ def _known_problem(problem: Problem, layout: str, device: torch.device) -> Call:
     bias = integers(-99, 100, problem.n).to(device, torch.float32)
     alpha = torch.full((1, 1), -0.5, dtype=torch.float32, device=device)
     return Call(a, packed(problem.n), out, Epilogue(bias, alpha), 2.0)
+
+
+def expert_fault(problem: Problem, device: torch.device) -> str | None:
+    return None

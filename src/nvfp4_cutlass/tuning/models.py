@@ -17,9 +17,8 @@ class KernelLayer(torch.nn.Module):
 def layers_of(model: torch.nn.Module) -> list[KernelLayer]:
     layers = [module for module in model.modules() if isinstance(module, KernelLayer)]
     if not layers:
-        raise ValueError(
-            f"target must hold an NVFP4Linear, but this {type(model).__name__} has none"
-        )
+        kind = type(model).__name__
+        raise ValueError(f"target must hold an NVFP4Linear or NVFP4Experts; this {kind} has none")
     return layers
 
 

@@ -24,12 +24,6 @@ def random_nvfp4(shape: tuple[int, ...], layout: str, device: torch.device) -> N
     return NVFP4Tensor(data, scales, torch.full((), 2.0**-4, device=device)).to_layout(layout)
 
 
-def clone(tensor: NVFP4Tensor) -> NVFP4Tensor:
-    return NVFP4Tensor(
-        tensor.data.clone(), tensor.scales.clone(), tensor.global_scale, tensor.layout
-    )
-
-
 def as_matrix(operand: NVFP4Tensor | torch.Tensor) -> Matrix:
     """A random operand of [rows, K], as a batch of one."""
     if isinstance(operand, torch.Tensor):

@@ -43,7 +43,9 @@ def preferred_backends(problem: Problem, gpu: Gpu | None) -> list[Backend[Any]]:
     ranks = {
         backend: rank
         for backend in BACKENDS.values()
-        if backend.runs_on(gpu) and (rank := backend.rank(problem, gpu))
+        if backend.runs_on(gpu)
+        and problem.features.issubset(backend.features)
+        and (rank := backend.rank(problem, gpu))
     }
     return sorted(ranks, key=ranks.__getitem__)
 

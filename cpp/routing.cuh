@@ -1,0 +1,159 @@
+// Turns groups into the table of tiles that grouped kernels walk over, without the host.
+//
+// The groups come as their ends, or as an expert id for each (token, slot) pair, which are then
+// sorted. The order within an expert varies from run to run, but no result depends on it.
+//
+// Every block works out all the groups' places for itself, a thread to a group, so that none waits
+// for another. The first ones also write the tables.
+#pragma once
+
+#include <algorithm>
+
+#include "common/fusion.cuh"
+#include "common/launch.cuh"
+
+namespace nvfp4::routing {
+
+struct Table {
+  GroupTile* tiles;
+  int32_t tile_tokens;
+};
+
+struct Args {
+  Table first, second;  // ids serve two products, whose tiles may differ
+  int32_t rows;
+  // Either these: the rows of `out` past the last end are zeroed.
+  const int32_t* ends;
+  Output out;
+  int32_t groups, columns;
+  // Or these: for each row its token, and for each pair its row, or -1 if it has no expert.
+  Ids ids;
+  int32_t *tokens_of_rows, *rows_of_pairs;
+  int32_t top_k;
+  Queue queue;
+};
+
+constexpr int kThreads = 1024;
+
+struct Scanned {
+  int before, total;
+};
+
+// Over the block's threads, continuing from `start`. Values are not negative.
+template <class Combine>
+__device__ inline Scanned scan(int value, int start, Combine combine) {
+  __shared__ int warp_totals[kThreads / 32];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  auto up_to_own_lane = [&](int running) {
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) {
+      const int other = __shfl_up_sync(~0u, running, step);
+      if (lane >= step) running = combine(running, other);
+    }
+    return running;
+  };
+  const int in_warp = up_to_own_lane(value);
+  __syncthreads();  // an earlier scan has been read
+  if (lane == 31) warp_totals[warp] = in_warp;
+  __syncthreads();
+  const int warps = up_to_own_lane(warp_totals[lane]);
+  const int earlier_warps = __shfl_sync(~0u, warps, max(warp - 1, 0));
+  const int earlier_lanes = __shfl_up_sync(~0u, in_warp, 1);
+  return {combine(start, combine(warp ? earlier_warps : 0, lane ? earlier_lanes : 0)),
+          combine(start, __shfl_sync(~0u, warps, 31))};
+}
+
+__device__ inline Scanned sum_scan(int value, int start) {
+  return scan(value, start, [](int a, int b) { return a + b; });
+}
+
+// Appends each thread's group to a table that has `tiles`, and returns how many it then has.
+__device__ inline int append_tiles(const Table& table, int tiles, int group, int first, int count) {
+  const Scanned place = sum_scan(ceil_div<unsigned>(count, table.tile_tokens), tiles);
+  GroupTile* tile = table.tiles + 1 + place.before;
+  for (int done = 0; done < count; done += table.tile_tokens) {
+    *tile++ = {group, first + done, min(table.tile_tokens, count - done)};
+  }
+  if (threadIdx.x == 0) table.tiles[0] = {0, 0, place.total};
+  return place.total;
+}
+
+// An end counts as no less than those before it, and no more than the rows.
+__global__ void __launch_bounds__(kThreads) from_ends(const __grid_constant__ Args args) {
+  let_successor_start();
+  wait_for_predecessor();
+  int last_end = 0, tiles = 0;
+  for (int window = 0; window < args.groups; window += kThreads) {
+    const int group = window + threadIdx.x;
+    const int end = group < args.groups ? min(max(args.ends[group], 0), args.rows) : 0;
+    const Scanned ends = scan(end, last_end, [](int a, int b) { return max(a, b); });
+    last_end = ends.total;
+    if (blockIdx.x == 0) {
+      tiles = append_tiles(args.first, tiles, group, ends.before, max(end - ends.before, 0));
+    }
+  }
+  for (int row = last_end + blockIdx.x; row < args.rows; row += gridDim.x) {
+    for (int column = threadIdx.x; column < args.columns; column += kThreads) {
+      store_output(args.out, output_index(args.out, 0, row, column), 0);
+    }
+  }
+}
+
+// Every block counts all the pairs, and places one slice of them.
+__global__ void __launch_bounds__(kThreads) from_ids(const __grid_constant__ Args args) {
+  __shared__ int earlier[kThreads], others[kThreads];  // than the slice, by expert
+  const int slice = ceil_div<unsigned>(args.rows, gridDim.x);
+  const int first = blockIdx.x * slice, end = first + min(slice, args.rows - first);
+  let_successor_start();
+  wait_for_predecessor();
+  int rows = 0, tiles = 0;
+  const Table& table = blockIdx.x == 0 ? args.first : args.second;
+  for (int window = 0; window < args.ids.experts; window += kThreads) {
+    earlier[threadIdx.x] = others[threadIdx.x] = 0;
+    __syncthreads();
+    constexpr int kInFlight = 8;
+    for (int64_t base = threadIdx.x; base < args.rows; base += kInFlight * kThreads) {
+      unsigned experts[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int64_t pair = base + i * kThreads;
+        experts[i] = (pair < args.rows ? args.ids.at(pair) : -1) - window;
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        int* counts = base + i * kThreads < first ? earlier : others;
+        if (experts[i] < kThreads) atomicAdd(counts + experts[i], 1);
+      }
+    }
+    __syncthreads();
+    const int count = earlier[threadIdx.x] + others[threadIdx.x];
+    const Scanned place = sum_scan(count, rows);
+    rows = place.total;
+    earlier[threadIdx.x] += place.before;  // now the slice's next row
+    if (blockIdx.x < 2)
+      tiles = append_tiles(table, tiles, window + threadIdx.x, place.before, count);
+    __syncthreads();
+    for (int pair = first + threadIdx.x; pair < end; pair += kThreads) {
+      const int expert = args.ids.at(pair);
+      if (expert < 0) {
+        args.rows_of_pairs[pair] = -1;
+      } else if (unsigned(expert - window) < kThreads) {
+        const int row = atomicAdd(earlier + expert - window, 1);
+        args.rows_of_pairs[pair] = row;
+        args.tokens_of_rows[row] = pair / args.top_k;
+      }
+    }
+    __syncthreads();
+  }
+}
+
+inline Status run(const Args& args) {
+  if (args.ends) {
+    return launch(from_ends, {std::min(args.rows, args.queue.sm_count), kThreads}, args.queue,
+                  args);
+  }
+  return launch(from_ids, {std::clamp(ceil_div(args.rows, kThreads), 2, 32), kThreads}, args.queue,
+                args);
+}
+
+}  // namespace nvfp4::routing

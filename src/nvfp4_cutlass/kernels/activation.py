@@ -1,0 +1,100 @@
+"""Activations, as the kernels take them (cpp/common/fusion.cuh) and in plain PyTorch."""
+
+import math
+import numbers
+from dataclasses import dataclass
+
+import torch
+
+from ..formats.dtypes import kind_of
+
+CURVES = ("none", "sigmoid", "erf", "relu2")  # the values of Curve
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """gpt-oss's activation: (clamp(up, -limit, limit) + 1) * g * sigmoid(alpha * g).
+
+    g is min(gate, limit).
+    """
+
+    alpha: float = 1.702
+    limit: float = 7.0
+
+    def __post_init__(self) -> None:
+        for name, value in (("alpha", self.alpha), ("limit", self.limit)):
+            if not isinstance(value, (float, numbers.Real)):
+                raise TypeError(f"{name} must be a number, got {kind_of(value)}")
+        if not 0 < self.alpha < math.inf:
+            raise ValueError(f"alpha must be positive and finite, got {self.alpha}")
+        if not self.limit > 0:
+            raise ValueError(f"limit must be positive, got {self.limit}")
+
+
+@dataclass(frozen=True)
+class Activation:
+    """The sigmoid curve is g * sigmoid(linear * g + cubic * g^3); only it has the other fields."""
+
+    curve: str
+    linear: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    up_offset: float = 0.0
+
+    def __call__(self, gate: torch.Tensor, up: torch.Tensor | None = None) -> torch.Tensor:
+        value = self._value_and_slope(gate)[0]
+        return value if up is None else value * self._factor(up)
+
+    def slopes(
+        self, gate: torch.Tensor, up: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The derivatives by the gate and by `up`."""
+        value, slope = self._value_and_slope(gate, with_slope=True)
+        if up is None:
+            return slope, None
+        return slope * self._factor(up), value * (up.abs() <= self.limit)
+
+    def _factor(self, up: torch.Tensor) -> torch.Tensor:
+        return up.clamp(-self.limit, self.limit) + self.up_offset
+
+    def _value_and_slope(
+        self, gate: torch.Tensor, with_slope: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The value is g * share, where the share rises with g."""
+        g = gate.clamp(max=self.limit)
+        if self.curve == "sigmoid":
+            share = torch.sigmoid(g * (self.linear + self.cubic * g * g))
+        else:
+            share = torch.special.ndtr(g) if self.curve == "erf" else g.relu()
+        if not with_slope:
+            return g * share, share
+        if self.curve == "sigmoid":
+            rise = share * (1 - share) * (self.linear + 3 * self.cubic * g * g)
+        else:
+            rise = torch.exp(-g * g / 2) / math.sqrt(2 * math.pi) if self.curve == "erf" else g > 0
+        return g * share, (share + g * rise) * (gate <= self.limit)
+
+
+_TANH = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(x)) / 2 is sigmoid(2 x)
+NAMED = {
+    "silu": Activation("sigmoid"),
+    "gelu": Activation("erf"),
+    "gelu_tanh": Activation("sigmoid", _TANH, _TANH * 0.044715),
+    "relu2": Activation("relu2"),
+}
+
+
+def as_options(activation: object, gated: bool = True) -> tuple[str, float, float]:
+    """What the user gave, checked, in the form that an operator's schema can hold."""
+    if isinstance(activation, ClampedSwiGLU):
+        if not gated:
+            raise ValueError("activation ClampedSwiGLU needs a gate, but gate is None")
+        return "clamped", float(activation.alpha), float(activation.limit)
+    if not isinstance(activation, str) or activation not in NAMED:
+        names = ", ".join(map(repr, NAMED))
+        raise ValueError(f"activation must be {names} or a ClampedSwiGLU, got {activation!r}")
+    return activation, 0.0, 0.0
+
+
+def from_options(name: str, alpha: float, limit: float) -> Activation:
+    return Activation("sigmoid", alpha, 0.0, limit, 1.0) if name == "clamped" else NAMED[name]

@@ -1,0 +1,109 @@
+"""NVFP4Experts."""
+
+import torch
+
+from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES
+from ..formats.tensor import NVFP4Tensor
+from ..kernels.activation import ClampedSwiGLU, as_options
+from ..kernels.call import Problem
+from ..ops import arguments
+from ..ops.moe import MOE, check_experts
+from ..runtime.torch_private import may_autocast
+from . import sharing
+from .frozen import FrozenLayer
+
+_PARTS = ("data", "scales", "global_scale")
+_SIDES = ("gate", "up", "down")
+# In the order of the operator's table.
+_BUFFERS = [f"{side}_{part}" for side in _SIDES for part in _PARTS] + [f"{s}_bias" for s in _SIDES]
+
+
+class NVFP4Experts(FrozenLayer):
+    """The experts of one layer, frozen. Called as (x, topk_ids, topk_weights); see moe.
+
+    Codes and linear scales are shared, not copied. x may be [..., H], with [..., k] routing.
+    """
+
+    def __init__(
+        self,
+        gate: NVFP4Tensor | None,
+        up: NVFP4Tensor,
+        down: NVFP4Tensor,
+        *,
+        activation: str | ClampedSwiGLU = "silu",
+        activations: str = "16bit",
+        gate_bias: torch.Tensor | None = None,
+        up_bias: torch.Tensor | None = None,
+        down_bias: torch.Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        given = {"up": up, "down": down} if gate is None else {"gate": gate, "up": up, "down": down}
+        for name, tensor in given.items():
+            if not isinstance(tensor, NVFP4Tensor):
+                raise arguments.not_nvfp4(name, tensor)
+        biases = {"gate": gate_bias, "up": up_bias, "down": down_bias}
+        self.num_experts, self.intermediate_size, self.hidden_size = check_experts(given, biases)
+        as_options(activation, gate is not None)
+        arguments.check_mode(activations)
+        self.activation, self.activations = activation, activations
+        held = {f"{s}_bias": bias.detach() for s, bias in biases.items() if bias is not None}
+        for side, tensor in given.items():
+            scale = 1.0 if tensor.global_scale is None else tensor.global_scale
+            scale = torch.as_tensor(scale, dtype=torch.float32, device=tensor.device)
+            held[f"{side}_data"] = tensor.data.view(torch.uint8).detach()
+            held[f"{side}_scales"] = tensor.to_layout("linear").scales.view(torch.uint8).detach()
+            held[f"{side}_global_scale"] = scale.detach().clone()
+        for name in _BUFFERS:
+            if name in held and held[name].device != up.device:
+                raise ValueError(f"{name} is on {held[name].device}, but up is on {up.device}")
+            self.register_buffer(name, held.get(name))
+        sharing.note_borrowed(self)
+
+    def _side(self, side: str) -> NVFP4Tensor:
+        return NVFP4Tensor(*[self._buffers[f"{side}_{part}"] for part in _PARTS])
+
+    @property
+    def gate(self) -> NVFP4Tensor | None:
+        return None if self._buffers["gate_data"] is None else self._side("gate")
+
+    @property
+    def up(self) -> NVFP4Tensor:
+        return self._side("up")
+
+    @property
+    def down(self) -> NVFP4Tensor:
+        return self._side("down")
+
+    def forward(
+        self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
+    ) -> torch.Tensor:
+        if isinstance(x, torch.Tensor):
+            if may_autocast() and torch.is_autocast_enabled(x.device.type):
+                x = x.to(torch.get_autocast_dtype(x.device.type))
+            if x.ndim > 2:
+                ids, weights = (t.flatten(0, -2) for t in (topk_ids, topk_weights))
+                return self.forward(x.flatten(0, -2), ids, weights).view(x.shape)
+        buffers = self._buffers
+        arguments.check_mode(self.activations)
+        activation = as_options(self.activation, buffers["gate_data"] is not None)
+        result: torch.Tensor = MOE.call(
+            (x, *[buffers[name] for name in _BUFFERS], topk_ids, topk_weights, None),
+            None,
+            (1.0, 1.0, 1.0, "linear", "linear", "linear", *activation, self.activations == "nvfp4"),
+        )
+        return result
+
+    def _problems(self, dtype: torch.dtype) -> list[Problem]:
+        if dtype not in HALF_DTYPES:
+            return []
+        kind = "nvfp4" if self.activations == "nvfp4" else FLOAT_TYPES[dtype].name
+        inner, hidden = self.intermediate_size, self.hidden_size
+        first = ["activation"] + ["gate"] * (self._buffers["gate_data"] is not None)
+        return [
+            Problem(1, n, k, 1, kind, dtype, frozenset(["groups", *own]), self.num_experts)
+            for n, k, own in ((inner, hidden, first), (hidden, inner, []))
+        ]
+
+    def extra_repr(self) -> str:
+        names = ("num_experts", "hidden_size", "intermediate_size", "activation", "activations")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)

@@ -1,0 +1,121 @@
+"""grouped_gemm."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..formats.dtypes import kind_of
+from ..formats.tensor import NVFP4Tensor
+from ..kernels.call import Call, Groups
+from ..kernels.reference import group_spans
+from ..runtime.operator import Operator
+from ..runtime.plan import Result
+from ..runtime.planner import Bytes
+from ..runtime.steps import Steps
+from . import arguments, backward, product, weights
+from .arguments import Activations, Geometry
+from .folding import Folding
+
+
+def grouped_gemm(
+    a: Activations,
+    b: NVFP4Tensor,
+    offsets: torch.Tensor,
+    *,
+    bias: torch.Tensor | None = None,
+    alpha: float | torch.Tensor = 1.0,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str = "auto",
+    config: str | None = None,
+) -> torch.Tensor:
+    """alpha * a[start:end] @ b[e].mT + bias[e] for each group e, as one [rows, N].
+
+    Args:
+        a: [rows, K], sorted by group.
+        b: [E, N, K].
+        offsets: int32 [E], each group's end, which is read on the device. Rows past the last are
+            zero. An end counts as no less than those before it, and no more than `rows`.
+        bias: [E, N].
+
+    The other keywords are gemm's.
+    """
+    *b_parts, b_number, b_layout = weights.parts_of("b", b)
+    *a_parts, a_number, a_layout = arguments.parts_of_activations(a)
+    host_alpha, device_alpha = arguments.parts_of_alpha(alpha, b)
+    result: torch.Tensor = _GROUPED.call(
+        (*a_parts, *b_parts, offsets, bias, device_alpha, out),
+        host_alpha * (a_number * b_number),
+        (a_layout, b_layout, out_dtype, backend, config),
+    )
+    return result
+
+
+class Grouped(NamedTuple):
+    a: Bytes
+    a_scales: Bytes | None
+    a_global_scale: torch.Tensor | None
+    b: Bytes
+    b_scales: Bytes
+    b_global_scale: torch.Tensor | None
+    offsets: torch.Tensor
+    bias: torch.Tensor | None
+    alpha: torch.Tensor | None
+    out: torch.Tensor | None
+    host_alpha: float
+    a_layout: str
+    b_layout: str
+    out_dtype: torch.dtype | None
+    backend: str
+    config: str | None
+
+
+def _operands(p: Grouped) -> tuple[Activations, NVFP4Tensor]:
+    a = arguments.activations_of(p.a, p.a_scales, p.a_global_scale, p.a_layout)
+    return a, NVFP4Tensor(p.b, p.b_scales, p.b_global_scale, p.b_layout)
+
+
+def _describe(p: Grouped) -> list[Result]:
+    a, b = _operands(p)
+    arguments.check_activations("a", a)
+    if a.ndim != 2 or b.ndim != 3:
+        raise ValueError(
+            f"a must have shape [rows, K] and b [E, N, K], got {list(a.shape)} and {list(b.shape)}"
+        )
+    arguments.check_operands("a", a, "b", b)
+    if not isinstance(p.offsets, torch.Tensor) or p.offsets.dtype != torch.int32:
+        raise TypeError(f"offsets must be an int32 tensor, got {kind_of(p.offsets)}")
+    weights.check_shape("offsets", p.offsets.shape, "[E]", (b.shape[0],))
+    weights.check_floats("bias", p.bias, "[E, N]", tuple(b.shape[:2]))
+    shape = (a.shape[0], b.shape[1])
+    return [Result(shape, arguments.check_out(p.out, p.out_dtype, a, shape))]
+
+
+def _add_steps(steps: Steps, p: Grouped, out: torch.Tensor) -> None:
+    a, b = _operands(p)
+    if not product.has_work(p.backend, p.config, len(out), out.shape[1], max(1, b.shape[0])):
+        return
+    if b.shape[0] == 0:
+        steps.in_torch(torch.Tensor.zero_, out)
+        return
+    folding = Folding(steps, Geometry((len(out),), (1,), (1,)))
+    each = weights.projection(steps, b, p.bias, p.host_alpha)
+    epilogue = folding.epilogue(None, p.alpha).with_bias(each.bias)
+    groups = Groups(ends=p.offsets)
+    call = Call(folding.tokens(a), each.weights, out[None], epilogue, p.host_alpha, groups)
+    product.add_call(steps, call, p.backend, p.config)
+
+
+def _gradients(p: Grouped, grad: torch.Tensor) -> list[torch.Tensor]:
+    b, dtype = _operands(p)[1], p.a.dtype if p.a_scales is None else grad.dtype
+    multiplier = p.host_alpha if p.alpha is None else p.host_alpha * p.alpha.reshape(()).float()
+    to_a = grad.new_zeros(len(grad), b.shape[2], dtype=dtype)
+    to_bias = grad.new_zeros(b.shape[:2], dtype=torch.float32)
+    for group, rows in group_spans(p.offsets, len(grad)):
+        to_a[rows] = grad[rows].to(dtype) @ backward.decoded(b[group], multiplier, dtype)
+        to_bias[group] = grad[rows].float().sum(0)
+    return [to_a, to_bias]
+
+
+_GROUPED = Operator("grouped_gemm", Grouped, _describe, _add_steps)
+backward.register_opaque(_GROUPED, _gradients, ("a", "bias"))

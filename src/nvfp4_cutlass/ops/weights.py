@@ -1,0 +1,59 @@
+"""NVFP4 weights as the operands of the gated, grouped and expert operators."""
+
+import torch
+
+from ..formats.dtypes import kind_of
+from ..formats.matrix import Matrix, narrowed, per_row, scale_shape
+from ..formats.tensor import NVFP4Tensor
+from ..kernels.call import Projection
+from ..runtime.steps import Steps
+from .arguments import not_nvfp4
+
+Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, float, str]
+LARGEST_COUNT = 2**31 - 1024  # of rows, columns or batches; leaves room to round up to a tile
+
+
+def parts_of(name: str, weights: object) -> Parts:
+    if not isinstance(weights, NVFP4Tensor):
+        raise not_nvfp4(name, weights)
+    return weights._parts()
+
+
+def check_shape(name: str, given: torch.Size, symbols: str, wanted: tuple[int, ...]) -> None:
+    if given != wanted:
+        raise ValueError(f"{name} must have shape {symbols} = {list(wanted)}, got {list(given)}")
+
+
+def check_floats(name: str, values: object, symbols: str, wanted: tuple[int, ...]) -> None:
+    """Or None."""
+    if values is None:
+        return
+    if not isinstance(values, torch.Tensor) or not values.is_floating_point():
+        raise TypeError(f"{name} must be a float tensor, got {kind_of(values)}")
+    check_shape(name, values.shape, symbols, wanted)
+
+
+def check_counts(**counts: int) -> None:
+    for name, count in counts.items():
+        if count > LARGEST_COUNT:
+            raise ValueError(f"{name} must be at most {LARGEST_COUNT}, got {count}")
+
+
+def projection(
+    steps: Steps, weights: NVFP4Tensor, bias: torch.Tensor | None, host_alpha: float
+) -> Projection:
+    """Of [N, K] or [E, N, K]."""
+    *lead, n, k = weights.shape
+    batch, scale = lead[0] if lead else 1, weights.global_scale
+    by_row = None
+    if isinstance(scale, torch.Tensor):
+        by_row = per_row(narrowed(steps, scale), (*lead, n)).expand(batch, n)
+    scales = weights.scales.view(torch.uint8)
+    matrix = Matrix(
+        weights.data.view(torch.uint8).expand(batch, n, k // 2),
+        steps.reshaped(scales, (batch, *scale_shape(n, k, weights.layout))),
+        weights.layout,
+        by_row,
+    )
+    bias = None if bias is None else narrowed(steps, bias).expand(batch, n)
+    return Projection(matrix, bias, host_alpha)
