@@ -1,7 +1,10 @@
 // The weighted top-k sum: each token's rows of the sorted experts' output, in fp32, in slot order.
+//
+// The predecessor must be a grouped product. Those let this kernel start only once the routing is
+// done, so that may be read before the wait.
 #pragma once
 
-#include "common/epilogue.cuh"
+#include "common/few_pairs.cuh"
 #include "common/launch.cuh"
 
 namespace nvfp4::combine {
@@ -9,6 +12,7 @@ namespace nvfp4::combine {
 struct Args {
   const uint4* rows;               // contiguous, of out's 16-bit type
   const int32_t* rows_of_pairs;    // [tokens, top_k]; -1 adds nothing
+  Ids ids;                         // in place of that, for few_pairs.cuh
   Floats weights;                  // a batch for each token
   Output out;                      // contiguous along H, and 16-byte aligned
   int32_t tokens, top_k, vectors;  // of eight values, in a row
@@ -23,8 +27,8 @@ __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Args 
   const unsigned across = ceil_div(args.vectors, kThreads);
   const int token = blockIdx.x / across, vector = blockIdx.x % across * kThreads + threadIdx.x;
   let_successor_start();
-  wait_for_predecessor();
-  if (vector >= args.vectors) return;
+  const int pairs = args.tokens * args.top_k;
+  const int lane_row = args.ids.data ? SortedPair(args.ids, pairs, kFewPairs).row() : 0;
   float sums[8] = {};
   for (int first = 0; first < args.top_k; first += kSlots) {
     int rows[kSlots];
@@ -33,9 +37,12 @@ __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Args 
 #pragma unroll
     for (int s = 0; s < kSlots; ++s) {
       const int slot = min(first + s, args.top_k - 1);
-      rows[s] = first + s < args.top_k ? args.rows_of_pairs[token * args.top_k + slot] : -1;
+      const int pair = token * args.top_k + slot;
+      rows[s] = args.ids.data ? __shfl_sync(~0u, lane_row, pair) : args.rows_of_pairs[pair];
+      if (first + s >= args.top_k || vector >= args.vectors) rows[s] = -1;
       weights[s] = fetch_bits(args.weights, token, slot);
     }
+    wait_for_predecessor();
 #pragma unroll
     for (int s = 0; s < kSlots; ++s) {
       values[s] = {};
@@ -52,6 +59,7 @@ __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Args 
       }
     }
   }
+  if (vector >= args.vectors) return;
   auto rounded = [&](int i) { return bit_cast<uint32_t>(Pair<T>(T(sums[i]), T(sums[i + 1]))); };
   T* row = static_cast<T*>(args.out.data) + token * args.out.row_stride;
   reinterpret_cast<uint4*>(row)[vector] = {rounded(0), rounded(2), rounded(4), rounded(6)};

@@ -14,8 +14,8 @@
 namespace nvfp4::down_and_sum {
 
 struct Args : FusedArgs {
-  Floats weights;       // a batch for each token
-  int32_t rows, warps;  // of a block
+  Floats weights;  // a batch for each token
+  int32_t rows;    // of a block
 };
 
 constexpr int kMaxWarps = 16;
@@ -77,8 +77,8 @@ __global__ void __launch_bounds__(kMaxWarps * 32, kAligned ? 0 : 1)
 
 template <class Input, int kRows>
 Status run_with(const Args& args) {
-  const int slots = std::min(args.groups.top_k, args.warps);
-  const int slot_warps = std::min(args.warps / slots, ceil_div(args.k, 4 * kPieceValues));
+  const int slots = std::min(args.groups.top_k, kMaxWarps);
+  const int slot_warps = std::min(kMaxWarps / slots, ceil_div(args.k, 4 * kPieceValues));
   const int64_t blocks = int64_t{args.m} * ceil_div(args.n, 128) * (128 / kRows);
   return launch(has_aligned_pieces(args) ? kernel<Input, kRows, true> : kernel<Input, kRows, false>,
                 {blocks, slots * slot_warps * 32}, args.queue, args, slots, slot_warps);
@@ -86,7 +86,6 @@ Status run_with(const Args& args) {
 
 template <class Input>
 Status run(const Args& args) {
-  if (args.warps > kMaxWarps) return "too many warps";
   return args.rows == 16 ? run_with<Input, 16>(args) : run_with<Input, 32>(args);
 }
 

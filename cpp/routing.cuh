@@ -4,11 +4,12 @@
 // sorted. The order within an expert varies from run to run, but no result depends on it.
 //
 // Every block works out all the groups' places for itself, a thread to a group, so that none waits
-// for another. The first ones also write the tables.
+// for another. The first ones also write the tables. Further blocks may arrange the activations.
 #pragma once
 
 #include <algorithm>
 
+#include "common/arrange.cuh"
 #include "common/fusion.cuh"
 #include "common/launch.cuh"
 
@@ -16,7 +17,7 @@ namespace nvfp4::routing {
 
 struct Table {
   GroupTile* tiles;
-  int32_t tile_tokens;
+  int32_t most_tiles, tile_tokens;
 };
 
 struct Args {
@@ -30,6 +31,7 @@ struct Args {
   Ids ids;
   int32_t *tokens_of_rows, *rows_of_pairs;
   int32_t top_k;
+  Arrangement arrangement;
   Queue queue;
 };
 
@@ -70,18 +72,20 @@ __device__ inline Scanned sum_scan(int value, int start) {
 // Appends each thread's group to a table that has `tiles`, and returns how many it then has.
 __device__ inline int append_tiles(const Table& table, int tiles, int group, int first, int count) {
   const Scanned place = sum_scan(ceil_div<unsigned>(count, table.tile_tokens), tiles);
-  GroupTile* tile = table.tiles + 1 + place.before;
-  for (int done = 0; done < count; done += table.tile_tokens) {
-    *tile++ = {group, first + done, min(table.tile_tokens, count - done)};
+  for (int i = 0; i * table.tile_tokens < count; ++i) {
+    const int done = i / kBandTiles * kBandTiles * table.tile_tokens;
+    table.tiles[place.before + i] = {
+        group, first + done, min(kBandTiles * table.tile_tokens, count - done), i % kBandTiles};
   }
-  if (threadIdx.x == 0) table.tiles[0] = {0, 0, place.total};
   return place.total;
 }
 
+__device__ inline void close_table(const Table& table, int tiles) {
+  for (int i = tiles + threadIdx.x; i <= table.most_tiles; i += kThreads) table.tiles[i] = {};
+}
+
 // An end counts as no less than those before it, and no more than the rows.
-__global__ void __launch_bounds__(kThreads) from_ends(const __grid_constant__ Args args) {
-  let_successor_start();
-  wait_for_predecessor();
+__device__ inline void from_ends(const Args& args, int blocks) {
   int last_end = 0, tiles = 0;
   for (int window = 0; window < args.groups; window += kThreads) {
     const int group = window + threadIdx.x;
@@ -92,7 +96,8 @@ __global__ void __launch_bounds__(kThreads) from_ends(const __grid_constant__ Ar
       tiles = append_tiles(args.first, tiles, group, ends.before, max(end - ends.before, 0));
     }
   }
-  for (int row = last_end + blockIdx.x; row < args.rows; row += gridDim.x) {
+  if (blockIdx.x == 0) close_table(args.first, tiles);
+  for (int row = last_end + blockIdx.x; row < args.rows; row += blocks) {
     for (int column = threadIdx.x; column < args.columns; column += kThreads) {
       store_output(args.out, output_index(args.out, 0, row, column), 0);
     }
@@ -100,12 +105,10 @@ __global__ void __launch_bounds__(kThreads) from_ends(const __grid_constant__ Ar
 }
 
 // Every block counts all the pairs, and places one slice of them.
-__global__ void __launch_bounds__(kThreads) from_ids(const __grid_constant__ Args args) {
+__device__ inline void from_ids(const Args& args, int blocks) {
   __shared__ int earlier[kThreads], others[kThreads];  // than the slice, by expert
-  const int slice = ceil_div<unsigned>(args.rows, gridDim.x);
+  const int slice = ceil_div<unsigned>(args.rows, blocks);
   const int first = blockIdx.x * slice, end = first + min(slice, args.rows - first);
-  let_successor_start();
-  wait_for_predecessor();
   int rows = 0, tiles = 0;
   const Table& table = blockIdx.x == 0 ? args.first : args.second;
   for (int window = 0; window < args.ids.experts; window += kThreads) {
@@ -145,15 +148,31 @@ __global__ void __launch_bounds__(kThreads) from_ids(const __grid_constant__ Arg
     }
     __syncthreads();
   }
+  if (blockIdx.x < 2) close_table(table, tiles);
+}
+
+__global__ void __launch_bounds__(kThreads, 1)
+    kernel(const __grid_constant__ Args args, int routers) {
+  let_successor_start();
+  wait_for_predecessor();
+  if (blockIdx.x >= routers) {
+    args.arrangement.run((blockIdx.x - routers) * int64_t{kThreads} + threadIdx.x,
+                         (gridDim.x - routers) * kThreads);
+  } else if (args.ends) {
+    from_ends(args, routers);
+  } else {
+    from_ids(args, routers);
+  }
 }
 
 inline Status run(const Args& args) {
-  if (args.ends) {
-    return launch(from_ends, {std::min(args.rows, args.queue.sm_count), kThreads}, args.queue,
-                  args);
-  }
-  return launch(from_ids, {std::clamp(ceil_div(args.rows, kThreads), 2, 32), kThreads}, args.queue,
-                args);
+  const int sms = args.queue.sm_count;
+  const int routers = args.ends       ? std::min(args.rows, 32)
+                      : args.ids.data ? std::clamp(ceil_div(args.rows, kThreads), 2, 32)
+                                      : 0;
+  const int arrangers =
+      std::min<int64_t>(ceil_div<int64_t>(args.arrangement.parts(), kThreads), 8 * sms);
+  return launch(kernel, {routers + arrangers, kThreads}, args.queue, args, routers);
 }
 
 }  // namespace nvfp4::routing

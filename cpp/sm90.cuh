@@ -16,8 +16,7 @@
 //
 // The last two also decode NVFP4 activations.
 //
-// A gate and a residual are chosen at run time; see finish.cuh. Groups have builds of their own,
-// with another schedule (grouped.cuh), which may also gather their tokens (gather.cuh).
+// A gate and a residual are chosen at run time; see finish.cuh.
 //
 // K must be a multiple of 64, operands 16-byte aligned, and scales 4-byte aligned.
 #pragma once
@@ -32,46 +31,34 @@
 
 namespace nvfp4::sm90 {
 
-template <class C, int kRegisters>
-__device__ inline void set_register_count() {
-  if constexpr (C::kMovesRegisters && kRegisters > C::kEqualRegisters) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-  } else if constexpr (C::kMovesRegisters) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
-  }
-}
-
 template <class C>
 __device__ inline void init_barriers(const Params<C>& params, typename C::Shared& shared) {
   // Barriers are made one at a time, so each warp takes a share.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const bool gathers = params.maps.scale_route == ScaleRoute::kGathered;
-  const int panel_loaders =
-      gathers_tokens<C>(params.args) ? kGatherers : 1 + C::kDecodes * kGatherers;
   if (cute::elect_one_sync()) {
 #pragma unroll 1
     for (int slot = warp; slot < max(C::kPackedSlots, C::kPanelSlots); slot += C::kThreads / 32) {
-      const int panel_fillers = C::kStages ? 4 : panel_loaders;
-      shared.packed_ring.init(slot, 1 + gathers * kGatherers + C::kOneRing * panel_fillers,
-                              C::kTeamWarps * releasing_lanes(params.maps.scale_route) +
-                                  C::kStagersRelease * kWarpgroup);
-      if (!C::kOneRing) shared.second_ring.init(slot, panel_fillers, C::kTeamWarps);
+      constexpr int kPanelFillers = C::kStages ? 4 : 1;
+      shared.packed_ring.init(
+          slot, 1 + gathers * kGatherers + C::kOneRing * kPanelFillers,
+          C::kTeamWarps * releasing_lanes(params.maps.scale_route) + C::kDecodes * kWarpgroup);
+      if (!C::kOneRing) shared.second_ring.init(slot, kPanelFillers, C::kTeamWarps);
       if (C::kStages && slot < C::kPanelSlots) {
-        shared.panels_landed[slot].init(panel_loaders);
+        shared.panels_landed[slot].init(1 + C::kDecodes * kGatherers);
       }
     }
-    if constexpr (!C::kGrouped) {
-      if (warp == C::kThreads / 32 - 1) SplitSum<C>::init(shared, params.schedule.split);
-    }
+    if (warp == C::kThreads / 32 - 1) SplitSum<C>::init(shared, params.schedule.split);
     fence_barrier_init();
   }
   __syncthreads();
-  if constexpr (!C::kGrouped) SplitSum<C>::open_inbox(params.schedule.split);
+  SplitSum<C>::open_inbox(params.schedule.split);
 }
 
 template <class C>
 __device__ inline void compute(const Params<C>& params, typename C::Shared& shared, int team) {
   Multiplier<C> multiplier(team, params.maps.scale_route);
+  const Divisor& split = params.schedule.split;
   bool follows_tile = false;
   auto start = [](const Work&) { wait_for_predecessor(); };
   params.schedule.for_each(start, [&](const Work& work) {
@@ -80,9 +67,7 @@ __device__ inline void compute(const Params<C>& params, typename C::Shared& shar
     multiplier.run(params, shared, work, sums);
     add_teams<C>(shared, team, follows_tile, sums);
     follows_tile = true;
-    if constexpr (C::kGrouped) {
-      if (team == 0) writer.write(params, work, sums);
-    } else if (const Divisor& split = params.schedule.split; team == 0 && work.hands_on) {
+    if (team == 0 && work.hands_on) {
       StreamedSums<C>::hand_on(params.args, sums);
     } else if (team == 0 && (split.value == 1 || SplitSum<C>::reduce(shared, split, sums))) {
       StreamedSums<C>::collect(params, work.chunks_to_collect, sums);
@@ -121,16 +106,13 @@ __global__ void __launch_bounds__(C::kThreads, 1) kernel(const __grid_constant__
     } else if (warp == 0) {
       if (cute::elect_one_sync()) load_weights<C>(params, shared);
     } else if constexpr (!C::kOneRing) {
-      if (!gathers_tokens<C>(params.args) && cute::elect_one_sync())
-        load_activations<C>(params, shared);
+      if (cute::elect_one_sync()) load_activations<C>(params, shared);
     }
   } else if constexpr (C::kStages) {
     set_register_count<C, C::kStageRegisters>();
-    stage<C>(params, shared, thread);
+    stage<C>(params.schedule, shared, thread);
   }
-  if constexpr (!C::kGrouped) {
-    if (group >= C::kRows / 64) SplitSum<C>::pass(params.schedule.split);
-  }
+  if (group >= C::kRows / 64) SplitSum<C>::pass(params.schedule.split);
 }
 
 template <class C>
@@ -143,20 +125,12 @@ Status run(const Args& args) {
     *args.workspace_bytes_wanted = sums_bytes + (kPrepares ? prepared_bytes(args) : 0);
     return nullptr;
   }
-  if (args.groups.gather && args.a.row_stride > UINT32_MAX) return "the tokens lie too far apart";
-  using Walk = decltype(Params<C>::schedule);
-  if (!Walk::fits(args)) return "the problem has more than 2^31 - 1 tiles";
-  Params<C> params = {{}, Walk(args), args};
-  if (!SplitSum<C>::fits(Divisor(args.split)))
+  if (!Schedule<C>::fits(args)) return "the problem has more than 2^31 - 1 tiles";
+  Params<C> params = {{}, Schedule<C>(args), args};
+  if (!SplitSum<C>::fits(params.schedule.split))
     return "the partial sums of this split do not fit shared memory";
 
-  // The limit belongs to a context, and setting it for every launch would cost host time.
-  static thread_local unsigned long long ready_context = 0;
-  if (const auto context = current_context_id(); context == 0 || context != ready_context) {
-    NVFP4_RETURN_IF_FAILED(
-        cudaFuncSetAttribute(kernel<C>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
-    ready_context = context;
-  }
+  if (Status failure = allow_shared_bytes<kernel<C>>(kSharedBytes)) return failure;
 
   int64_t token_bytes = C::kDecodes ? args.k / 2 : int64_t{args.k} * 2;
   if constexpr (kPrepares) {

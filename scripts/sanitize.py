@@ -7,13 +7,16 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 import nvfp4_cutlass as nv
+from nvfp4_cutlass.formats.dtypes import DTYPES
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
-from nvfp4_cutlass.runtime import plan
+from nvfp4_cutlass.runtime import plan, planner
 from nvfp4_cutlass.runtime.device import Gpu, allocator, gpu_of, required_gpu
 from nvfp4_cutlass.tuning import samples, selection
 
@@ -27,6 +30,10 @@ RAGGED = [
     (3, 75, 448, 1, "linear"),
     (3, 75, 464, 1, "linear"),
 ]
+FUSED_K = 448  # this one also runs with a gate, and with a residual
+# (tokens, top-k, H, I): with and without a launch of the sort, and with ragged rows of scales.
+LAYERS = [(3, 2, 2112, 192), (150, 3, 768, 320)]
+EXPERTS = 5
 LOGS = Path("report/sanitizer")
 # The tools' memory grows as kernels run, so each process takes one part of them.
 PARTS = 4
@@ -74,9 +81,41 @@ def run_configurations(activations: str, part: str) -> None:
         b = nv.quantize(torch.randn(batch, n, k, device=device), layout=layout)
         b.to_layout("blocked").to_layout("linear").dequantize()
         problem, bias = Problem(m, n, k, batch, activations), torch.ones(n, device=device)
+        gated = replace(problem, features=frozenset(["gate"]))
+        fused = {config.name for _, config in selection.candidates(gated, gpu)}
         for config in configurations_in(int(part), problem, gpu):
             plan.allocator = with_lowered_flags if "streamed" in config else allocator
             nv.gemm(a, b, bias=bias, config=config)
+            if k == FUSED_K and config in fused:
+                nv.gated_gemm(a[0], b[0], b[0], up_bias=bias, config=config)
+                nv.gemm(a, b[:, 1:], residual=bias[1:].repeat(1, m, 1), config=config)
+        torch.cuda.synchronize()
+        print(f"ran {problem}", flush=True)
+    plan.allocator = allocator
+    run_groups(activations, int(part), device)
+
+
+def run_groups(activations: str, part: int, device: torch.device) -> None:
+    gpu, dtype = gpu_of(device), DTYPES.get(activations, torch.bfloat16)
+    mode = "nvfp4" if activations == "nvfp4" else "16bit"
+    for tokens, top_k, hidden, inner in LAYERS:
+        up, down = (
+            samples.random_nvfp4((EXPERTS, *shape), "linear", device)
+            for shape in ((inner, hidden), (hidden, inner))
+        )
+        x, a = (
+            torch.randn(tokens, hidden, device=device).to(dtype),
+            samples.random_operand(activations, (tokens, hidden), "linear", device),
+        )
+        ids = torch.randint(-1, EXPERTS, (tokens, top_k), device=device)
+        ends = samples.random_ends(tokens - 1, EXPERTS, device)
+        problem = Problem(tokens, inner, hidden, 1, activations).in_groups(EXPERTS)
+        for config in configurations_in(part, problem, gpu):
+            nv.grouped_gemm(a, up, ends, config=config)
+            choice = selection.requested(problem, gpu, "auto", config)
+            planner.forget_plans()
+            with mock.patch.object(selection, "usable", return_value=choice):
+                nv.moe(x, up, up, down, ids, ids.float(), activations=mode)
         torch.cuda.synchronize()
         print(f"ran {problem}", flush=True)
 

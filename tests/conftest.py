@@ -9,6 +9,7 @@ import torch
 from pretend_gpu import PretendGpu
 
 import nvfp4_cutlass as nv
+from nvfp4_cutlass.formats.dtypes import HALF_DTYPES
 from nvfp4_cutlass.jit import toolchain
 from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
@@ -30,6 +31,10 @@ PRETEND_CONFIGS = [
     (90, "dense", "wgmma_128x64_swapped_split2"),
     (80, "dense", "cublas"),
     (120, "scaled_mm", "cublaslt"),
+]
+PRETEND_GROUPED = [
+    (90, "sm90_grouped", nv.configs("sm90_grouped")[0]),
+    (80, "small_batch", "32x16_warps4"),
 ]
 
 
@@ -53,12 +58,14 @@ def pytest_addoption(parser):
 def _is_for(item, gpu):
     """Whether a test's backend, configuration and activations can meet on `gpu`."""
     parameters = getattr(item, "callspec", None) and item.callspec.params
-    for name in ("route", "gpu_route", "config_route", "gpu_config_route"):
-        if parameters and name in parameters and parameters[name][1] != "auto":
+    for name in parameters or ():
+        if name.endswith("route") and parameters[name][1] != "auto":
             kind, backend, config = parameters[name]
             gpu = named_gpu(f"sm_{kind}") if isinstance(kind, int) else gpu
             kinds = [parameters["activations"]] if "activations" in parameters else ["nvfp4"]
-            return any(_takes(backend, config, Problem(1, 128, 2048, 1, k), gpu) for k in kinds)
+            groups = 2 if "grouped" in name else 0
+            problems = [Problem(1, 128, 2048, 1, kind).in_groups(groups) for kind in kinds]
+            return any(_takes(backend, config, problem, gpu) for problem in problems)
     return True
 
 
@@ -156,7 +163,7 @@ def cuda(warm):
 def gpu_without_a_target(warm):
     stand_in = dataclasses.replace(gpu_of(default_device()), arch=87)
     assert stand_in.target == "compute_80"
-    problems = builds.samples_for(GPU_ACTIVATIONS, [torch.bfloat16])
+    problems = builds.every_kind(builds.samples_for(GPU_ACTIVATIONS, HALF_DTYPES))
     builds.prebuild(builds.specs_for(stand_in, problems, PORTABLE_BACKENDS))
     return stand_in
 
@@ -227,12 +234,15 @@ def _routes(gpu_choices, pretended=None):
             yield pytest.param(("ptx", backend, config), id=f"{name}-ptx", marks=pytest.mark.gpu)
 
 
-def _route(request):
-    kind, backend, config = request.param
+def _device(request, kind):
     if isinstance(kind, int):
         request.getfixturevalue("pretend")(kind)
-    device = request.getfixturevalue(kind) if kind in ("cuda", "ptx") else torch.device("cpu")
-    return Route(device, backend, config)
+    return request.getfixturevalue(kind) if kind in ("cuda", "ptx") else torch.device("cpu")
+
+
+def _route(request):
+    kind, backend, config = request.param
+    return Route(_device(request, kind), backend, config)
 
 
 @pytest.fixture(params=list(_routes(BY_BACKEND, PRETEND_ROUTES)))
@@ -255,6 +265,46 @@ def config_route(request):
 @pytest.fixture(params=list(_routes(BY_CONFIG)))
 def gpu_config_route(request):
     return _route(request)
+
+
+def _with(feature, choices):
+    """Each ends with a backend and a configuration."""
+    return [c for c in choices if c[-2] == "auto" or feature in BACKENDS[c[-2]].features]
+
+
+@pytest.fixture(params=list(_routes(_with("gate", BY_BACKEND), PRETEND_ROUTES)))
+def fused_route(request):
+    """Every backend that takes a gate and a residual."""
+    return _route(request)
+
+
+@pytest.fixture(params=list(_routes(_with("gate", BY_CONFIG), _with("gate", PRETEND_CONFIGS))))
+def fused_config_route(request):
+    return _route(request)
+
+
+@pytest.fixture(params=list(_routes([("auto", None), ("small_batch", None)], PRETEND_ROUTES[:2])))
+def grouped_route(request):
+    """Each backend that takes groups, with the configuration that it would choose."""
+    return _route(request)
+
+
+@pytest.fixture(params=list(_routes(_with("groups", BY_CONFIG), PRETEND_GROUPED)))
+def grouped_config_route(request):
+    return _route(request)
+
+
+@pytest.fixture(params=list(_routes(_with("groups", BY_CONFIG))))
+def gpu_grouped_config_route(request):
+    return _route(request)
+
+
+@pytest.fixture(
+    params=["cpu", 90, 80, *(pytest.param(k, marks=pytest.mark.gpu) for k in ("cuda", "ptx"))]
+)
+def layer_device(request):
+    """A device for each way in which an expert layer runs."""
+    return _device(request, request.param)
 
 
 @pytest.fixture(params=GPU_ACTIVATIONS)

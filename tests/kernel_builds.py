@@ -16,16 +16,24 @@ from host_gemm import spec_for
 from nvfp4_cutlass import jit
 from nvfp4_cutlass.bench.peers import READ_ONLY
 from nvfp4_cutlass.formats import CONVERSION_KERNELS
-from nvfp4_cutlass.formats.dtypes import KERNEL_DTYPES
-from nvfp4_cutlass.kernels import BACKENDS, finish_sums
+from nvfp4_cutlass.formats.dtypes import HALF_DTYPES, KERNEL_DTYPES
+from nvfp4_cutlass.kernels import BACKENDS, experts, finish_sums, fusion
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS
 from nvfp4_cutlass.runtime.device import TYPICAL_SM_COUNT, named_gpu
 from nvfp4_cutlass.runtime.kernel import Kernel
-from nvfp4_cutlass.tuning import builds, selection
+from nvfp4_cutlass.tuning import builds, known_answers, selection
 
 RECORD = Path(__file__).parent / "data" / "compiled.json"
 SCOPES = ("sample", "changed", "all")
-HELPERS = (*CONVERSION_KERNELS, finish_sums.KERNEL, READ_ONLY)
+HELPERS = (*CONVERSION_KERNELS, finish_sums.KERNEL, fusion.KERNEL, READ_ONLY)
+OF_EXPERTS = tuple(
+    dict.fromkeys(
+        kernel
+        for dtype in HALF_DTYPES
+        for kernel in experts.kernels(dtype, known_answers.LAYER_CONFIG)
+        if not kernel.name.startswith("small_batch")
+    )
+)
 BLACKWELL = ("sm100", "sm120")
 # One GPU for each target.
 GPUS = {gpu.target: gpu for gpu in (named_gpu(f"sm_{a}") for a in reversed(TYPICAL_SM_COUNT))}
@@ -34,6 +42,7 @@ GPUS = {gpu.target: gpu for gpu in (named_gpu(f"sm_{a}") for a in reversed(TYPIC
 # and number of teams. A family that is not named here gives its first build.
 SAMPLE = """
     quantize-sm_80 dequantize-sm_100f scale_layout-sm_89 finish_sums-sm_120f read_only-sm_86
+    finish_fusion-sm_80 routing-sm_90a combine-sm_120f down_and_sum-bf16-sm_89
     gemv-nvfp4-sm_80 gemv-fp16-sm_100f gemv-bf16-sm_90a gemv-nvfp4-sm_120f
     small_batch-nvfp4-16x8-sm_100f small_batch-fp16-32x8-sm_89 small_batch-bf16-32x32-sm_80
     sm90-nvfp4-64x8-sm_90a sm90-bf16-128x16-sm_90a sm90-fp16-128x64-sm_90a sm90-bf16-64x64-sm_90a
@@ -71,11 +80,13 @@ class Build:
 @functools.cache
 def families():
     found = {"helpers": {(k, t): Build("helpers", k, t) for k in HELPERS for t in GPUS}}
+    found["experts"] = {(k, t): Build("experts", k, t) for k in OF_EXPERTS for t in GPUS}
+    problems = builds.every_kind(builds.samples_for(GPU_ACTIVATIONS, KERNEL_DTYPES))
     for target, gpu in GPUS.items():
-        for problem in builds.samples_for(GPU_ACTIVATIONS, KERNEL_DTYPES):
+        for problem in (p for p in problems if not p.is_fused):
             for backend, config in selection.candidates(problem, gpu, BACKENDS):
                 for kernel in backend.kernels(config, problem, gpu):
-                    if kernel not in HELPERS:
+                    if kernel not in (*HELPERS, *OF_EXPERTS):
                         new = Build(backend.name, kernel, target)
                         build = found.setdefault(backend.name, {}).setdefault((kernel, target), new)
                         build.uses.append((config, problem.out_dtype))

@@ -85,13 +85,21 @@ def poisoned(shape, dtype, device):
     return torch.full(shape, math.nan, dtype=dtype, device=device)
 
 
-def assert_product(result, a, b, alpha=1.0, bias=None):
-    """Holds every element of `result` to the documented bound on alpha * a @ b.mT + bias."""
+def product_and_slack(a, b, alpha=1.0, bias=None):
+    """alpha * a @ b.mT + bias, and the documented bound on its error before the rounding."""
     exact, size = alpha * (a @ b.mT), abs(alpha) * (a.abs() @ b.abs().mT)
     if bias is not None:
         exact, size = exact + bias.double(), size + bias.double().abs()
+    return exact, (a.shape[-1] / 16 + 16) * 2.0**-23 * size
+
+
+def assert_product(result, a, b, alpha=1.0, bias=None):
+    assert_within(result, *product_and_slack(a, b, alpha, bias))
+
+
+def assert_within(result, exact, slack):
+    """Holds every element to `slack`, and one rounding."""
     assert result.shape == exact.shape
-    slack = (a.shape[-1] / 16 + 16) * 2.0**-23 * size
     info = torch.finfo(result.dtype)
     rounding = (exact.abs() + slack).clamp(min=info.smallest_normal) * info.eps / 2
     wrong = ~((result.double() - exact).abs() <= slack + rounding)
@@ -101,3 +109,22 @@ def assert_product(result, a, b, alpha=1.0, bias=None):
             f"{int(wrong.sum())} of {wrong.numel()} elements are wrong; at {first}, "
             f"{result[first].item()} should be {exact[first].item()} +- {slack[first].item():.3g}"
         )
+
+
+def activated(activation, gate, up=1.0):
+    if isinstance(activation, nv.ClampedSwiGLU):
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+        return (up + 1) * gate * torch.sigmoid(activation.alpha * gate)
+    if activation == "relu2":
+        return gate.relu() ** 2 * up
+    if activation == "silu":
+        return torch.nn.functional.silu(gate) * up
+    approximate = {"gelu": "none", "gelu_tanh": "tanh"}[activation]
+    return torch.nn.functional.gelu(gate, approximate=approximate) * up
+
+
+def unit_weights(shape, device, layout="linear", by_row=False):
+    """They keep the size of their input, with a global scale of its own for each batch or row."""
+    scale_shape = shape[:-1] if by_row else (*shape[:-2], 1)
+    scale = (torch.rand(scale_shape, device=device) + 0.5) / (3 * math.sqrt(max(shape[-1], 1)))
+    return random_operand("nvfp4", shape, device, layout, scale, (0x30, 0x40))

@@ -7,8 +7,19 @@ kernel's header demands, and computes through the raw addresses in them.
 import ctypes
 import math
 
+import pretend_fusion
 import torch
 from oracle import block, values_of
+from pretend_memory import (
+    FLOAT_TYPES,
+    assert_aligned,
+    floats,
+    memory,
+    output,
+    rows_of,
+    scale_places,
+    values,
+)
 
 from nvfp4_cutlass import jit
 from nvfp4_cutlass.formats import quantize
@@ -17,47 +28,7 @@ from nvfp4_cutlass.runtime import device, planner
 from nvfp4_cutlass.runtime.kernel import Kernel
 from nvfp4_cutlass.tuning import first_use
 
-FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
-BY_NAME = dict(zip(("fp16", "bf16", "fp32"), FLOAT_TYPES, strict=True))
 WORKSPACE_BYTES = 4096
-
-
-def memory(address, shape, strides=None, dtype=torch.uint8):
-    strides = strides or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    count = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-    raw = (ctypes.c_uint8 * (count * dtype.itemsize)).from_address(address)
-    return torch.frombuffer(raw, dtype=dtype).as_strided(shape, strides)
-
-
-def floats(field, batch, rows, if_absent):
-    if not field.data:
-        return torch.full((batch, rows), if_absent, dtype=torch.float64)
-    strides = (field.batch_stride, field.row_stride)
-    return memory(field.data, (batch, rows), strides, FLOAT_TYPES[field.type]).double()
-
-
-def scale_places(scales, batch, rows, blocks):
-    """The bytes that the scales lie in, and each one's index there."""
-    r, c = torch.arange(rows)[:, None], torch.arange(blocks)
-    index = torch.arange(batch)[:, None, None] * scales.batch_stride
-    index = index + r % 32 * scales.row_stride_1 + r // 32 % 4 * scales.row_stride_32
-    index = index + r // 128 * scales.row_stride_128 + c // 4 * scales.group_stride + c % 4
-    return memory(scales.data, (int(index.max()) + 1,)), index
-
-
-def rows_of(operand, batch, rows, width, dtype=torch.uint8):
-    strides = (operand.batch_stride // dtype.itemsize, operand.row_stride // dtype.itemsize, 1)
-    return memory(operand.data, (batch, rows, width), strides, dtype)
-
-
-def values(operand, kind, batch, rows, k):
-    """In float64, without the global scale."""
-    if kind != "nvfp4":
-        return rows_of(operand, batch, rows, k, BY_NAME[kind]).double()
-    raw, index = scale_places(operand.scales, batch, rows, k // 16)
-    scales = raw[index]
-    decoded = values_of(rows_of(operand, batch, rows, k // 2), scales.clamp(max=126))
-    return decoded.where(scales.repeat_interleave(16, -1) < 127, torch.nan)
 
 
 def finish(args, sums):
@@ -65,15 +36,7 @@ def finish(args, sums):
     sums = sums * floats(args.a.global_scale, batch, m, 1)[..., None]
     sums *= floats(args.b.global_scale, batch, n, 1)[:, None] * floats(args.alpha, 1, 1, 1)
     sums = sums * args.host_alpha + floats(args.bias, batch, n, 0)[:, None]
-    strides = (args.out.batch_stride, args.out.row_stride, args.out.column_stride)
-    memory(args.out.data, sums.shape, strides, FLOAT_TYPES[args.out.type]).copy_(sums.float())
-
-
-def assert_aligned(operand, code_bytes, scale_bytes=1):
-    scales = operand.scales
-    unit = code_bytes if scales.data else 16
-    assert (operand.data | operand.row_stride | operand.batch_stride) % unit == 0
-    assert ((scales.data or 0) | scales.row_stride_1 | scales.batch_stride) % scale_bytes == 0
+    output(args.out, sums.shape).copy_(sums.float())
 
 
 def check_for_cutlass(args, family):
@@ -96,17 +59,23 @@ def check_product(name, args):
     if family in ("dense", "sm100", "sm120"):
         check_for_cutlass(args, family)
         return args.splits > 1
-    for operand in (args.a, args.b):
+    if family == "sm90_grouped":
+        pretend_fusion.check_for_sm90_grouped(name, args)
+        return False
+    for operand in (args.a, args.b, getattr(args, "up", args.b)):
         assert_aligned(operand, *((16, 4) if family == "sm90" else (8, 1)))
     if family == "sm90":
         assert args.k % 64 == 0 and 1 <= args.split <= math.ceil(args.k / 256)
         return args.streamed or name.endswith("prepared")
-    assert args.warps in (4, 8, 16, 32)
+    assert family == "down_and_sum" or args.warps in (4, 8, 16, 32)
     return False
 
 
 def multiply(name, args):
     family, kind, *_ = name.split("-")
+    if hasattr(args, "groups"):
+        pretend_fusion.multiply(name, args)
+        return
     kind = "nvfp4" if family in ("sm100", "sm120") else kind
     if family in ("sm100", "sm120") and args.k % 64:  # the last MMA reads the padding
         for operand, rows in ((args.a, args.m), (args.b, args.n)):
@@ -164,6 +133,9 @@ def run_scale_layout(args):
 
 HELPERS = {
     "finish_sums": run_finish_sums,
+    "finish_fusion": pretend_fusion.run_finish_fusion,
+    "routing": pretend_fusion.run_routing,
+    "combine": pretend_fusion.run_combine,
     "dequantize": run_dequantize,
     "quantize": run_quantize,
     "scale_layout": run_scale_layout,

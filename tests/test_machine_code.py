@@ -33,7 +33,7 @@ def test_register_kernels(build):
     assert ("F2FP.F16.E2M1" in code) == (arch >= 100 and "bf16" not in name)
 
 
-@pytest.mark.builds("sm90")
+@pytest.mark.builds("sm90", "sm90_grouped")
 def test_sm90(build):
     library = build.library()
     code = disassemble(library)
@@ -48,7 +48,7 @@ def test_dense_on_hopper(build):
     assert "HGMMA" in disassemble(build.library())
 
 
-@pytest.mark.builds("helpers")
+@pytest.mark.builds("helpers", "experts")
 def test_helpers(build):
     assert spilled_bytes(build.library()) == 0
     waits = build.gpu.arch >= 90 and build.kernel.name != "read_only"

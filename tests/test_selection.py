@@ -5,6 +5,7 @@ import itertools
 import json
 from pathlib import Path
 
+import pretend_gpu
 import pytest
 import torch
 from oracle import DTYPES, assert_product, filled, random_operand
@@ -19,7 +20,7 @@ from nvfp4_cutlass.kernels.config import Tiled
 from nvfp4_cutlass.runtime import planner
 from nvfp4_cutlass.runtime.device import TYPICAL_SM_COUNT, Gpu, gpu_of, named_gpu
 from nvfp4_cutlass.runtime.kernel import Kernel
-from nvfp4_cutlass.tuning import autotune, first_use, selection, tables, timer
+from nvfp4_cutlass.tuning import autotune, builds, first_use, selection, tables, timer
 
 
 @pytest.mark.parametrize(
@@ -64,6 +65,12 @@ def test_every_shape_has_a_choice_whose_kernel_takes_it(pretend, arch, sm_count,
         nv.gemm(untouched(activations, batch, m, k=k), untouched("nvfp4", batch, n, k=k))
         family = "finish_sums" if choice.config == "cublas" else choice.backend
         assert gpu.launches[-1].startswith(family)
+
+
+def test_explain_knows_groups():
+    few, many = (nv.explain(m, 1536, 2048, groups=128, arch="sm_90") for m in (8, 32768))
+    assert few.backend == many.backend == "sm90_grouped" and few.config != many.config
+    assert nv.explain(8, 1536, 2048, groups=128, arch="sm_100").backend == "small_batch"
 
 
 def test_explain_takes_the_layers_word_for_16_bits():
@@ -117,6 +124,7 @@ def test_blackwell_targets_hold_the_fp4_instructions():
         ({"m": -1}, "m must be a whole number"),
         ({"arch": "sm_75"}, "arch must be one of sm_80"),
         ({"activations": "int8"}, "activations must be"),
+        ({"groups": 2, "batch": 2}, "batch must be 1"),
         ({"sm_count": 0}, "sm_count must be"),
     ],
 )
@@ -238,10 +246,51 @@ def test_a_damaged_verdict_is_checked_again(untested_gpu, fresh, monkeypatch):
 @pytest.mark.parametrize("name", [name for name in BACKENDS if name != "reference"])
 def test_the_check_passes_right_kernels(cuda, name, activations, fresh, monkeypatch):
     monkeypatch.setattr(first_use, "TESTED_ARCHS", set())
-    problem = Problem(1, 128, 2048, 1, activations)
-    configs = [config for _, config in selection.candidates(problem, gpu_of(cuda), [name])]
-    assert not any(first_use.fault(name, config.name, problem, cuda) for config in configs)
-    assert len(list(fresh.glob("verdicts/*"))) == len(configs)
+    faults = []
+    for problem in builds.every_kind([Problem(1, 128, 2048, 1, activations)]):
+        configs = [config for _, config in selection.candidates(problem, gpu_of(cuda), [name])]
+        some = configs[:: 1 + len(configs) // 20] if problem.is_fused else configs
+        faults += [first_use.fault(name, config.name, problem, cuda) for config in some]
+    assert faults == [None] * len(list(fresh.glob("verdicts/*")))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_check_passes_a_right_expert_layer(layer_device, dtype, fresh, monkeypatch):
+    monkeypatch.setattr(first_use, "TESTED_ARCHS", set())
+    assert first_use.expert_fault(dtype, layer_device) is None
+    assert len(list(fresh.glob("verdicts/*"))) == (gpu_of(layer_device) is not None)
+
+
+@pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
+@pytest.mark.parametrize(
+    ("broken", "size", "message"),
+    [
+        ("combine", "tokens", "the expert layer failed"),
+        ("routing", "columns", "small_batch .* failed"),
+        ("finish_fusion", "m", "sm100 .* failed"),
+    ],
+)
+def test_the_check_covers_gates_groups_and_layers(
+    pretend, fresh, monkeypatch, broken, size, message
+):
+    w, x = filled((2, 64, 64), "cpu"), torch.ones(130, 64).bfloat16()
+    a, ids = filled((130, 64), "cpu"), torch.zeros(130, 1).int()
+    pretend(100)
+    monkeypatch.setattr(first_use, "TESTED_ARCHS", set())
+    right = pretend_gpu.HELPERS[broken]
+
+    def wrong(args):
+        setattr(args, size, 1)
+        right(args)
+
+    monkeypatch.setitem(pretend_gpu.HELPERS, broken, wrong)
+    calls = {
+        "combine": lambda: nv.moe(x, None, w, w, ids, ids + 1.0, activation="relu2") / 64**2,
+        "routing": lambda: nv.grouped_gemm(x, w, torch.tensor([9, 130]).int()),
+        "finish_fusion": lambda: nv.gated_gemm(a, w[0], w[1], activation="relu2") / 64**2,
+    }
+    with pytest.warns(nv.PerformanceWarning, match=message):
+        assert (calls[broken]() == 64).all()
 
 
 @pytest.mark.gpu
@@ -270,6 +319,14 @@ def test_a_stored_winner_serves_m_down_to_just_over_its_half(fresh):
     tables.store(problem(8, n=128), winner, H100)
     assert [m for m in range(1, 200) if chosen(m) == winner] == list(range(33, 65))
     assert chosen(8, n=128) == winner
+
+
+def test_winners_for_groups_are_kept_apart(fresh):
+    grouped, winner = problem(64).in_groups(8), ("small_batch", "32x32_warps4")
+    tables.store(grouped, winner, H100)
+    gated = dataclasses.replace(grouped, n=2048, features=grouped.features | {"gate"})
+    assert tables.lookup(grouped, H100) == tables.lookup(gated, H100) == winner
+    assert tables.lookup(problem(64), H100) is tables.lookup(grouped.in_groups(9), H100) is None
 
 
 VERSION_1 = """{"version": 1, "entries": [
@@ -327,6 +384,16 @@ def test_tune_stores_winners_that_later_calls_use(cuda, fresh):
         choice = nv.explain(result.m, 2048, 2048, activations="bf16")
         stored = tables.lookup(Problem(result.m, 2048, 2048, 1, "bf16"), gpu_of(cuda))
         assert (choice.backend, choice.config) == (result.backend, result.config) == stored
+
+
+@pytest.mark.gpu
+def test_tune_knows_expert_layers(cuda, fresh):
+    up, down = filled((4, 1024, 2048), cuda), filled((4, 2048, 1024), cuda)
+    results = autotune.tune(nv.NVFP4Experts(up, up, down), m=3, activations="bf16")
+    shapes = [(r.groups, r.m, r.n, r.k) for r in results]
+    assert shapes == [(4, m, 2048, k) for k in (2048, 1024) for m in (3, 6, 12, 24)]
+    for r in results:
+        assert nv.explain(r.m, r.n, r.k, groups=4, activations="bf16").config == r.config
 
 
 @pytest.mark.gpu

@@ -69,16 +69,19 @@ struct Ids {
   }
 };
 
-// Rows of the output that share a batch of the weights. See routing.cuh.
+// A band is rows of the output that share a batch of the weights. Each of its tiles has an entry
+// in a table, which routing.cuh writes. Entries that are not needed have no tokens.
 struct alignas(16) GroupTile {
-  int32_t group, first_token, tokens;
+  int32_t group, first_token, tokens;  // of the band
+  int32_t index;                       // of the tile within it
 };
+constexpr int kBandTiles = 8;
 
 // The output has one batch, and each of its rows is a product with one batch of the weights. All of
 // this is the predecessor's output, so none may be read before wait_for_predecessor().
 struct Groups {
-  const GroupTile* tiles;  // tiles[0].tokens says how many follow
-  const int32_t* gather;   // if not null, the row of the activations for each row of the output
+  GroupTile* tiles;       // most_tiles of them, and then one of zeros
+  const int32_t* gather;  // if not null, the row of the activations for each row of the output
   // In place of both, for few rows: row i has group ids[i] and reads activations i / top_k.
   Ids ids;
   int32_t top_k, most_tiles;
@@ -122,13 +125,18 @@ __device__ inline float load_element(const Output& from, int batch, int token, i
   return load_float(floats, 0, 1, 0);
 }
 
-// One element, from its product with b and its product with `up`, which counts only under a gate.
-__device__ inline void store_fused(const FusedArgs& args, int batch, int token, int column,
-                                   float value, float up) {
+// From the product with b, and that with `up`, which counts only under a gate.
+__device__ inline float activated(const FusedArgs& args, float value, float up) {
   args.activation.with_curve([&](auto curve) {
     value = args.is_gated() ? args.activation.gated<curve>(value, up)
                             : args.activation.of<curve>(value);
   });
+  return value;
+}
+
+__device__ inline void store_fused(const FusedArgs& args, int batch, int token, int column,
+                                   float value, float up) {
+  value = activated(args, value, up);
   if (args.residual.data) value += load_element(args.residual, batch, token, column);
   store_output(args.out, output_index(args.out, batch, token, column), value);
 }

@@ -5,50 +5,16 @@
 
 #include <algorithm>
 
-#include "common/fusion.cuh"
 #include "common/launch.cuh"
 #include "sm90/ring.cuh"
+#include "sm90/tile.cuh"
 
 namespace nvfp4::sm90 {
 
-// K advances in chunks: 128 bytes of codes, which is one swizzled row of shared memory.
-constexpr int kChunk = 256;
-// A "panel" is [tokens, 64] 16-bit activations, again 128 bytes to a row: four wgmma steps.
-constexpr int kPanel = 64;
-constexpr int kChunkPanels = kChunk / kPanel;
-constexpr int kWarpgroup = 128;
 constexpr int kGatherers = 64;  // threads
-
-struct Args : FusedArgs {
-  int32_t split;     // how many blocks of a cluster share a tile's K
-  int32_t streamed;  // whether to use stream-K; split is then 1
-};
-
-// Under a gate, the first half of a tile's rows are of b, and the second the same rows of `up`.
-template <class C>
-__host__ __device__ inline int tile_columns(const FusedArgs& args) {
-  return C::kRows >> args.is_gated();
-}
-template <class C>
-int64_t row_tile_count(const FusedArgs& args) {
-  return ceil_div<int64_t>(args.n, tile_columns<C>(args));
-}
-
-struct Work {
-  int batch, first_row, first_token;
-  int first_chunk, end_chunk;
-  // Stream-K: how many of the chunks before first_chunk this block must collect from earlier
-  // blocks, or that it must hand its sums to a later one.
-  int chunks_to_collect;
-  bool hands_on;
-  int tokens;  // of a group's tile
-};
 
 // How activations get into the panels that wgmma reads. See sm90.cuh.
 enum class Feed { kDirect, kStaged, kPrepared };
-
-// Where 16-byte unit `unit` of a 128-byte row lies under TMA's 128-byte swizzle.
-__device__ inline int swizzled(int row, int unit) { return row * 8 + (unit ^ row % 8); }
 
 // One chunk of kRows rows of an NVFP4 operand. Blocked scales come for 128 rows at a time.
 template <int kRows, int kScaleRows = kRows>
@@ -68,21 +34,18 @@ struct PanelSlot<kTokens, kPanels, true> : PanelSlot<kTokens, kPanels, false> {
 };
 
 // kTeams sets of math warpgroups cover the same rows, and take the chunks in turn.
-template <class Input_, int kRows_, int kTokens_, Feed kFeed_, int kTeams_, bool kGrouped_>
+template <class Input_, int kRows_, int kTokens_, Feed kFeed_, int kTeams_>
 struct Config {
   using Input = Input_;
   using T = MmaType<Input>;
   static constexpr int kRows = kRows_, kTokens = kTokens_, kTeams = kTeams_;
   static constexpr Feed kFeed = kFeed_;
-  static constexpr bool kGrouped = kGrouped_;
   static constexpr bool kStages = kFeed == Feed::kStaged;
   static constexpr bool kDecodes = kStages && kIsNvfp4<Input>, kTransposes = kStages && !kDecodes;
   static_assert(kRows == 64 || kRows == 128, "a warpgroup takes 64 rows, a scale tile has 128");
   static_assert(kTokens % 8 == 0 && kTokens <= 256, "wgmma's N");
+  static_assert(kTeams <= 2, "with more, the order would depend on whose turn a tile begins");
   static_assert(kFeed != Feed::kDirect || !kIsNvfp4<Input>);
-  static_assert(!kGrouped || (!kIsNvfp4<Input> && kFeed != Feed::kPrepared));
-  // Whether what the staging warps read may have come by cp.async; see releasing_lanes.
-  static constexpr bool kStagersRelease = kStages && (kDecodes || kGrouped);
 
   // Warpgroups, in thread order: those that multiply, one that loads, perhaps one that stages.
   static constexpr int kTeamThreads = kRows * 2, kTeamWarps = kTeamThreads / 32;
@@ -111,9 +74,8 @@ struct Config {
   // gives way to the rings' memory.
   static constexpr int kTileVectors = kRows * kTokens / 4;
   static constexpr int kTeamVectors = (kTeams - 1) * kTileVectors;
-  static constexpr int kInboxVectors = kGrouped        ? 0
-                                       : kTokens <= 32 ? kTileVectors
-                                                       : (kTokens <= 64 ? kTileVectors / 2 : 0);
+  static constexpr int kInboxVectors =
+      kTokens <= 32 ? kTileVectors : (kTokens <= 64 ? kTileVectors / 2 : 0);
 
   // Up to 64 tokens, a slot holds a chunk's panels, and the two rings keep in step. More tokens
   // need the room for panels. A slot always serves the same team, so that none can miss a lap of
@@ -129,7 +91,6 @@ struct Config {
   // Prepared activations arrive late, and the weights should not wait for them.
   static constexpr bool kOneRing = kTokens <= 64 && kFeed != Feed::kPrepared;
   static_assert(kOneRing || !kStages);
-  static_assert(!kGrouped || kOneRing == kStages);
   static_assert(kPackedSlots >= 2 && kPanelSlots >= 2, "the tile is too large for shared memory");
 
   struct Shared {
@@ -148,10 +109,6 @@ struct Config {
       } else {
         return second_ring;
       }
-    }
-    // Where the loaders say that a slot of panels has come.
-    __device__ Barrier& landed(int slot) {
-      return kStages ? panels_landed[slot] : panel_ring().full[slot];
     }
   };
   using PackedCursor = Cursor<kPackedSlots>;

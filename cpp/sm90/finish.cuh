@@ -1,8 +1,8 @@
 // From whole sums to the output.
 #pragma once
 
-#include "common/fusion.cuh"
 #include "sm90/multiply.cuh"
+#include "sm90/sums.cuh"
 
 namespace nvfp4::sm90 {
 
@@ -11,10 +11,7 @@ template <class C>
 struct TileWriter {
   using Input = typename C::Input;
   using Sums = float[C::kTokens / 2];
-  // The thread's token i is token_offset(i) after its first, with sums sum_index(i) and that + 2.
   static constexpr int kThreadTokens = C::kTokens / 4;
-  __device__ static int token_offset(int i) { return i / 2 * 8 + i % 2; }
-  __device__ static int sum_index(int i) { return i / 2 * 4 + i % 2; }
 
   RowBits row_bits[2];  // by MMA row, like the sums
   TokenBits<Input> first_token_bits;
@@ -34,11 +31,9 @@ struct TileWriter {
     const Output& out = args.out;
     const int column = work.first_row + (first_thread_row<C>() >> args.is_gated());
     const int token_in_tile = threadIdx.x % 4 * 2, token = work.first_token + token_in_tile;
-    const int tokens = C::kGrouped
-                           ? work.tokens
-                           : min(args.m - work.first_token, int(params.schedule.tile_tokens));
+    const int tokens = min(args.m - work.first_token, int(params.schedule.tile_tokens));
     const int tokens_left = column < args.n ? tokens - token_in_tile : 0;
-    apply_terms(args, work.batch, token, tokens_left, sums);
+    apply_terms(args, work.batch, token, sums);
 
     const int64_t index = output_index(out, work.batch, token, column);
     if (args.is_gated()) {
@@ -46,21 +41,16 @@ struct TileWriter {
       store_singles(out, index, tokens_left, sums);
       return;
     }
-    if constexpr (C::kGrouped) {
-      activate(args.activation, sums);
-    } else if (args.residual.data) {
+    if (args.residual.data) {
       const int64_t first = output_index(args.residual, work.batch, token, column);
       add_residual(args.residual, first, tokens_left, sums);
     }
-    const int pair_bytes = out.type == FloatType::kFloat32 ? 8 : 4;
-    const bool paired = out.column_stride == 1 && out.row_stride < (1 << 28) &&
-                        (args.n | out.row_stride | out.batch_stride) % 2 == 0 &&
-                        (uintptr_t(out.data) & (pair_bytes - 1)) == 0;
-    if (paired && out.type == FloatType::kBFloat16) {
+    const bool near = out.row_stride < (1 << 28);  // so that offsets fit 32 bits
+    if (near && out.type == FloatType::kBFloat16 && has_aligned_pairs<__nv_bfloat16>(out, args.n)) {
       store_pairs<__nv_bfloat16>(out, index, tokens_left, sums);
-    } else if (paired && out.type == FloatType::kFloat16) {
+    } else if (near && out.type == FloatType::kFloat16 && has_aligned_pairs<__half>(out, args.n)) {
       store_pairs<__half>(out, index, tokens_left, sums);
-    } else if (paired) {
+    } else if (near && out.type == FloatType::kFloat32 && has_aligned_pairs<float>(out, args.n)) {
       store_pairs<float>(out, index, tokens_left, sums);
     } else {
 #pragma unroll 1
@@ -73,8 +63,7 @@ struct TileWriter {
   }
 
  private:
-  __device__ void apply_terms(const FusedArgs& args, int batch, int token, int tokens_left,
-                              Sums& sums) const {
+  __device__ void apply_terms(const FusedArgs& args, int batch, int token, Sums& sums) const {
     float token_scale = first_token_bits.scale(args);
     if (kIsNvfp4<Input> && args.a.global_scale.row_stride != 0) {
       token_scale = 1;
@@ -83,18 +72,6 @@ struct TileWriter {
         const TokenBits<Input> own(args, batch, min(token + token_offset(i), args.m - 1));
         sums[sum_index(i)] *= own.scale(args);
         sums[sum_index(i) + 2] *= own.scale(args);
-      }
-    }
-    // Groups get NVFP4 activations decoded, with their global scale still to apply.
-    if (C::kGrouped && args.a.global_scale.data) {
-#pragma unroll
-      for (int i = 0; i < kThreadTokens; ++i) {
-        if (token_offset(i) >= tokens_left) break;
-        const int row = token + token_offset(i);
-        const float own = load_float(args.a.global_scale, 0,
-                                     args.groups.gather ? args.groups.gather[row] : row, 1);
-        sums[sum_index(i)] *= own;
-        sums[sum_index(i) + 2] *= own;
       }
     }
 #pragma unroll
@@ -119,13 +96,6 @@ struct TileWriter {
     });
   }
 
-  __device__ static void activate(const Activation& activation, Sums& sums) {
-    activation.with_curve([&](auto curve) {
-#pragma unroll
-      for (float& sum : sums) sum = activation.of<curve>(sum);
-    });
-  }
-
   // The residual's columns must come in aligned pairs. A token past the edge repeats the first.
   __device__ static void add_residual(const Output& residual, int64_t index, int tokens_left,
                                       Sums& sums) {
@@ -135,6 +105,8 @@ struct TileWriter {
       const uint32_t row_pairs = residual.row_stride / 2;
 #pragma unroll
       for (int i = 0; i < kThreadTokens; ++i) {
+        // Without this, the compiler keeps so many loads in flight that the sums spill.
+        if (i > 0 && i % (128 / sizeof(*first)) == 0) __syncwarp(__activemask());
         const uint32_t row = token_offset(i) < tokens_left ? token_offset(i) : 0;
         const float2 two = to_floats(first[index / 2 + uint64_t{row_pairs} * row]);
         sums[sum_index(i)] += reversed ? two.y : two.x;
@@ -159,47 +131,33 @@ struct TileWriter {
       store_column(out, index, tokens_left, sums, 0);
       return;
     }
-    const char* first_address = static_cast<char*>(out.data) + index * 2;
+    char* first_address = static_cast<char*>(out.data) + index * 2;
     const uint32_t row_bytes = out.row_stride * 2;
 #pragma unroll
     for (int i = 0; i < kThreadTokens; ++i) {
       const float value = sums[sum_index(i)];
-      const uint16_t bits = out.type == FloatType::kFloat16
-                                ? __half_as_ushort(__float2half_rn(value))
-                                : __bfloat16_as_ushort(__float2bfloat16_rn(value));
-      asm volatile("{ .reg .pred p; setp.lt.s32 p, %0, %1; @p st.global.b16 [%2], %3; }" ::"r"(
-                       token_offset(i)),
-                   "r"(tokens_left), "l"(first_address + uint64_t{row_bytes} * token_offset(i)),
-                   "h"(bits));
+      store_if_less(
+          token_offset(i), tokens_left, first_address + uint64_t{row_bytes} * token_offset(i),
+          out.type == FloatType::kFloat16 ? rounded<__half>(value) : rounded<__nv_bfloat16>(value));
     }
   }
 
-  // The stores are predicated by hand. The compiler would branch around each, and so run them one
-  // after another.
   template <class Out>
   __device__ static void store_pairs(const Output& out, int64_t index, int tokens_left,
                                      const Sums& sums) {
-    const char* first_address = reinterpret_cast<char*>(static_cast<Out*>(out.data) + index);
+    char* first_address = reinterpret_cast<char*>(static_cast<Out*>(out.data) + index);
     const uint32_t row_bytes = out.row_stride * sizeof(Out);
     const bool reversed = has_reversed_rows();
 #pragma unroll
     for (int i = 0; i < kThreadTokens; ++i) {
-      const char* address = first_address + uint64_t{row_bytes} * token_offset(i);
-      const float2 two = {sums[sum_index(i)], sums[sum_index(i) + 2]};
+      auto two = rounded<Out>(sums[sum_index(i)], sums[sum_index(i) + 2]);
       if constexpr (std::is_same_v<Out, float>) {
-        asm volatile(
-            "{ .reg .pred p; setp.lt.s32 p, %0, %1; @p st.global.v2.f32 [%2], {%3, %4}; }" ::"r"(
-                token_offset(i)),
-            "r"(tokens_left), "l"(address), "f"(reversed ? two.y : two.x),
-            "f"(reversed ? two.x : two.y));
+        if (reversed) two = {two.y, two.x};
       } else {
-        const uint32_t bits = kIsHalf<Out> ? bit_cast<uint32_t>(__float22half2_rn(two))
-                                           : bit_cast<uint32_t>(__float22bfloat162_rn(two));
-        asm volatile("{ .reg .pred p; setp.lt.s32 p, %0, %1; @p st.global.b32 [%2], %3; }" ::"r"(
-                         token_offset(i)),
-                     "r"(tokens_left), "l"(address),
-                     "r"(__byte_perm(bits, 0, reversed ? 0x1032 : 0x3210)));
+        two = __byte_perm(two, 0, reversed ? 0x1032 : 0x3210);
       }
+      store_if_less(token_offset(i), tokens_left,
+                    first_address + uint64_t{row_bytes} * token_offset(i), two);
     }
   }
 

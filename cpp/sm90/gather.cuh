@@ -1,4 +1,4 @@
-// The gathering warps: what TMA cannot bring into the rings, by cp.async.
+// The gathering warps: the scales that TMA cannot bring into the rings, by cp.async.
 #pragma once
 
 #include <cute/arch/copy_sm80.hpp>
@@ -30,45 +30,12 @@ __device__ inline void gather_scales(uint4* destination, const Scales& scales, i
   }
 }
 
-// One slot of panels, for tokens that lie anywhere. Eight threads take a token's 128 bytes. Zeros
-// stand past K; the rows past the tile's tokens keep stale bytes, whose sums are never stored.
-template <class C>
-__device__ inline void gather_tokens(typename C::Panels& slot, const FusedArgs& args,
-                                     const Work& work, int first_panel, int thread) {
-  constexpr int kStep = kGatherers / 8, kRounds = C::kTokens / kStep;
-  constexpr int kInFlight = kRounds % 4 == 0 ? 4 : (kRounds % 2 == 0 ? 2 : 1);
-  const int32_t* rows = args.groups.gather + work.first_token + thread / 8;
-  const uint8_t* first_unit = args.a.data + first_panel * 128 + thread % 8 * 16;
-  const int tokens = work.tokens - thread / 8, panels = args.k / kPanel - first_panel;
-  const uint32_t row_stride = args.a.row_stride;
-  uint4* destination = &slot.units[0][swizzled(thread / 8, thread % 8)];
-#pragma unroll 1
-  for (int first = 0; first < tokens; first += kInFlight * kStep) {
-    uint32_t row[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      row[i] = first + i * kStep < tokens ? rows[first + i * kStep] : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const uint8_t* source = first_unit + uint64_t{row[i]} * row_stride;
-#pragma unroll
-      for (int panel = 0; panel < C::kSlotPanels; ++panel) {
-        cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
-            *reinterpret_cast<const uint4*>(source + panel * 128),
-            destination[panel * C::kPanelUnits + (first + i * kStep) * 8],
-            panel < panels && first + i * kStep < tokens);
-      }
-    }
-  }
-}
-
 // Run by kGatherers threads.
 template <class C>
 __device__ inline void gather(const Params<C>& params, typename C::Shared& shared, int thread) {
   const FusedArgs& args = params.args;
   const bool of_weights = params.maps.scale_route == ScaleRoute::kGathered;
-  if (!of_weights && !C::kDecodes && !gathers_tokens<C>(args)) return;
+  if (!of_weights && !C::kDecodes) return;
   typename C::PackedCursor packed;
   typename C::PanelCursor panels;
   auto start = [](const Work&) { wait_for_predecessor(); };
@@ -95,14 +62,6 @@ __device__ inline void gather(const Params<C>& params, typename C::Shared& share
         }
         shared.packed_ring.full[packed.slot].arrive_after_copies();
         packed.advance();
-      }
-      if (!gathers_tokens<C>(args)) continue;
-#pragma unroll 1
-      for (int panel = 0; panel < kChunkPanels; panel += C::kSlotPanels, panels.advance()) {
-        shared.panel_ring().wait_empty(panels);
-        gather_tokens<C>(shared.panels[panels.slot], args, work, chunk * kChunkPanels + panel,
-                         thread);
-        shared.landed(panels.slot).arrive_after_copies();
       }
     }
   });

@@ -1,37 +1,12 @@
 // The loading warps: global memory into the two rings.
 #pragma once
 
-#include <cute/arch/copy_sm90_tma.hpp>
-
+#include "sm90/box.cuh"
 #include "sm90/schedule.cuh"
 
 namespace nvfp4::sm90 {
 
 constexpr int kFirstInFlight = 4;  // chunks
-
-// A tensor map has no batch axis of stride 0, so a shared operand is described as one batch.
-__device__ inline int map_batch(int64_t batch_stride, int batch) {
-  return batch_stride == 0 ? 0 : batch;
-}
-
-template <class C>
-__device__ inline bool gathers_tokens(const FusedArgs& args) {
-  return C::kGrouped && args.groups.gather;
-}
-
-struct Box {
-  const CUtensorMap& map;
-  int element, row, batch;
-
-  __device__ void load(void* destination, Barrier& barrier) const {
-    cute::SM90_TMA_LOAD_3D::copy(&map, barrier.raw(),
-                                 uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), destination,
-                                 element, row, batch);
-  }
-  __device__ void prefetch() const {
-    cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, element, row, batch);
-  }
-};
 
 template <class C>
 __device__ inline void fill_panel_slot(const Params<C>& params, typename C::Shared& shared,
@@ -43,7 +18,7 @@ __device__ inline void fill_panel_slot(const Params<C>& params, typename C::Shar
                map_batch(args.a.batch_stride, work.batch)};
   };
   auto& slot = shared.panels[index];
-  Barrier& landed = shared.landed(index);
+  Barrier& landed = C::kStages ? shared.panels_landed[index] : shared.panel_ring().full[index];
   const unsigned box_bytes = params.schedule.tile_tokens * 128;
   if constexpr (C::kDecodes) {
     landed.arrive_and_expect_tx(box_bytes);
@@ -92,7 +67,7 @@ __device__ inline void load_weights(const Params<C>& params, typename C::Shared&
       if (first_lap && at.slot >= kFirstInFlight) {
         shared.packed_ring.full[at.slot - kFirstInFlight].wait(0);
       }
-      if (C::kOneRing && !gathers_tokens<C>(args)) {
+      if constexpr (C::kOneRing) {
         fill_panel_slot<C>(params, shared, work, chunk * kChunkPanels, at.slot);
       }
       Barrier& full = shared.packed_ring.full[at.slot];

@@ -1,8 +1,6 @@
 // The main loop of a math warpgroup: decode 64 weight rows into registers, and feed wgmma.
 #pragma once
 
-#include <utility>
-
 #include "sm90/schedule.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -151,28 +149,11 @@ struct Multiplier {
   }
 
  private:
-  // Keeps the compiler from moving a use of the accumulators across a wgmma fence or wait.
-  __device__ static void pin(float (&sums)[kSums]) {
-#pragma unroll
-    for (float& sum : sums) cute::warpgroup_fence_operand(sum);
-  }
-
-  template <size_t... kIndex>
-  __device__ static void wgmma(const uint32_t (&a)[4], uint64_t b, float (&sums)[kSums],
-                               std::index_sequence<kIndex...>) {
-    Wgmma<typename C::T, C::kTokens>::fma(a[0], a[1], a[2], a[3], b, sums[kIndex]...);
-  }
-
-  // The matrix descriptor of one step: K-major, 128-byte swizzle, 1024 bytes between 8 tokens.
   __device__ static uint64_t describe(const typename C::Panels& slot, int step) {
-    constexpr uint64_t kFormat = 1ull << 62 | 64ull << 32;
     const int block = step % kSlotSteps / 4, pair = step % 4;
     const uint32_t unit =
         C::kTransposes ? pair * C::kPanelUnits + block * 2 : block * C::kPanelUnits + pair * 2;
-    // In a cluster, the address has the block's rank in its high bits.
-    uint64_t first = kFormat | cute::cast_smem_ptr_to_uint(&slot) % (1 << 18) / 16;
-    asm("" : "+l"(first));  // leaves one instruction for each step, where there would be three
-    return first + unit;
+    return describe_tokens(&slot, 1024) + unit;
   }
 
   __device__ void release(typename C::Shared& shared, int panel_slot) const {
@@ -195,16 +176,11 @@ struct Multiplier {
         for (uint32_t& pair : fragments[i]) cute::warpgroup_fence_operand(pair);
       }
       const uint32_t slot = C::kOneRing ? packed.slot : panels.slot;
-      if (!C::kOneRing && first % kSlotSteps == 0) {
-        shared.panel_ring().wait_full(panels);
-        // Gathered tokens came by cp.async, and wgmma reads through the async proxy.
-        if constexpr (C::kGrouped) fence_async_proxy();
-      }
+      if (!C::kOneRing && first % kSlotSteps == 0) shared.panel_ring().wait_full(panels);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int i = 0; i < C::kBatchSteps; ++i) {
-        wgmma(fragments[i], describe(shared.panels[slot], first + i), sums,
-              std::make_index_sequence<kSums>());
+        multiply<typename C::T>(fragments[i], describe(shared.panels[slot], first + i), sums);
       }
       cute::warpgroup_commit_batch();
       // A team can afford to drain, since the other keeps the tensor cores busy.

@@ -1,44 +1,11 @@
-// Adds up the parts of K: those of a block's teams, then those of a cluster's blocks. The order is
-// fixed, so the bits never vary.
+// Adds up the parts of K that a cluster's blocks took. The order is fixed, so the bits never vary.
 #pragma once
 
 #include "common/divisor.cuh"
 #include "sm90/config.cuh"
+#include "sm90/sums.cuh"
 
 namespace nvfp4::sm90 {
-
-template <int kSums>
-__device__ inline void add_vectors(float (&sums)[kSums], const float4* parts, int stride) {
-#pragma unroll
-  for (int v = 0; v < kSums / 4; ++v) {
-    const float4 part = parts[v * stride];
-    sums[4 * v] += part.x;
-    sums[4 * v + 1] += part.y;
-    sums[4 * v + 2] += part.z;
-    sums[4 * v + 3] += part.w;
-  }
-}
-
-// Leaves the block's sums with team 0. `reuse` says that an earlier tile may still be being read.
-template <class C>
-__device__ inline void add_teams(typename C::Shared& shared, int team, bool reuse,
-                                 float (&sums)[C::kTokens / 2]) {
-  static_assert(C::kTeams <= 2, "with more, the order would depend on whose turn a tile begins");
-  if constexpr (C::kTeams == 2) {
-    const int thread = threadIdx.x % C::kTeamThreads;
-    auto meet = [&] { sync_named(2 * C::kTeamThreads, 0); };
-    if (reuse) meet();
-    if (team == 1) {
-#pragma unroll
-      for (int v = 0; v < C::kTokens / 8; ++v) {
-        shared.team_sums[v * C::kTeamThreads + thread] = {sums[4 * v], sums[4 * v + 1],
-                                                          sums[4 * v + 2], sums[4 * v + 3]};
-      }
-    }
-    meet();
-    if (team == 0) add_vectors(sums, shared.team_sums + thread, C::kTeamThreads);
-  }
-}
 
 // Warp w's rows are finished by block w % split of the cluster, to which the others send theirs.
 template <class C>

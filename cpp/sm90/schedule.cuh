@@ -2,9 +2,23 @@
 #pragma once
 
 #include "common/divisor.cuh"
-#include "sm90/grouped.cuh"
+#include "sm90/config.cuh"
 
 namespace nvfp4::sm90 {
+
+struct Args : FusedArgs {
+  int32_t split;     // how many blocks of a cluster share a tile's K
+  int32_t streamed;  // whether to use stream-K; split is then 1
+};
+
+struct Work {
+  int batch, first_row, first_token;
+  int first_chunk, end_chunk;
+  // Stream-K: how many of the chunks before first_chunk this block must collect from earlier
+  // blocks, or that it must hand its sums to a later one.
+  int chunks_to_collect;
+  bool hands_on;
+};
 
 // Items are dealt to the blocks in turn; item i is part i % split of tile i / split. Under stream-K
 // the last tiles are not items: their chunks form one long run, of which each block takes an equal
@@ -18,7 +32,9 @@ struct Schedule {
   unsigned full_bands, columns, tile_tokens, blocks, items;
   unsigned share, longer_shares;
 
-  static int64_t row_tiles(const Args& args) { return row_tile_count<C>(args); }
+  static int64_t row_tiles(const Args& args) {
+    return ceil_div<int64_t>(args.n, tile_columns<C>(args));
+  }
   static int64_t token_tiles(const GemmArgs& args) { return ceil_div<int64_t>(args.m, C::kTokens); }
   // TMA is slow to fill rows that lie past the edge, so the tiles share the tokens evenly and load
   // no more. Their other rows hold stale bytes, whose sums are never stored. Gathering the tokens'
@@ -102,7 +118,7 @@ struct Schedule {
 template <class C>
 struct Params {
   TensorMaps maps;
-  std::conditional_t<C::kGrouped, GroupedSchedule<C>, Schedule<C>> schedule;
+  Schedule<C> schedule;
   FusedArgs args;
 };
 

@@ -57,10 +57,10 @@ __device__ inline void decode_chunk(typename C::Panels& slot, int thread) {
 }
 
 template <class C>
-__device__ inline void stage(const Params<C>& params, typename C::Shared& shared, int thread) {
+__device__ inline void stage(const Schedule<C>& schedule, typename C::Shared& shared, int thread) {
   typename C::PanelCursor at;
   auto start = [](const Work&) {};
-  params.schedule.for_each(start, [&](const Work& work) {
+  schedule.for_each(start, [&](const Work& work) {
 #pragma unroll 1
     for (int chunk = work.first_chunk; chunk < work.end_chunk; ++chunk, at.advance()) {
       shared.panels_landed[at.slot].wait(at.phase);
@@ -72,7 +72,8 @@ __device__ inline void stage(const Params<C>& params, typename C::Shared& shared
       // wgmma reads through the async proxy, which a barrier alone does not order after our stores.
       fence_async_proxy();
       arrive_as_warp(shared.panel_ring().full[at.slot]);
-      if constexpr (C::kStagersRelease) shared.panel_ring().empty[at.slot].arrive();
+      // The tokens' scales came by cp.async; see releasing_lanes.
+      if constexpr (C::kDecodes) shared.panel_ring().empty[at.slot].arrive();
     }
   });
 }

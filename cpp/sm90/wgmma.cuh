@@ -5,6 +5,8 @@
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // every multiple of 8 tokens
 #include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/arch/util.hpp>
+#include <utility>
 
 #include "common/decode.cuh"
 
@@ -21,12 +23,40 @@ struct Wgmma;
 #define NVFP4_WGMMAS(tokens) \
   NVFP4_WGMMA(__half, tokens, F16F16) NVFP4_WGMMA(__nv_bfloat16, tokens, BF16BF16)
 // clang-format off
-NVFP4_WGMMAS(8)   NVFP4_WGMMAS(16)  NVFP4_WGMMAS(24)  NVFP4_WGMMAS(32)  NVFP4_WGMMAS(48)
-NVFP4_WGMMAS(64)  NVFP4_WGMMAS(80)  NVFP4_WGMMAS(96)  NVFP4_WGMMAS(112) NVFP4_WGMMAS(128)
-NVFP4_WGMMAS(144) NVFP4_WGMMAS(160) NVFP4_WGMMAS(176) NVFP4_WGMMAS(192) NVFP4_WGMMAS(208)
-NVFP4_WGMMAS(224) NVFP4_WGMMAS(240) NVFP4_WGMMAS(256)
+NVFP4_WGMMAS(8)   NVFP4_WGMMAS(16)  NVFP4_WGMMAS(24)  NVFP4_WGMMAS(32)  NVFP4_WGMMAS(40)
+NVFP4_WGMMAS(48)  NVFP4_WGMMAS(56)  NVFP4_WGMMAS(64)  NVFP4_WGMMAS(72)  NVFP4_WGMMAS(80)
+NVFP4_WGMMAS(88)  NVFP4_WGMMAS(96)  NVFP4_WGMMAS(112) NVFP4_WGMMAS(128) NVFP4_WGMMAS(144)
+NVFP4_WGMMAS(160) NVFP4_WGMMAS(176) NVFP4_WGMMAS(192) NVFP4_WGMMAS(208) NVFP4_WGMMAS(224)
+NVFP4_WGMMAS(240) NVFP4_WGMMAS(256);
 // clang-format on
 #undef NVFP4_WGMMAS
 #undef NVFP4_WGMMA
+
+template <class T, size_t... kIndex>
+__device__ inline void multiply(const uint32_t (&a)[4], uint64_t b,
+                                float (&sums)[sizeof...(kIndex)], std::index_sequence<kIndex...>) {
+  Wgmma<T, 2 * sizeof...(kIndex)>::fma(a[0], a[1], a[2], a[3], b, sums[kIndex]...);
+}
+template <class T, int kSums>
+__device__ inline void multiply(const uint32_t (&a)[4], uint64_t b, float (&sums)[kSums]) {
+  multiply<T>(a, b, sums, std::make_index_sequence<kSums>());
+}
+
+// Keeps the compiler from moving a use of the accumulators across a wgmma fence or wait.
+template <int kSums>
+__device__ inline void pin(float (&sums)[kSums]) {
+#pragma unroll
+  for (float& sum : sums) cute::warpgroup_fence_operand(sum);
+}
+
+// The descriptor of tokens in shared memory: K-major, with the 128-byte swizzle. Adding 1 moves it
+// 16 bytes on.
+__device__ inline uint64_t describe_tokens(const void* first, uint64_t bytes_between_eights) {
+  // In a cluster, the address has the block's rank in its high bits.
+  uint64_t descriptor = 1ull << 62 | bytes_between_eights / 16 << 32 |
+                        cute::cast_smem_ptr_to_uint(first) % (1 << 18) / 16;
+  asm("" : "+l"(descriptor));  // leaves one instruction for each step, where there would be three
+  return descriptor;
+}
 
 }  // namespace nvfp4::sm90

@@ -48,9 +48,9 @@ struct Tiling {
       const int expert = groups.ids.at(index);
       return {expert, first_position, index, expert >= 0};
     }
-    if (index >= groups.tiles[0].tokens) return {};
-    const GroupTile tile = groups.tiles[1 + index];
-    return {tile.group, first_position, tile.first_token, tile.tokens};
+    const GroupTile tile = groups.tiles[index];
+    const int done = tile.index * kTokens;
+    return {tile.group, first_position, tile.first_token + done, min(kTokens, tile.tokens - done)};
   }
 };
 

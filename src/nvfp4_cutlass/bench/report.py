@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import __version__
-from .measure import Measurement, Settings
+from .measure import Measurement
 
 _FORMAT_VERSION = 1
 _SHAPE_FIELDS = ("m", "n", "k", "batch", "activations")
@@ -33,30 +33,32 @@ def row(measurement: Measurement) -> str:
     ) + "".join(f"{ratio:>9}" for ratio in ratios)
 
 
-def as_json(
-    measurements: Sequence[Measurement], settings: Settings, gpu_name: str
-) -> dict[str, Any]:
+def results(measurements: Sequence[Measurement]) -> list[dict[str, Any]]:
+    return [
+        {
+            **{field: getattr(measurement.problem, field) for field in _SHAPE_FIELDS},
+            "backend": measurement.backend,
+            "config": measurement.config,
+            "microseconds": measurement.microseconds,
+            "gigabytes_per_second": measurement.gigabytes_per_second,
+            "teraflops": measurement.teraflops,
+        }
+        for measurement in measurements
+    ]
+
+
+def as_json(results: list[dict[str, Any]], gpu_name: str, **settings: object) -> dict[str, Any]:
     versions = {
         "nvfp4_cutlass": __version__,
         "torch": torch.__version__,
         "cuda": torch.version.cuda,
     }
-    if any("humming" in measurement.microseconds for measurement in measurements):
+    if any("humming" in name for result in results for name in result["microseconds"]):
         versions["humming"] = importlib.metadata.version("humming-kernels")
     return {
         "format_version": _FORMAT_VERSION,
         "gpu": gpu_name,
         "versions": versions,
-        "layout": settings.layout,
-        "results": [
-            {
-                **{field: getattr(measurement.problem, field) for field in _SHAPE_FIELDS},
-                "backend": measurement.backend,
-                "config": measurement.config,
-                "microseconds": measurement.microseconds,
-                "gigabytes_per_second": measurement.gigabytes_per_second,
-                "teraflops": measurement.teraflops,
-            }
-            for measurement in measurements
-        ],
+        **settings,
+        "results": results,
     }

@@ -1,14 +1,15 @@
-"""Check, then time, GEMM and GEMV on this GPU beside other libraries."""
+"""Check, then time, GEMM, GEMV and expert layers on this GPU beside other libraries."""
 
 import argparse
 import dataclasses
 import importlib.util
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ..bench import plot, report
+from ..bench import expert_cases, expert_report, experts, plot, report
 from ..bench.cases import SUITES
 from ..bench.measure import Settings, measure
 from ..formats.scale_layout import LAYOUTS
@@ -23,17 +24,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group()
     what.add_argument(
         "--suite",
-        choices=SUITES,
+        choices=[*SUITES, "experts"],
         default="nvfp4",
-        help="nvfp4: six NVFP4 x NVFP4 shapes (default); grid: five layers at ten sizes of M",
+        help="nvfp4: six NVFP4 x NVFP4 shapes (default); grid: five layers at ten sizes of M; "
+        "experts: four models' expert layers at seven sizes",
     )
     what.add_argument(
         "--shape",
         action="extend",
         nargs="+",
-        type=sizes("MxNxK or MxNxKxL", (3, 4), k_position=2),
+        type=sizes("MxNxK or MxNxKxL", (3, 4), K=2),
         metavar="MxNxK[xL]",
         help="shapes of your own; M = 1 is a GEMV",
+    )
+    what.add_argument(
+        "--experts",
+        action="extend",
+        nargs="+",
+        type=_expert_shape,
+        metavar="ExKxHxI",
+        help="expert layers of your own: experts, top-k, hidden and intermediate size",
+    )
+    parser.add_argument(
+        "--skew",
+        type=float,
+        help="of the routing: the r-th most popular expert is r^-SKEW as likely (default: 0)",
     )
     parser.add_argument(
         "--activations", choices=GPU_ACTIVATIONS, help="default: the suite's, or nvfp4"
@@ -46,7 +61,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw them as .svg or .png")
 
 
+def _expert_shape(text: str) -> expert_cases.ExpertShape:
+    count, top_k, hidden, inner = sizes("ExKxHxI", (4,), H=2, I=3)(text)
+    if top_k > count:
+        raise argparse.ArgumentTypeError(f"top-k must be at most E = {count}, got {top_k}")
+    return expert_cases.ExpertShape(text, count, top_k, hidden, inner)
+
+
 def run(arguments: argparse.Namespace) -> int:
+    for path in filter(None, (arguments.json, arguments.plot)):
+        if not path.absolute().parent.is_dir():
+            raise ValueError(f"the folder of {path} does not exist")
+    of_experts = arguments.experts or arguments.suite == "experts"
+    document = (_run_experts if of_experts else _run_products)(arguments)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(document, indent=1) + "\n")
+    return 0
+
+
+def _run_products(arguments: argparse.Namespace) -> dict[str, Any]:
+    if arguments.skew is not None:
+        raise ValueError("--skew needs --experts or --suite experts")
     problems = SUITES[arguments.suite]
     if arguments.shape:
         problems = [
@@ -54,9 +89,6 @@ def run(arguments: argparse.Namespace) -> int:
         ]
     if arguments.activations:
         problems = [dataclasses.replace(p, activations=arguments.activations) for p in problems]
-    for path in filter(None, (arguments.json, arguments.plot)):
-        if not path.absolute().parent.is_dir():
-            raise ValueError(f"the folder of {path} does not exist")
     if arguments.plot and importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
     device = required_gpu()
@@ -72,9 +104,34 @@ def run(arguments: argparse.Namespace) -> int:
     for measurement in measure(problems, settings, device):
         print(report.row(measurement), flush=True)
         measurements.append(measurement)
-    if arguments.json:
-        document = report.as_json(measurements, settings, gpu_name)
-        arguments.json.write_text(json.dumps(document, indent=1) + "\n")
     if arguments.plot:
         plot.draw(measurements, gpu_name, arguments.plot)
-    return 0
+    return report.as_json(report.results(measurements), gpu_name, layout=settings.layout)
+
+
+def _run_experts(arguments: argparse.Namespace) -> dict[str, Any]:
+    allowed = {
+        "activations": "bf16",
+        "layout": "linear",
+        "backend": "auto",
+        "config": None,
+        "plot": None,
+    }
+    for name, value in allowed.items():
+        if (given := getattr(arguments, name)) not in (None, value):
+            raise ValueError(f"expert layers cannot be measured with --{name} {given}")
+    skew = arguments.skew or 0.0
+    if not 0 <= skew <= 4:
+        raise ValueError(f"--skew must be from 0 to 4, got {skew}")
+    device = required_gpu()
+    gpu_name = torch.cuda.get_device_name(device)
+    print(f"{gpu_name}, torch {torch.__version__}, skew {skew:g}")
+    print(expert_report.LEGEND, expert_report.HEADER, sep="\n\n", flush=True)
+    measurements = []
+    for shape in arguments.experts or expert_cases.MODELS:
+        humming = not arguments.no_humming
+        for measurement in experts.measure(shape, expert_cases.TOKENS, skew, humming, device):
+            print(expert_report.row(measurement), flush=True)
+            measurements.append(measurement)
+    print("", *expert_report.summary(measurements), sep="\n")
+    return report.as_json(expert_report.results(measurements), gpu_name, skew=skew)

@@ -9,7 +9,7 @@ from ..jit import cache
 from ..kernels import BACKENDS
 from ..kernels.call import GPU_ACTIVATIONS
 from ..runtime.device import TYPICAL_SM_COUNT, default_device, gpu_of, named_gpu
-from ..tuning.builds import samples_for, specs_for, with_groups
+from ..tuning.builds import every_kind, samples_for, specs_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
         gpus = [present]
     else:
         raise ValueError("there is no GPU here, so name an architecture, such as --arch sm_90")
-    problems = with_groups(
+    problems = every_kind(
         samples_for(
             arguments.activations or GPU_ACTIVATIONS,
             [DTYPES[name] for name in arguments.out_dtype or DTYPES],

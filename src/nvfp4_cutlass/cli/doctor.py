@@ -17,7 +17,7 @@ from ..kernels.backend import Backend
 from ..kernels.call import GPU_ACTIVATIONS, Problem
 from ..runtime.device import OLDEST_ARCH, Gpu, default_device, gpu_of
 from ..tuning import selection
-from ..tuning.builds import samples_for, with_groups
+from ..tuning.builds import samples_for, every_kind
 
 
 class Finding(NamedTuple):
@@ -104,7 +104,7 @@ def _backend(backend: Backend[Any], gpu: Gpu | None, missing_tools: list[str]) -
         return Finding(False, refusal)
     kernels = {
         kernel
-        for problem in with_groups(samples_for(GPU_ACTIVATIONS, KERNEL_DTYPES))
+        for problem in every_kind(samples_for(GPU_ACTIVATIONS, KERNEL_DTYPES))
         if gpu
         for _, config in selection.candidates(problem, gpu, [backend.name])
         for kernel in backend.kernels(config, problem, gpu)

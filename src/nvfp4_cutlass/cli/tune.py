@@ -11,7 +11,11 @@ from .options import sizes
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "shapes", nargs="+", type=sizes("NxK", (2,), k_position=1), metavar="NxK", help="of weights"
+        "shapes",
+        nargs="+",
+        type=sizes("NxK or ExNxK", (2, 3), K=-1),
+        metavar="[Ex]NxK",
+        help="of weights",
     )
     parser.add_argument(
         "--m", nargs="+", type=int, default=DEFAULT_M, help="token counts (default: %(default)s)"
@@ -21,10 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     results = tune(arguments.shapes, m=arguments.m, activations=arguments.activations)
-    print(f"{'M x N x K':<22}{'input':<7}{'winner':<38}{'us':>8}{'untuned':>9}")
+    print(f"{'M x N x K':<28}{'input':<7}{'winner':<38}{'us':>8}{'untuned':>9}")
     for r in results:
+        shape = f"{r.m}x{r.n}x{r.k}" + f" E={r.groups}" * bool(r.groups)
         print(
-            f"{f'{r.m}x{r.n}x{r.k}':<22}{r.activations:<7}{f'{r.backend} {r.config}':<38}"
+            f"{shape:<28}{r.activations:<7}{f'{r.backend} {r.config}':<38}"
             f"{r.microseconds:>8.1f}{r.untuned_microseconds:>9.1f}"
         )
     gpu = gpu_of(required_gpu())

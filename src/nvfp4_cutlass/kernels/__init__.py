@@ -8,6 +8,7 @@ from .gemv import GEMV
 from .reference import REFERENCE
 from .scaled_mm import SCALED_MM
 from .sm90 import SM90
+from .sm90_grouped import SM90_GROUPED
 from .sm100 import SM100
 from .sm120 import SM120
 from .small_batch import SMALL_BATCH
@@ -15,7 +16,18 @@ from .triton import TRITON
 
 BACKENDS: dict[str, Backend[Any]] = {
     backend.name: backend
-    for backend in (GEMV, SMALL_BATCH, SM90, SM100, SM120, DENSE, SCALED_MM, TRITON, REFERENCE)
+    for backend in (
+        GEMV,
+        SMALL_BATCH,
+        SM90,
+        SM90_GROUPED,
+        SM100,
+        SM120,
+        DENSE,
+        SCALED_MM,
+        TRITON,
+        REFERENCE,
+    )
 }
 
 

@@ -6,13 +6,11 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from typing import Generic, TypeVar
 
-import torch
-
 from ..formats.codes import BLOCK
 from ..runtime.device import OLDEST_ARCH, Gpu
 from ..runtime.kernel import Kernel
-from ..runtime.placeholders import NUMBER, map_leaves, tensors_in
-from ..runtime.steps import Steps
+from ..runtime.placeholders import NUMBER
+from ..runtime.steps import Steps, plan_for
 from .call import Call, Problem
 from .config import Config
 
@@ -79,7 +77,8 @@ class Backend(abc.ABC, Generic[C]):
 
     def worth_timing(self, ranked: list[C], problem: Problem, gpu: Gpu) -> list[C]:
         """Less those that are hopeless and would be slow to time."""
-        return [c for c in ranked if c.reach[0] >= 64 or problem.m <= 8 * c.reach[0]]
+        tokens = problem.m / max(1, problem.groups)
+        return [c for c in ranked if c.reach[0] >= 64 or tokens <= 8 * c.reach[0]]
 
     def kernels(self, config: C, problem: Problem, gpu: Gpu) -> list[Kernel]:
         """Those that its steps cannot do without, the main one first."""
@@ -99,9 +98,9 @@ class Backend(abc.ABC, Generic[C]):
 
     def bind(self, like: Call, config: C) -> Callable[[Call], object]:
         """A function that computes calls on real tensors with the geometry of `like`."""
-        steps = Steps(like.out.device, tensors_in(like))
-        views = iter(steps.inputs)
-        call = map_leaves(lambda leaf: next(views) if torch.is_tensor(leaf) else leaf, like)
-        self.add_steps(steps, replace(call, host_alpha=NUMBER), config)
-        plan = steps.plan(call.out)
-        return lambda real: plan.run_on(tensors_in(real), real.host_alpha)
+
+        def add_steps(steps: Steps, call: Call) -> None:
+            self.add_steps(steps, replace(call, host_alpha=NUMBER), config)
+
+        run = plan_for(like, like.out.device, add_steps)
+        return lambda real: run(real, real.host_alpha)

@@ -35,6 +35,10 @@ class Problem:
     def is_fused(self) -> bool:
         return not self.features.isdisjoint(FUSED_FEATURES)
 
+    def in_groups(self, groups: int) -> "Problem":
+        """Unchanged if there are none."""
+        return replace(self, features=self.features | {"groups"}, groups=groups) if groups else self
+
     def __str__(self) -> str:
         count = f"E={self.groups}" if self.groups else f"L={self.batch}"
         return f"M={self.m}, N={self.n}, K={self.k}, {count} with {self.activations} input"

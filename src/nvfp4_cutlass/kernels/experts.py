@@ -1,10 +1,13 @@
-"""An expert layer in the form that kernels take, and the launches that only it needs."""
+"""The launches of an expert layer: with a sort, without one, or as Hopper likes them."""
 
+from collections.abc import Sequence
 from ctypes import c_void_p
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any
 
 import torch
 
+from ..formats import quantize
 from ..formats.codes import BYTES_PER_VALUE
 from ..formats.dtypes import FLOAT_TYPES
 from ..formats.matrix import Floats, Matrix, floats
@@ -12,37 +15,15 @@ from ..runtime.device import Gpu
 from ..runtime.kernel import Kernel, Queue, Struct, ints
 from ..runtime.placeholders import address_of
 from ..runtime.steps import Steps
-from . import abi, routing
-from .activation import Activation
-from .call import Call, Epilogue, Groups, Problem, Projection
-from .small_batch import SMALL_BATCH, Config
+from . import abi, routing, sm90_grouped, small_batch
+from .backend import Backend
+from .call import Groups, Problem
+from .config import Tiled
+from .expert_layer import Layer, row_scales
+from .small_batch import SMALL_BATCH
 
-
-@dataclass(frozen=True)
-class Layer:
-    x: torch.Tensor  # [T, H]
-    gate: Projection | None
-    up: Projection
-    down: Projection
-    activation: Activation
-    ids: torch.Tensor  # [T, k]
-    weights: torch.Tensor  # [T, k]
-    out: torch.Tensor  # [T, H]
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        """E, I and H."""
-        return *self.up.weights.data.shape[:2], self.up.weights.k  # type: ignore[return-value]
-
-    def first(self, a: Matrix, out: torch.Tensor, groups: Groups | None) -> Call:
-        """Gate and up, with the activation."""
-        b, gate = (self.up, None) if self.gate is None else (self.gate, self.up)
-        epilogue = Epilogue(b.bias, gate=gate, activation=self.activation)
-        return Call(a, b.weights, out[None], epilogue, b.host_alpha, groups)
-
-    def second(self, a: Matrix, out: torch.Tensor, groups: Groups | None) -> Call:
-        down = self.down
-        return Call(a, down.weights, out[None], Epilogue(down.bias), down.host_alpha, groups)
+# small_batch's configuration for gate and up, and the rows of a block of down_and_sum.
+UnsortedTiles = tuple[small_batch.Config, int]
 
 
 class CombineArgs(Struct):
@@ -50,6 +31,7 @@ class CombineArgs(Struct):
     _fields_ = (
         ("rows", c_void_p),
         ("rows_of_pairs", c_void_p),
+        ("ids", abi.Ids),
         ("weights", Floats),
         ("out", abi.Output),
         *ints("tokens top_k vectors"),
@@ -59,28 +41,33 @@ class CombineArgs(Struct):
 
 class DownArgs(abi.FusedArgs):
     cpp_name = "down_and_sum::Args"
-    _fields_ = (("weights", Floats), *ints("rows warps"))
+    _fields_ = (("weights", Floats), *ints("rows"))
 
 
 COMBINE = Kernel("combine", "combine.cuh", "combine::run", CombineArgs)
 
 
-def down_and_sum_kernel(kind: str) -> Kernel:
-    entry = f"down_and_sum::run<{abi.CPP_TYPES[kind]}>"
-    return Kernel(f"down_and_sum-{kind}", "down_and_sum.cuh", entry, DownArgs)
+def _down_and_sum(dtype: torch.dtype) -> Kernel:
+    kind = FLOAT_TYPES[dtype]
+    entry = f"down_and_sum::run<{kind.cpp}>"
+    return Kernel(f"down_and_sum-{kind.name}", "down_and_sum.cuh", entry, DownArgs)
 
 
-def kernels(problem: Problem) -> list[Kernel]:
-    """What a layer with such products needs, beside theirs."""
-    unsorted = [] if problem.activations == "nvfp4" else [down_and_sum_kernel(problem.activations)]
-    return [routing.KERNEL, COMBINE, *unsorted]
+def kernels(dtype: torch.dtype, unsorted: small_batch.Config) -> list[Kernel]:
+    """What a layer with x of this type can need, beside its grouped products."""
+    first = small_batch.kernel_for(unsorted, FLOAT_TYPES[dtype].name)
+    return [routing.KERNEL, COMBINE, first, _down_and_sum(dtype)]
 
 
-def combine(steps: Steps, layer: Layer, rows: torch.Tensor, rows_of_pairs: torch.Tensor) -> None:
+def _combine(
+    steps: Steps, layer: Layer, rows: torch.Tensor, rows_of_pairs: torch.Tensor | None
+) -> None:
+    """Without `rows_of_pairs`, the rows are in the order of cpp/common/few_pairs.cuh."""
     with steps.aligned_output(layer.out) as out:
         args = CombineArgs(
             rows=address_of(rows),
             rows_of_pairs=address_of(rows_of_pairs),
+            ids=abi.ids(layer.ids, layer.sizes[0]) if rows_of_pairs is None else abi.Ids(),
             weights=floats(layer.weights),
             out=abi.output(out[None]),
             tokens=len(out),
@@ -90,34 +77,84 @@ def combine(steps: Steps, layer: Layer, rows: torch.Tensor, rows_of_pairs: torch
         steps.launch(COMBINE, args)
 
 
-# Fitted on an H100. Without a sort, an expert is read once for each of its tokens.
-_UNSORTED_BYTES_PER_MICROSECOND = 2.6e6
-_SORTED_BYTES_PER_MICROSECOND = 2.6e6
-_SORTING_MICROSECONDS = 9.0
+def _products(steps: Steps, layer: Layer) -> list[torch.Tensor]:
+    """Room for the results of both, with a row for each (token, slot) pair."""
+    return [steps.scratch((layer.ids.numel(), size), layer.x.dtype) for size in layer.sizes[1:]]
 
 
-def is_quicker_unsorted(layer: Layer) -> bool:
+def add_sorted_steps(
+    steps: Steps, layer: Layer, backends: Sequence[Backend[Any]], configs: Sequence[Tiled]
+) -> None:
+    def as_input(values: torch.Tensor) -> Matrix:
+        if not layer.quantizes:
+            return Matrix(values[None])
+        by_row = steps.scratch(values.shape[:1], torch.float32)
+        steps.in_torch(lambda out, rows: out.copy_(row_scales(rows)), by_row, values)
+        operands = quantize.Operands(values, by_row, None, "linear")
+        data, scales, fitted = (steps.scratch(*part) for part in quantize.describe(operands))
+        quantize.add_steps(steps, operands, data, scales, fitted)
+        return Matrix(data[None], scales[None], "linear", by_row[None])
+
+    inner, rows = _products(steps, layer)
+    gathering, in_order, rows_of_pairs = routing.sort(steps, layer.ids, layer.sizes[0], configs)
+    backends[0].add_steps(steps, layer.first(as_input(layer.x), inner, gathering), configs[0])
+    backends[1].add_steps(steps, layer.second(as_input(inner), rows, in_order), configs[1])
+    _combine(steps, layer, rows, rows_of_pairs)
+
+
+# What an H100 reads in the time that the launches of routing and combine take.
+_SORTING_BYTES = 12e6
+
+
+def unsorted_tiles_if_quicker(layer: Layer, gpu: Gpu, device: torch.device) -> UnsortedTiles | None:
+    """Without a sort, an expert is read once for each of its tokens."""
     (experts, inner, hidden), pairs = layer.sizes, layer.ids.numel()
-    each = (2 if layer.gate is None else 3) * inner * hidden * BYTES_PER_VALUE
-    if_sorted = routing.expected_groups(pairs, experts) * each / _SORTED_BYTES_PER_MICROSECOND
-    return pairs * each / _UNSORTED_BYTES_PER_MICROSECOND < if_sorted + _SORTING_MICROSECONDS
-
-
-def unsorted_tiles(layer: Layer, gpu: Gpu) -> tuple[Config, int, int]:
-    """small_batch's configuration for gate and up, then the rows and warps for down."""
-    (_, inner, hidden), pairs = layer.sizes, layer.ids.numel()
-    each_pair = Problem(1, inner * (1 if layer.gate is None else 2), hidden, pairs, "bf16")
+    rows = inner * (1 if layer.gate is None else 2)
+    repeats = pairs - routing.expected_groups(pairs, experts)
+    if (
+        layer.quantizes
+        or pairs > 64
+        or repeats * (rows + inner) * hidden * BYTES_PER_VALUE > _SORTING_BYTES
+    ):
+        return None
+    each_pair = Problem(1, rows, hidden, pairs, "bf16")
     first = min(SMALL_BATCH.configs.values(), key=lambda c: SMALL_BATCH.cost(c, each_pair, gpu))
-    return first, 16 if len(layer.x) * hidden < 32 * 2 * gpu.sm_count else 32, 16
+    if not all(kernel.is_usable(device) for kernel in kernels(layer.x.dtype, first)):
+        return None
+    return first, 16 if len(layer.x) * hidden < 32 * 2 * gpu.sm_count else 32
 
 
-def add_unsorted_steps(steps: Steps, layer: Layer, gpu: Gpu) -> None:
+def add_unsorted_steps(steps: Steps, layer: Layer, tiles: UnsortedTiles) -> None:
     """Two launches, each of which looks up its experts in the ids."""
-    config, rows, warps = unsorted_tiles(layer, gpu)
+    config, rows = tiles
     groups = Groups(ids=layer.ids)
     inner = steps.scratch((layer.ids.numel(), layer.sizes[1]), layer.x.dtype)
     # Any copy comes first, because nothing may run between the two.
     second = layer.second(Matrix(inner[None]), layer.out, groups).aligned(steps, 8, 1)
     SMALL_BATCH.add_steps(steps, layer.first(Matrix(layer.x[None]), inner, groups), config)
-    kernel = down_and_sum_kernel(FLOAT_TYPES[layer.x.dtype].name)
-    abi.launch(steps, kernel, second, weights=floats(layer.weights), rows=rows, warps=warps)
+    kernel = _down_and_sum(layer.x.dtype)
+    abi.launch(steps, kernel, second, weights=floats(layer.weights), rows=rows)
+
+
+def add_hopper_steps(steps: Steps, layer: Layer, configs: Sequence[sm90_grouped.Config]) -> None:
+    """The first product leaves its result arranged for the second. A sort also arranges x."""
+    inner, rows = _products(steps, layer)
+    # Any copy comes first, because nothing may run between the two.
+    x = Matrix(layer.x[None]).aligned(steps, "activations")
+    first, second = (
+        sm90_grouped.with_readable_weights(steps, call)
+        for call in (layer.first(x, inner, None), layer.second(Matrix(inner[None]), rows, None))
+    )
+    are_few = all(config.sorts(layer.ids.numel()) for config in configs)
+    if are_few:
+        gathering = in_order = Groups(ids=layer.ids)
+        rows_of_pairs = None
+    else:
+        x, arranging = routing.arranged(steps, x)
+        gathering, in_order, rows_of_pairs = routing.sort(
+            steps, layer.ids, layer.sizes[0], configs, arranging
+        )
+    first, second = replace(first, a=x, groups=gathering), replace(second, groups=in_order)
+    sm90_grouped.launch(steps, first, configs[0], arranges_output=True, takes_raw_tokens=are_few)
+    sm90_grouped.launch(steps, second, configs[1], loads_weights_early=True)
+    _combine(steps, layer, rows, rows_of_pairs)

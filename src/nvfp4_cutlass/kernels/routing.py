@@ -1,22 +1,30 @@
 """Groups as the table of tiles that grouped kernels walk over; see cpp/routing.cuh."""
 
 import math
+from collections.abc import Sequence
 from ctypes import c_int32, c_void_p
 from dataclasses import replace
 
 import torch
 
+from ..formats.matrix import Matrix, Operand
 from ..runtime.kernel import Kernel, Queue, Struct, ints
 from ..runtime.memory import ceil_div
 from ..runtime.placeholders import address_of
 from ..runtime.steps import Steps
 from . import abi
 from .call import Call, Groups, Problem
+from .config import Tiled
 
 
 class Table(Struct):
     cpp_name = "routing::Table"
-    _fields_ = (("tiles", c_void_p), ("tile_tokens", c_int32))
+    _fields_ = (("tiles", c_void_p), *ints("most_tiles tile_tokens"))
+
+
+class Arrangement(Struct):
+    cpp_name = "Arrangement"
+    _fields_ = (("source", Operand), ("to", c_void_p), *ints("rows k"))
 
 
 class Args(Struct):
@@ -32,6 +40,7 @@ class Args(Struct):
         ("tokens_of_rows", c_void_p),
         ("rows_of_pairs", c_void_p),
         ("top_k", c_int32),
+        ("arrangement", Arrangement),
         ("queue", Queue),
     )
 
@@ -39,46 +48,60 @@ class Args(Struct):
 KERNEL = Kernel("routing", "routing.cuh", "routing::run", Args)
 
 
-def _new_table(steps: Steps, rows: int, groups: int, tokens: int) -> torch.Tensor:
+def _new_table(steps: Steps, rows: int, groups: int, tokens: int) -> tuple[torch.Tensor, Table]:
     """With room for the worst case, in which every group's last tile has one token."""
     used = min(rows, groups)
-    return steps.scratch((1 + used + (rows - used) // tokens, 4), torch.int32)
+    most = used + (rows - used) // tokens
+    tiles = steps.scratch((most + 1, 4), torch.int32)
+    return tiles, Table(address_of(tiles), most, tokens)
 
 
-def with_table(steps: Steps, call: Call, tokens: int) -> Call:
+def arranged(steps: Steps, a: Matrix) -> tuple[Matrix, Arrangement]:
+    """Room for `a` in the order of cpp/common/arrange.cuh, and what makes the kernel fill it."""
+    a = a.aligned(steps, "activations")
+    rows, dtype = a.data.shape[1], a.data.dtype if a.scales is None else torch.bfloat16
+    values = steps.scratch((1, rows, a.k), dtype)
+    filling = Arrangement(a.operand(), address_of(values), rows, a.k)
+    return Matrix(values, global_scale=a.global_scale), filling
+
+
+def with_table(steps: Steps, call: Call, tokens: int, also: Arrangement | None = None) -> Call:
     """`call`, with any groups in a form that a kernel with tiles of `tokens` takes."""
+    args = Args(arrangement=also or Arrangement())
     if call.groups is None or call.groups.ends is None:
+        if also:
+            steps.launch(KERNEL, args)
         return call
-    _, rows, columns = call.out.shape
     ends = steps.contiguous(call.groups.ends)
-    tiles = _new_table(steps, rows, len(ends), tokens)
-    args = Args(
-        first=Table(address_of(tiles), tokens),
-        rows=rows,
-        ends=address_of(ends),
-        out=abi.output(call.out),
-        groups=len(ends),
-        columns=columns,
-    )
+    args.ends, args.groups, args.out = address_of(ends), len(ends), abi.output(call.out)
+    _, args.rows, args.columns = call.out.shape
+    tiles, args.first = _new_table(steps, args.rows, len(ends), tokens)
     steps.launch(KERNEL, args)
     return replace(call, groups=Groups(tiles=tiles))
 
 
 def sort(
-    steps: Steps, ids: torch.Tensor, experts: int, tokens: tuple[int, int]
+    steps: Steps,
+    ids: torch.Tensor,
+    experts: int,
+    configs: Sequence[Tiled],
+    also: Arrangement | None = None,
 ) -> tuple[Groups, Groups, torch.Tensor]:
     """Groups for a product that gathers its tokens and for one after it, and each pair's row."""
     pairs = ids.numel()
-    first, second = (_new_table(steps, pairs, experts, each) for each in tokens)
+    (first, first_table), (second, second_table) = (
+        _new_table(steps, pairs, experts, config.tokens) for config in configs
+    )
     tokens_of_rows, rows_of_pairs = (steps.scratch((pairs,), torch.int32) for _ in range(2))
     args = Args(
-        first=Table(address_of(first), tokens[0]),
-        second=Table(address_of(second), tokens[1]),
+        first=first_table,
+        second=second_table,
         rows=pairs,
         ids=abi.ids(ids, experts),
         tokens_of_rows=address_of(tokens_of_rows),
         rows_of_pairs=address_of(rows_of_pairs),
         top_k=ids.shape[1],
+        arrangement=also or Arrangement(),
     )
     steps.launch(KERNEL, args)
     return Groups(tiles=first, gather=tokens_of_rows), Groups(tiles=second), rows_of_pairs

@@ -1,10 +1,7 @@
 """Many tokens on Hopper, with wgmma; see cpp/sm90.cuh."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import torch
-
-from ..formats import dequantize
 from ..formats.codes import BYTES_PER_VALUE
 from ..formats.matrix import pieces
 from ..runtime.device import Gpu
@@ -12,7 +9,7 @@ from ..runtime.kernel import Kernel, ints
 from ..runtime.memory import ceil_div
 from ..runtime.placeholders import has_aligned_rows
 from ..runtime.steps import Steps
-from . import abi, finish_sums, fusion, routing
+from . import abi, finish_sums, fusion
 from .backend import Backend, Rank
 from .call import FUSED_FEATURES, GPU_ACTIVATIONS, Call, Problem
 from .config import Tiled
@@ -39,14 +36,6 @@ _CHUNK_TIMES = {
         224: 2.15, 256: 2.44,
     },
 }  # fmt: skip
-# The tiles for groups, likewise by (weight rows, tokens, teams).
-_GROUPED_TIMES = {
-    (64, 8, 2): 0.35, (64, 16, 2): 0.37, (64, 32, 2): 0.43,
-    (128, 8, 2): 0.65, (128, 16, 2): 0.69,
-    (128, 8, 1): 0.70, (128, 16, 1): 0.72,
-    (128, 32, 1): 0.79, (128, 48, 1): 0.88, (128, 64, 1): 0.98, (128, 96, 1): 1.3,
-    (128, 144, 1): 1.63, (128, 176, 1): 1.79, (128, 208, 1): 2.01, (128, 256, 1): 2.36,
-}  # fmt: skip
 _BYTES_PER_MICROSECOND = 2.72e6
 _START = 1.34
 # NVFP4 tokens that every block decodes for itself. More would cost more than a launch does.
@@ -58,7 +47,6 @@ class Config(Tiled):
     prepared: bool  # a first launch rearranges the activations
     split: int = 1  # how many blocks of a cluster share a tile's K
     streamed: bool = False  # stream-K
-    grouped_teams: int = 0  # of a tile for groups; 0 for any other
 
     @property
     def feed(self) -> str:
@@ -70,11 +58,9 @@ class Config(Tiled):
     @property
     def teams(self) -> int:
         """A second set of warpgroups hides latency, where registers and shared memory allow."""
-        return self.grouped_teams or (2 if self.tokens <= (64 if self.rows == 64 else 16) else 1)
+        return 2 if self.tokens <= (64 if self.rows == 64 else 16) else 1
 
     def takes(self, problem: Problem) -> bool:
-        if problem.groups or self.grouped_teams:
-            return bool(problem.groups and self.grouped_teams)
         if problem.activations == "nvfp4":
             return self.prepared or self.tokens in _DECODED_TOKENS
         # Elsewhere staging is cheap, or the tensor cores hide the gathering of weights.
@@ -87,39 +73,22 @@ class Args(abi.FusedArgs):
 
 
 def _kernel(config: Config, activations: str) -> Kernel:
-    grouped = bool(config.grouped_teams)
-    if grouped and activations == "nvfp4":  # they are decoded first
-        activations = "bf16"
     tile = f"{abi.CPP_TYPES[activations]}, {config.rows}, {config.tokens}"
-    options = f"sm90::Feed::{config.feed}, {config.teams}, {int(grouped)}"
     return Kernel(
-        f"sm90-{activations}-{config.rows}x{config.tokens}"
-        + "-prepared" * config.prepared
-        + f"-grouped{config.teams}" * grouped,
+        f"sm90-{activations}-{config.rows}x{config.tokens}" + "-prepared" * config.prepared,
         "sm90.cuh",
-        f"sm90::run<sm90::Config<{tile}, {options}>>",
+        f"sm90::run<sm90::Config<{tile}, sm90::Feed::{config.feed}, {config.teams}>>",
         Args,
         uses_cutlass=True,
     )
 
 
-def _with_floor(busy: float, weights: float) -> float:
+def with_floor(busy: float, weights: float) -> float:
     """However well the work is spread, memory sets a floor, and slows it nearby."""
     return float((busy**6 + (weights * BYTES_PER_VALUE / _BYTES_PER_MICROSECOND) ** 6) ** (1 / 6))
 
 
-def _grouped_microseconds(config: Config, p: Problem, gpu: Gpu) -> float:
-    rows, tokens, teams = config.rows, config.tokens, config.teams
-    tiles = routing.expected_tiles(p, tokens) * ceil_div(p.weight_rows, rows)
-    chunks = ceil_div(ceil_div(p.k, _CHUNK), teams) * teams
-    each = chunks * _GROUPED_TIMES[rows, tokens, teams] + 0.29 + 0.07 * rows * tokens / 1024
-    weights = routing.expected_groups(p.m, p.groups) * p.weight_rows * p.k
-    return _START + _with_floor(max(1, tiles / gpu.sm_count + 0.5) * each, weights)
-
-
 def _microseconds(config: Config, p: Problem, gpu: Gpu) -> float:
-    if p.groups:
-        return _grouped_microseconds(config, p, gpu)
     rows, tokens, split = config.rows, config.tokens, config.split
     tiles = config.tile_count(p)
     chunks, sums = ceil_div(p.k, _CHUNK), rows * tokens / 1024
@@ -141,18 +110,18 @@ def _microseconds(config: Config, p: Problem, gpu: Gpu) -> float:
     if config.prepared:
         extra += 2.38 + p.batch * p.m * p.k * (0.5e-6 if p.activations == "nvfp4" else 0.97e-6)
 
-    return _START + extra + _with_floor(busy, p.batch * p.weight_rows * p.k)
+    return _START + extra + with_floor(busy, p.batch * p.weight_rows * p.k)
 
 
 class Sm90(Backend[Config]):
     archs = (90,)
     hardware = "a Hopper GPU (sm_90)"
     activations = GPU_ACTIVATIONS
-    features = ("bias", "alpha", *FUSED_FEATURES, "groups")
+    features = ("bias", "alpha", *FUSED_FEATURES)
     k_multiple = 64
 
     def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
-        return Rank.FIRST if problem.m > 1 or problem.groups else None
+        return Rank.FIRST if problem.m > 1 else None
 
     def configs_for(self, problem: Problem, gpu: Gpu | None) -> list[Config]:
         return [
@@ -169,8 +138,7 @@ class Sm90(Backend[Config]):
         return [config for config in ranked if _microseconds(config, problem, gpu) <= most]
 
     def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
-        kernels = [_kernel(config, problem.activations)]
-        return [*kernels, routing.KERNEL, dequantize.KERNEL] if problem.groups else kernels
+        return [_kernel(config, problem.activations)]
 
     def helpers(self) -> list[Kernel]:
         return [fusion.KERNEL]
@@ -184,10 +152,7 @@ class Sm90(Backend[Config]):
             )
             fusion.add_separately(steps, call, lambda plain: self.add_steps(steps, plain, config))
             return
-        if p.groups:
-            call = replace(call, a=dequantize.decoded(steps, call.a, torch.bfloat16))
-        call = call.aligned(steps, code_bytes=16, scale_bytes=4)
-        parts = [routing.with_table(steps, call, config.tokens)]
+        parts = [call.aligned(steps, code_bytes=16, scale_bytes=4)]
         if config.prepared and p.batch * p.m * p.k > most_values:
             parts = [parts[0].part(*piece) for piece in pieces(p.batch, p.m, p.k, most_values)]
         for part in parts:
@@ -227,9 +192,5 @@ SM90 = Sm90(
         for (rows, prepared), times in _CHUNK_TIMES.items()
         for tokens in times
         for config in _configs(rows, tokens, prepared)
-    ]
-    + [
-        Config(f"{rows}x{tokens}_grouped{teams}", rows, tokens, False, grouped_teams=teams)
-        for rows, tokens, teams in _GROUPED_TIMES
     ],
 )

@@ -26,7 +26,7 @@ class Args(abi.FusedArgs):
     _fields_ = ints("warps")
 
 
-def _kernel(config: Config, activations: str) -> Kernel:
+def kernel_for(config: Config, activations: str) -> Kernel:
     return Kernel(
         f"small_batch-{activations}-{config.rows}x{config.tokens}",
         "small_batch.cuh",
@@ -54,13 +54,15 @@ class SmallBatch(Backend[Config]):
         return per_warp * max(blocks * config.warps, 16)
 
     def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
-        return [_kernel(config, problem.activations), *[routing.KERNEL] * bool(problem.groups)]
+        return [kernel_for(config, problem.activations), *[routing.KERNEL] * bool(problem.groups)]
 
     def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
         readable = routing.with_table(
             steps, call.aligned(steps, code_bytes=8, scale_bytes=1), config.tokens
         )
-        abi.launch(steps, _kernel(config, call.problem.activations), readable, warps=config.warps)
+        abi.launch(
+            steps, kernel_for(config, call.problem.activations), readable, warps=config.warps
+        )
 
 
 SMALL_BATCH = SmallBatch(

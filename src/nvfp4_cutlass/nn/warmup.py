@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from ..formats.dtypes import DTYPES, KERNEL_DTYPES
+from ..formats.dtypes import DTYPES, HALF_DTYPES, KERNEL_DTYPES
 from ..formats.quantize import quantize
 from ..kernels.call import GPU_ACTIVATIONS, Problem
 from ..ops.gemm import gemm
@@ -21,16 +21,12 @@ def warmup(target: torch.nn.Module | None = None) -> None:
     """
     if target is None:
         _warm(
-            default_device(), builds.with_groups(builds.samples_for(GPU_ACTIVATIONS, KERNEL_DTYPES))
+            default_device(), builds.every_kind(builds.samples_for(GPU_ACTIVATIONS, KERNEL_DTYPES))
         )
         return
     if not isinstance(target, torch.nn.Module):
         raise TypeError(f"target must be a model or None, got {type(target).__name__}")
-    kinds = dict.fromkeys((p.activations, p.out_dtype, p.groups > 0) for p in problems_of(target))
-    problems = [
-        builds.with_groups(builds.samples_for([kind], [dtype]))[grouped]
-        for kind, dtype, grouped in kinds
-    ]
+    problems = list(dict.fromkeys(map(builds.sample_like, problems_of(target))))
     for device in {next(layer.buffers()).device for layer in layers_of(target)}:
         _warm(device, problems)
 
@@ -58,9 +54,12 @@ def _warm(device: torch.device, problems: list[Problem]) -> None:
                 if problem.groups:
                     grouped_gemm(a, experts, ends, out_dtype=problem.out_dtype, config=config.name)
                 else:
-                    gemm(a, weights, out_dtype=problem.out_dtype, config=config.name)
-        if problem.groups:
-            first_use.expert_fault(problem, device)
+                    added = ones.new_ones(problem.m, problem.n) if problem.is_fused else None
+                    gemm(
+                        a, weights, residual=added, out_dtype=problem.out_dtype, config=config.name
+                    )
+        if problem.groups and problem.out_dtype in HALF_DTYPES:
+            first_use.expert_fault(problem.out_dtype, device)
         # Without a compiler, the backends that stand in for ours need their checks too.
         for m in (1, 64, 256):
             selection.usable(dataclasses.replace(problem, m=m), device, "auto", None)

@@ -9,7 +9,7 @@ from ..formats.matrix import narrowed
 from ..formats.tensor import NVFP4Tensor
 from ..kernels import activation as activations_
 from ..kernels.activation import Activation, ClampedSwiGLU
-from ..kernels.experts import Layer
+from ..kernels.expert_layer import Layer, pairs_by_expert
 from ..runtime.operator import Operator
 from ..runtime.plan import Result
 from ..runtime.planner import Bytes, Constant
@@ -164,8 +164,8 @@ def _add_steps(steps: Steps, p: Moe, out: torch.Tensor) -> None:
         return
     sides = {name: weights.projection(steps, *side) for name, side in _sides(p).items()}
     routing = (steps.contiguous(p.topk_ids), narrowed(steps, p.topk_weights))
-    layer = Layer(p.x, sides.get("gate"), sides["up"], sides["down"], _activation(p), *routing, out)
-    expert_steps.add(steps, layer, p.quantizes)
+    products = (sides.get("gate"), sides["up"], sides["down"], _activation(p))
+    expert_steps.add(steps, Layer(p.x, *products, *routing, out, p.quantizes))
 
 
 def _gradients(p: Moe, grad: torch.Tensor) -> list[torch.Tensor]:
@@ -173,7 +173,7 @@ def _gradients(p: Moe, grad: torch.Tensor) -> list[torch.Tensor]:
     sides, activation, dtype = _sides(p), _activation(p), p.x.dtype
     to_x = torch.zeros_like(p.x, dtype=torch.float32)
     to_weights = torch.zeros_like(p.topk_weights, dtype=torch.float32)
-    for expert, tokens, slots in expert_steps.pairs_by_expert(p.topk_ids, len(p.up)):
+    for expert, tokens, slots in pairs_by_expert(p.topk_ids, len(p.up)):
         *first, (down, down_bias) = [
             (
                 backward.decoded(w[expert], number, dtype),

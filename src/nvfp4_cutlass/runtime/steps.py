@@ -6,6 +6,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,8 +14,10 @@ from ..errors import PerformanceWarning
 from .device import gpu_of
 from .kernel import Kernel, Queue, Struct
 from .memory import contiguous_strides
-from .placeholders import address_of, has_aligned_rows, locate, placeholder
+from .placeholders import address_of, has_aligned_rows, locate, map_leaves, placeholder, tensors_in
 from .plan import InTorch, Launch, Plan, Result, Step, launch_error
+
+Operands = TypeVar("Operands")
 
 
 class Steps:
@@ -105,6 +108,18 @@ class Steps:
         stand_in = self.scratch(out.shape, out.dtype)
         yield stand_in
         self.in_torch(torch.Tensor.copy_, out, stand_in)
+
+
+def plan_for(
+    like: Operands, device: torch.device, add_steps: Callable[[Steps, Operands], None]
+) -> Callable[[Operands, float | None], object]:
+    """`like` is a dataclass with an `out`. The result takes any of its geometry, and a number."""
+    steps = Steps(device, tensors_in(like))
+    views = iter(steps.inputs)
+    planned: Any = map_leaves(lambda leaf: next(views) if torch.is_tensor(leaf) else leaf, like)
+    add_steps(steps, planned)
+    plan = steps.plan(planned.out)
+    return lambda real, number: plan.run_on(tensors_in(real), number)
 
 
 def view_as(view: torch.Tensor, shape: Sequence[int]) -> torch.Tensor | None:

@@ -10,10 +10,11 @@ import torch
 from .. import jit
 from ..errors import NoCompilerError
 from ..formats import CONVERSION_KERNELS
+from ..formats.dtypes import HALF_DTYPES
 from ..kernels import BACKENDS, experts
 from ..kernels.call import Problem
 from ..runtime.device import Gpu, gpu_of
-from . import selection
+from . import known_answers, selection
 
 
 def samples_for(activations: Iterable[str], out_dtypes: Iterable[torch.dtype]) -> list[Problem]:
@@ -21,8 +22,16 @@ def samples_for(activations: Iterable[str], out_dtypes: Iterable[torch.dtype]) -
     return [Problem(32, 128, 2048, 1, *kind) for kind in itertools.product(activations, out_dtypes)]
 
 
-def with_groups(samples: list[Problem]) -> list[Problem]:
-    return [*samples, *(replace(p, features=frozenset(["groups"]), groups=2) for p in samples)]
+def sample_like(problem: Problem) -> Problem:
+    """It needs the same kernels, and the same first-use checks."""
+    (plain,) = samples_for([problem.activations], [problem.out_dtype])
+    return every_kind([plain])[2 if problem.groups else problem.is_fused]
+
+
+def every_kind(plain: list[Problem]) -> list[Problem]:
+    """These, then the same with a residual, and then with groups."""
+    fused = [replace(p, features=frozenset(["residual"])) for p in plain]
+    return [*plain, *fused, *(p.in_groups(2) for p in plain)]
 
 
 def specs_for(
@@ -31,7 +40,8 @@ def specs_for(
     """Every library that problems of these kinds can need on `gpu`."""
     kernels = list(CONVERSION_KERNELS)
     for problem in problems:
-        kernels += experts.kernels(problem) if problem.groups else []
+        if problem.groups and problem.out_dtype in HALF_DTYPES:
+            kernels += experts.kernels(problem.out_dtype, known_answers.LAYER_CONFIG)
         for backend, config in selection.candidates(problem, gpu, backends):
             kernels += backend.kernels(config, problem, gpu) + backend.helpers()
     return [kernel.spec(gpu.target) for kernel in dict.fromkeys(kernels)]

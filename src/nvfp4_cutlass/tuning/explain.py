@@ -25,6 +25,7 @@ def explain(
     k: int,
     *,
     batch: int = 1,
+    groups: int = 0,
     activations: str = "nvfp4",
     layout: str = "linear",
     out_dtype: torch.dtype | None = None,
@@ -33,13 +34,16 @@ def explain(
 ) -> Choice:
     """What gemm would choose, as `.backend` and `.config`. Needs no GPU and builds nothing.
 
+    With `groups`, what grouped_gemm or one product of an expert layer would, for `m` rows in all.
     `arch` is "sm_90", "sm_100" and so on. By default it is the current GPU's, or else the CPU.
     """
-    for name, count in (("m", m), ("n", n), ("k", k), ("batch", batch)):
+    for name, count in (("m", m), ("n", n), ("k", k), ("batch", batch), ("groups", groups)):
         if not isinstance(count, int) or count < 0:
             raise ValueError(f"{name} must be a whole number, 0 or more, got {count!r}")
     if k % BLOCK:
         raise ValueError(f"k must be a multiple of 16, got {k}")
+    if groups and batch != 1:
+        raise ValueError(f"batch must be 1 where there are groups, got {batch}")
     check_activations(activations)
     if activations == "16bit":  # the layers' word
         activations = "fp16" if out_dtype == torch.float16 else "bf16"
@@ -54,7 +58,7 @@ def explain(
     problem = Problem(
         max(m, 1), max(n, 1), k or 64, max(batch, 1), activations, out_dtype or torch.bfloat16
     )
-    return next(selection.ranked(problem, gpu))
+    return next(selection.ranked(problem.in_groups(groups), gpu))
 
 
 def configs(backend: str) -> list[str]:

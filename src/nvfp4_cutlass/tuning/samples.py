@@ -25,14 +25,20 @@ def random_nvfp4(shape: tuple[int, ...], layout: str, device: torch.device) -> N
 
 
 def as_matrix(operand: NVFP4Tensor | torch.Tensor) -> Matrix:
-    """A random operand of [rows, K], as a batch of one."""
+    """A random operand of [L, rows, K], or of [rows, K] as a batch of one."""
     if isinstance(operand, torch.Tensor):
-        return Matrix(operand[None])
+        return Matrix(operand.view(-1, *operand.shape[-2:]))
     assert isinstance(operand.global_scale, torch.Tensor)
-    by_row = operand.global_scale.expand(1, operand.shape[0])
-    return Matrix(
-        operand.data[None], operand.scales.view(torch.uint8)[None], operand.layout, by_row
-    )
+    data, scales = operand.data, operand.scales.view(torch.uint8)
+    if operand.ndim == 2:
+        data, scales = data[None], scales[None]
+    return Matrix(data, scales, operand.layout, operand.global_scale.expand(data.shape[:2]))
+
+
+def random_ends(rows: int, groups: int, device: torch.device) -> torch.Tensor:
+    """Of groups that each row chose at random."""
+    counts = torch.randint(groups, (rows,), device=device).bincount(minlength=groups)
+    return counts.cumsum(0, dtype=torch.int32)
 
 
 class Expected:

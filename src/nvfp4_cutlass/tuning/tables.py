@@ -13,11 +13,11 @@ from ..kernels.call import Problem
 from ..runtime.device import Gpu
 
 FORMAT_VERSION = 1
-_KEY_FIELDS = {"activations": str, "n": int, "k": int, "batch": int}
+_KEY_FIELDS = {"activations": str, "n": int, "k": int, "batch": int, "groups": int}
 _FIELDS = {**_KEY_FIELDS, "m": int, "backend": str, "config": str}
 
 Winner = tuple[str, str]  # a backend and one of its configurations
-# (activations, N, K, batch) -> M -> winner
+# (activations, rows of weights, K, batch, groups) -> M -> winner
 Table = dict[tuple[object, ...], dict[int, Winner]]
 
 
@@ -31,7 +31,7 @@ def path_for(gpu: Gpu) -> Path:
 
 
 def _key(problem: Problem) -> tuple[object, ...]:
-    return tuple(getattr(problem, field) for field in _KEY_FIELDS)
+    return problem.activations, problem.weight_rows, problem.k, problem.batch, problem.groups
 
 
 def _read(path: Path) -> Table:
@@ -46,8 +46,9 @@ def _read(path: Path) -> Table:
         raise ValueError(f'it needs "version": {FORMAT_VERSION} and a list of "entries"')
     table: Table = {}
     for number, entry in enumerate(document["entries"], 1):
+        entry = {"groups": 0} | (entry if isinstance(entry, dict) else {})
         for field, kind in _FIELDS.items():
-            if not isinstance(entry, dict) or type(entry.get(field)) is not kind:
+            if type(entry.get(field)) is not kind:
                 raise ValueError(f'entry {number} needs "{field}" of type {kind.__name__}')
         key = tuple(entry[field] for field in _KEY_FIELDS)
         table.setdefault(key, {})[entry["m"]] = (entry["backend"], entry["config"])

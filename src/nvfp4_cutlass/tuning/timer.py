@@ -18,7 +18,7 @@ _MOST_COPIES = 256
 
 
 def weight_bytes(problem: Problem) -> int:
-    return int(problem.batch * problem.n * problem.k * BYTES_PER_VALUE)
+    return int((problem.groups or problem.batch) * problem.n * problem.k * BYTES_PER_VALUE)
 
 
 def copies_for(size: int) -> int:

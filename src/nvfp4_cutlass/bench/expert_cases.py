@@ -1,0 +1,53 @@
+"""Expert layers to measure, and random routing for them."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..formats.codes import BYTES_PER_VALUE
+
+TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
+BANDS = ((1, 4), (16, 256), (1024, 4096))
+# An H100's, as measured: a launch, its memory and its 16-bit tensor cores.
+_LAUNCH_MICROSECONDS, _BYTES_PER_MICROSECOND, _FLOPS_PER_MICROSECOND = 1.7, 3.2e6, 790e6
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    name: str
+    experts: int
+    top_k: int
+    hidden: int
+    inner: int
+
+    @property
+    def bytes_per_expert(self) -> int:
+        return int(3 * self.hidden * self.inner * BYTES_PER_VALUE)
+
+    def limit(self, tokens: int, active: int) -> float:
+        """Microseconds for two launches that read each active expert once, or run at the peak."""
+        flops = 6 * tokens * self.top_k * self.hidden * self.inner
+        reading = active * self.bytes_per_expert / _BYTES_PER_MICROSECOND
+        return 2 * _LAUNCH_MICROSECONDS + max(reading, flops / _FLOPS_PER_MICROSECOND)
+
+
+MODELS = (
+    ExpertShape("Qwen3-30B-A3B", 128, 8, 2048, 768),
+    ExpertShape("gpt-oss-20b", 32, 4, 2880, 2880),
+    ExpertShape("DeepSeek-V3 / 8", 256, 8, 7168, 256),
+    ExpertShape("Mixtral-8x7B", 8, 2, 4096, 14336),
+)
+
+
+def random_routing(
+    shape: ExpertShape, tokens: int, skew: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Ids and weights, on the CPU. The r-th most popular expert is r^-skew as likely as the first.
+
+    The active experts are 0, 1, 2, ..., so that a shift of the ids reaches other weights.
+    """
+    generator = torch.Generator().manual_seed(tokens)
+    popularity = (torch.randperm(shape.experts, generator=generator) + 1.0) ** -skew
+    ids = torch.multinomial(popularity.expand(tokens, -1), shape.top_k, generator=generator)
+    weights = torch.randn(ids.shape, generator=generator).softmax(-1)
+    return ids.unique(return_inverse=True)[1].int(), weights

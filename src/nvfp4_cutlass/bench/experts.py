@@ -1,0 +1,104 @@
+"""Checks a whole expert layer, then times it beside Humming's."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..formats.tensor import NVFP4Tensor
+from ..kernels.expert_layer import pairs_by_expert
+from ..ops.moe import moe
+from ..runtime.memory import ceil_div
+from ..tuning import samples, timer
+from . import peers
+from .expert_cases import ExpertShape, random_routing
+from .measure import WrongResultError
+
+# Of each token's norm. Three roundings to bf16 give 0.003, and a peer has one more.
+_TOLERANCE = 0.01
+Layer = Callable[[torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    shape: ExpertShape
+    tokens: int
+    active: int  # experts
+    microseconds: dict[str, float]  # "ours", and perhaps each of Humming's modes
+
+    @property
+    def limit(self) -> float:
+        return self.shape.limit(self.tokens, self.active)
+
+    @property
+    def humming(self) -> float | None:
+        """In its better mode."""
+        return min((t for name, t in self.microseconds.items() if name != "ours"), default=None)
+
+
+def measure(
+    shape: ExpertShape,
+    token_counts: Sequence[int],
+    skew: float,
+    humming: bool,
+    device: torch.device,
+) -> Iterator[Measurement]:
+    gate_up = samples.random_nvfp4((shape.experts, 2 * shape.inner, shape.hidden), "linear", device)
+    down = samples.random_nvfp4((shape.experts, shape.hidden, shape.inner), "linear", device)
+    copies = timer.copies_for(shape.experts * shape.bytes_per_expert)
+    weights = [(gate_up.clone(), down.clone()) for _ in range(copies)]
+
+    def ours(copy: int, ids: torch.Tensor, shares: torch.Tensor) -> Layer:
+        both, down = weights[copy]
+        gate, up = both[:, : shape.inner], both[:, shape.inner :]
+        return lambda x: moe(x, gate, up, down, ids, shares)
+
+    makers: dict[str, Callable[..., Layer]] = {"ours": ours}
+    if humming and peers.Humming.is_installed():
+        from .expert_peers import MODES, HummingExperts
+
+        try:
+            peer = HummingExperts(gate_up, down, copies, [t * shape.top_k for t in token_counts])
+            makers |= {name: functools.partial(peer.routed, mode) for name, mode in MODES.items()}
+        except Exception as error:  # it refuses some shapes, with assertions among other things
+            print(f"Humming cannot run {shape.name}: {error!r}", file=sys.stderr)
+
+    for tokens in token_counts:
+        x = torch.randn(tokens, shape.hidden, device=device).bfloat16()
+        ids, shares = (each.to(device) for each in random_routing(shape, tokens, skew))
+        active = int(ids.max()) + 1
+        # Each call takes the next copy, and each round of them the next experts: none is in L2.
+        rounds = ceil_div(timer.copies_for(active * shape.bytes_per_expert), copies)
+        calls = [
+            (copy, (ids + turn * active) % shape.experts, shares)
+            for turn in range(rounds)
+            for copy in range(copies)
+        ]
+        expected, contenders = _expected(x, gate_up, down, ids, shares), {}
+        for name, make in makers.items():
+            contenders[name] = functools.partial(_call, [make(*call) for call in calls], x)
+            error = (contenders[name](0) - expected).norm(dim=1) / expected.norm(dim=1)
+            if not error.max() < _TOLERANCE:
+                raise WrongResultError(f"{name} is wrong for {tokens} tokens of {shape.name}")
+        yield Measurement(shape, tokens, active, timer.time_calls(contenders, len(calls)))
+
+
+def _call(layers: list[Layer], x: torch.Tensor, index: int) -> torch.Tensor:
+    return layers[index](x)
+
+
+def _expected(
+    x: torch.Tensor,
+    gate_up: NVFP4Tensor,
+    down: NVFP4Tensor,
+    ids: torch.Tensor,
+    shares: torch.Tensor,
+) -> torch.Tensor:
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert, tokens, slots in pairs_by_expert(ids, down.shape[0]):
+        gate, up = (x[tokens].float() @ gate_up[expert].dequantize(torch.float32).T).chunk(2, 1)
+        rows = (torch.nn.functional.silu(gate) * up) @ down[expert].dequantize(torch.float32).T
+        total[tokens] += rows * shares[tokens, slots, None]
+    return total
