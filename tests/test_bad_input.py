@@ -81,7 +81,6 @@ def test_gemm(device, change, error, message):
     [
         lambda dtype: filled((8, 64), "cpu").dequantize(dtype),
         lambda dtype: nv.explain(1, 16, 16, out_dtype=dtype),
-        lambda dtype: nv.from_pretrained(".", dtype=dtype),
     ],
 )
 def test_a_type_s_name_is_not_a_type(call):

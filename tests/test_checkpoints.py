@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from oracle import block, filled
+from oracle import block, filled, random_bytes, values_of
+from producers import encode
 from safetensors.torch import load_file, save_file
 
 import nvfp4_cutlass as nv
@@ -119,6 +120,117 @@ def test_modelopt_and_comfyui_are_never_guessed(tmp_path):
         nv.load_layers(file, format="modelopt")
 
 
+@pytest.mark.parametrize("has_comfyui_entry", [False, True])
+@pytest.mark.parametrize("rows", [48, 128])
+def test_modelopts_diffusers_export(tmp_path, rows, layout, has_comfyui_entry):
+    data, scales = random_bytes((rows, 64), "cpu")
+    tensors = {
+        "a.weight": data,
+        "a.weight_scale": block(scales).view(128, 4) if layout == "blocked" else scales,
+        "a.weight_scale_2": torch.tensor(1.0),
+    }
+    metadata = {"quantization_config": '{"quant_method": "modelopt", "quant_algo": "NVFP4"}'}
+    if has_comfyui_entry:
+        metadata["_quantization_metadata"] = '{"layers": {"a": {"format": "nvfp4"}}}'
+    file, expected = written(tmp_path, tensors, metadata), values_of(data, scales).float()
+    assert_decodes(nv.load_layers(file, format="modelopt", layout=layout)["a"], expected)
+    if rows == 128:  # both layouts have one shape
+        with pytest.raises(ValueError, match=r"layout='blocked' if .*layout='linear' if not"):
+            nv.load_layers(file)
+    else:
+        assert_decodes(nv.load_layers(file)["a"], expected)
+
+
+def test_other_formats_are_left_out_aloud(tmp_path):
+    others = {
+        "q.weight": e4m3(4, 16),
+        "q.weight_scale": torch.tensor(1.0),
+        "k.weight": torch.ones(4, 16, dtype=torch.int8),
+        "k.weight_scale": torch.ones(4, 1),
+    }
+    with pytest.warns(UserWarning) as caught:
+        layers = nv.load_layers(written(tmp_path, sample("modelopt") | others))
+    assert list(layers) == ["layer"]
+    assert sorted(str(w.message).partition("left out ")[2] for w in caught) == [
+        "k: its format is integer quantization (I8), not NVFP4",
+        "q: its format is FP8, not NVFP4",
+    ]
+
+
+@pytest.mark.parametrize("value", [0.0, -1.0, torch.inf, torch.nan])
+def test_a_useless_input_scale_is_left_out_aloud(tmp_path, value):
+    file = written(tmp_path, sample("modelopt") | {"layer.input_scale": torch.tensor(value)})
+    with pytest.warns(UserWarning, match="input scales .* left out: layer"):
+        assert nv.load_layers(file)["layer"].input_scale is None
+
+
+def test_an_all_zero_weight(tmp_path):
+    parts = {"weight_scale": e4m3(192, 20, byte=0x7F), "weight_scale_2": torch.tensor(0.0)}
+    file = written(tmp_path, sample("modelopt") | {f"layer.{k}": v for k, v in parts.items()})
+    assert_decodes(nv.load_layers(file)["layer"], torch.zeros(192, 320))
+
+
+def test_codes_stored_as_float4(tmp_path):
+    tensors = sample("modelopt")
+    tensors["layer.weight"] = tensors["layer.weight"].view(torch.float4_e2m1fn_x2)
+    assert_decodes(nv.load_layers(written(tmp_path, tensors))["layer"], tensors["expected"])
+
+
+@pytest.mark.parametrize("kind", ["modelopt", "compressed-tensors", "mxfp4"])
+@pytest.mark.parametrize("lost", [600, 2100, 4096])
+def test_a_file_whose_tail_is_zeros(tmp_path, kind, lost):
+    parts = encode(torch.randn(64, 128) * torch.rand(64, 1), kind)[0]
+    file = written(tmp_path, {f"a.{part}": value for part, value in parts.items()})
+    file.write_bytes(file.read_bytes()[:-lost] + bytes(lost))
+    with pytest.raises(ValueError, match=r"layer 'a': .*interrupted download"):
+        nv.load_layers(file)
+
+
+def test_a_git_lfs_pointer(tmp_path):
+    text = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+    (tmp_path / "model.safetensors").write_text(text)
+    with pytest.raises(ValueError, match="Git LFS pointer"):
+        nv.load_layers(tmp_path)
+
+
+def transforms(*places):
+    uses = [{"targets": ["Linear"], "location": place} for place in places]
+    return {"transform_config": {"config_groups": {"R": {"type": "hadamard", "apply": uses}}}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_refused"),
+    [
+        ({"rotation_config": {"block_size": 16}}, True),
+        ({"hadamard_config": {"block_size": 16}}, True),
+        ({"extra": {"spinquant_config": {"r4": True}}}, True),
+        ({"algo_config": [{"name": "rotation"}]}, True),
+        (transforms("weight_input", "input"), True),
+        (transforms("k_cache"), True),
+        (transforms("weight_input", "weight_output"), False),
+        ({"rotation_config": None, "transform_config": {}}, False),
+        ({"rotation_config": {"enabled": False, "block_size": 16}}, False),
+        ({"ignore": ["model.rotation_head"]}, False),
+    ],
+)
+@pytest.mark.parametrize("place", ["top", "text_config", "hf_quant_config.json", "header"])
+def test_a_rotation_is_never_ignored(tmp_path, settings, is_refused, place):
+    section = {"quantization_config": settings}
+    header = {"quantization_config": json.dumps(settings)} if place == "header" else None
+    file = written(tmp_path, sample("compressed_tensors"), header)
+    if place.endswith(".json"):
+        (tmp_path / place).write_text(json.dumps({"quantization": settings}))
+    elif not header:
+        (tmp_path / "config.json").write_text(
+            json.dumps({place: section} if place != "top" else section)
+        )
+    if is_refused:
+        with pytest.raises(ValueError, match="declares a rotation"):
+            nv.load_layers(file)
+    else:
+        assert list(nv.load_layers(file)) == ["layer"]
+
+
 def test_comfyui_padding_is_dropped(tmp_path):
     tensors = {
         "a.weight": uint8(32, 8, byte=0x22),
@@ -187,13 +299,18 @@ DAMAGE = [
     ("modelopt", {"weight_scale": e4m3(192, 20, byte=0xB8)}, "negative"),
     ("modelopt", {"weight_scale": e4m3(192, 21)}, r"must have shape \[192, 20\]"),
     ("modelopt", {"weight_scale_2": torch.tensor(torch.nan)}, "must be finite"),
-    ("modelopt", {"input_scale": torch.tensor(-1.0)}, "input_scale must be positive"),
+    ("modelopt", {"weight_scale_2": torch.tensor(0.0)}, "global scale is zero"),
+    ("modelopt", {"weight_scale": e4m3(192, 20, byte=0)}, "all of its scales are zero"),
+    ("modelopt", {"weight": uint8(192, 160)}, "codes is zero .*interrupted download"),
+    ("modelopt", {"bias": torch.ones(7)}, r"bias must be floats of shape \[192\]"),
+    ("modelopt", {"weight": uint8(192, 40).to(torch.uint32), "scales": uint8(192, 20)}, "MLX"),
+    ("modelopt", {"weight.absmax": torch.ones(960)}, "bitsandbytes"),
     ("modelopt", {"weight": torch.zeros(192, 320).to(torch.float8_e4m3fn)}, "FP8"),
     ("modelopt", {"weight": uint8(2, 192, 160)}, "mixture-of-experts"),
     ("modelopt", {"qweight": torch.zeros(40, 192, dtype=torch.int32)}, "GPTQ"),
     ("compressed_tensors", {"weight_global_scale": None}, "weight_global_scale is missing"),
     ("compressed_tensors", {"weight_global_scale": torch.tensor([torch.inf])}, "finite"),
-    ("compressed_tensors", {"weight_scale": uint8(192, 10)}, "MXFP4"),
+    ("compressed_tensors", {"weight_scale": uint8(192, 10)}, r"must have shape \[192, 20\]"),
     ("compressed_tensors", {"weight_packed": torch.zeros(192, 40).int()}, "integer"),
     ("compressed_tensors", {"weight_zero_point": torch.ones(1)}, "weight_zero_point"),
     ("torchao", {"_weight_per_tensor_scale": None}, "per_tensor_scale is missing"),

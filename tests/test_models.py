@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from producers import TOKENS, logits_of, relative_error
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -15,19 +16,9 @@ transformers = pytest.importorskip("transformers")
 MODELS = Path(__file__).parent / "data" / "models"
 NAMES = ["llama-ct-nvfp4", "llama-ct-nvfp4a16", "llama-modelopt-nvfp4"]
 DOWN = "model.layers.1.mlp.down_proj"
-TOKENS = torch.arange(3, 15)[None]
 SIZES = dict(
     vocab_size=64, hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=2
 )  # fmt: skip
-
-
-@torch.no_grad()
-def logits_of(model, tokens=TOKENS):
-    return model(tokens.to(model.device)).logits.float().cpu()
-
-
-def relative_error(result, expected):
-    return float((result - expected).norm() / expected.norm())
 
 
 def layers_of(model):
@@ -110,17 +101,6 @@ def test_loading_makes_no_float_copy_of_a_quantized_weight():
     assert not {tuple(layer.weight.shape) for layer in layers_of(model).values()} & set(sizes)
 
 
-def test_a_hub_name_is_downloaded(monkeypatch):
-    def download(name, allow_patterns):
-        assert name == "someone/model"
-        return MODELS / NAMES[0]
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert torch.equal(
-        logits_of(nv.from_pretrained("someone/model", device="cpu")), logits_of(load())
-    )
-
-
 @pytest.mark.parametrize(
     ("tensors", "settings", "message"),
     [
@@ -131,17 +111,20 @@ def test_a_hub_name_is_downloaded(monkeypatch):
         (
             {},
             {"intermediate_size": 480},
-            r"contradict config.json: .*down_proj.weight is \[192, 464",
+            r"down_proj': its shape contradicts config.json: the weight is \[192, 464",
         ),
         ({}, {"num_hidden_layers": 1}, "no place for: model.layers.1"),
-        ({}, {"architectures": ["Custom"]}, "architectures .*Custom"),
+        ({}, {"architectures": ["Custom"], "model_type": "own"}, "architectures .*Custom"),
+        ({}, {"vocab_size": 300}, r"contradict config.json: model.embed_tokens.weight is \[256"),
+        ({}, {"quantization_config": {"block_structure": [96, 96]}}, "powers of two, got 96"),
+        ({f"{DOWN}.weight": torch.ones(192, 464)}, {}, f"layer '{DOWN}': it has a weight,"),
         ({}, {"hidden_act": "SILU"}, "config.json: .*does not know 'SILU'"),
         ({}, {"hidden_size": "192"}, "config.json: .*hidden_size"),
         ({}, {"quantization_config": {"transform_config": {"u": 1}}}, "transform_config"),
         (
             {"model.layers.0.mlp.experts.0.w1.weight_packed": torch.zeros(4, 8, dtype=torch.uint8)},
             {},
-            "layer 'model.layers.0.mlp.experts.0.w1': mixture-of-experts",
+            "no place for: model.layers.0.mlp.experts.0.w1",
         ),
     ],
 )
@@ -161,25 +144,19 @@ def test_the_generation_config(tmp_path):
     assert nv.from_pretrained(file.parent, device="cpu").generation_config.eos_token_id == 2
 
 
-def test_a_quantized_embedding_is_refused(tmp_path):
-    embedding = nv.quantize(torch.randn(256, 192))
-    tensors = {
-        "model.embed_tokens.weight": None,
-        "model.embed_tokens.weight_packed": embedding.data,
-        "model.embed_tokens.weight_scale": embedding.scales,
-        "model.embed_tokens.weight_global_scale": torch.ones(1),
-    }
-    with pytest.raises(ValueError, match=r"layer 'model\.embed_tokens': .*not a plain"):
-        nv.from_pretrained(edited(tmp_path, tensors), device="cpu")
-
-
 def test_bad_arguments(tmp_path):
     with pytest.raises(FileNotFoundError, match="no such folder"):
         nv.from_pretrained(str(tmp_path / "absent"))
     with pytest.raises(TypeError, match="dtype must be"):
-        load(dtype="auto")
+        load(dtype="int8")
     with pytest.raises(ValueError, match="activations must be"):
         load(activations="fp8")
+    with pytest.raises(ValueError, match="device or device_map, not both"):
+        load(device_map="auto")
+    with pytest.raises(TypeError, match="does not take quantization_config"):
+        load(quantization_config={})
+    with pytest.raises(TypeError, match="colour"):
+        load(colour="red")
 
 
 def test_quantize_model(device):

@@ -15,7 +15,10 @@ from nvfp4_cutlass.runtime import torch_private
 PACKAGE = Path(nv.__file__).parent
 SOURCES = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE]
 # Each may import those before it.
-LAYERS = "errors jit runtime formats kernels tuning ops nn checkpoint bench cli".split()  # noqa: SIM905
+LAYERS = [
+    "errors", "jit", "runtime", "formats", "kernels", "tuning", "ops", "nn", "checkpoint",
+    "integrations", "bench", "cli",
+]  # fmt: skip
 
 
 def imported_layers(path):

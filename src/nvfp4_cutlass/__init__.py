@@ -7,13 +7,14 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from .checkpoint.layers import load_layers
-from .checkpoint.pretrained import from_pretrained
 from .checkpoint.save import save_pretrained
 from .errors import BuildError, PerformanceWarning
 from .formats.indexing import cat, stack
+from .formats.mxfp4 import from_mxfp4
 from .formats.quantize import quantize
 from .formats.scale_layout import from_blocked, to_blocked
 from .formats.tensor import NVFP4Tensor
+from .integrations import from_pretrained, register_transformers
 from .kernels.activation import ClampedSwiGLU
 from .nn.convert import quantize_model
 from .nn.experts import NVFP4Experts
@@ -43,6 +44,7 @@ __all__ = [
     "configs",
     "explain",
     "from_blocked",
+    "from_mxfp4",
     "from_pretrained",
     "gated_gemm",
     "gemm",
@@ -52,6 +54,7 @@ __all__ = [
     "moe",
     "quantize",
     "quantize_model",
+    "register_transformers",
     "save_pretrained",
     "stack",
     "to_blocked",
@@ -69,6 +72,7 @@ def _keep_path(name: str, *members: Any) -> None:
 
 _keep_path("functional", gemm, gemv)
 _keep_path("planning", configs, explain, warmup)
+_keep_path("checkpoint.pretrained", from_pretrained)
 _keep_path("autotune", tune, _autotune.Tuned)
 
 

@@ -1,1 +1,1 @@
-"""Reads the NVFP4 checkpoints of other tools, and writes the compressed-tensors format."""
+"""Reads the FP4 checkpoints of other tools, and writes the compressed-tensors format."""

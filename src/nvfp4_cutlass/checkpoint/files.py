@@ -3,77 +3,105 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 PathLike = str | os.PathLike[str]
 
+_DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2, "BOOL": torch.bool, "C64": torch.complex64,
+    "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64,
+    "U8": torch.uint8, "U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64,
+}  # fmt: skip
+
+
+class Entry(NamedTuple):
+    """What a file's header says of one tensor."""
+
+    file: Path
+    start: int
+    dtype: str  # as safetensors names it: "U8", "BF16", "F8_E4M3"
+    shape: tuple[int, ...]  # as torch counts it
+
+    def empty(self, device: str) -> torch.Tensor:
+        if self.dtype not in _DTYPES:
+            raise ValueError(f"it has a tensor of type {self.dtype}, which is not supported")
+        return torch.empty(self.shape, dtype=_DTYPES[self.dtype], device=device)
+
+    def read(self) -> torch.Tensor:
+        """Not mapped, as safetensors would have it: that changes, or crashes, with its file."""
+        tensor = self.empty("cpu")
+        with self.file.open("rb") as stream:
+            stream.seek(self.start)
+            if stream.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
+                raise ValueError(f"{self.file.name} was truncated while it was being read")
+        return tensor
+
 
 class Checkpoint:
-    """The tensors of a file, a folder or an index, by name. They are read only when asked for."""
+    """The headers of a file, a folder, an index or a list of files."""
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).expanduser()
-        if not self.path.exists():
-            raise FileNotFoundError(f"{self.path}: no such file or folder")
+    def __init__(self, path: PathLike | Sequence[PathLike]) -> None:
+        files: dict[Path, list[str]]
+        if isinstance(path, str | os.PathLike):
+            self.path = Path(path).expanduser()
+            if not self.path.exists():
+                raise FileNotFoundError(f"{self.path}: no such file or folder")
+            files = _files_of(self.path)
+        else:
+            self.path, files = Path(path[0]).parent, {Path(file): [] for file in path}
         self.folder = self.path if self.path.is_dir() else self.path.parent
         self.metadata: dict[str, str] = {}
-        self.files: dict[str, Path] = {}  # by tensor name
-        self._readers: dict[Path, Any] = {}
-        for file, promised in _files_of(self.path).items():
+        self.entries: dict[str, Entry] = {}
+        for file, promised in files.items():
             self._open(file, promised)
 
     def _open(self, file: Path, promised: list[str]) -> None:
-        holds = f" (it holds {promised[0]!r})" if promised else ""
-        if not file.is_file():
-            raise FileNotFoundError(f"{file}: this shard is missing{holds}")
+        header, start = _header(file, f" (it holds {promised[0]!r})" if promised else "")
+        self.metadata.update(header.pop("__metadata__", None) or {})
+        for key, info in header.items():
+            if key in self.entries:
+                raise ValueError(
+                    f"{file}: {key!r} is also in {self.entries[key].file.name}; pass one file or "
+                    "an index"
+                )
+            shape = info["shape"]
+            if info["dtype"] == "F4":  # two to a byte
+                shape[-1] //= 2
+            self.entries[key] = Entry(
+                file, start + info["data_offsets"][0], info["dtype"], tuple(shape)
+            )
+        if absent := set(promised).difference(header):
+            raise ValueError(f"{file}: lacks {min(absent)!r}, which the index places there")
+
+
+def _header(file: Path, holds: str) -> tuple[dict[str, Any], int]:
+    """And where the tensors start."""
+    if not file.is_file():
+        raise FileNotFoundError(f"{file}: this shard is missing{holds}")
+    with file.open("rb") as stream:
+        if stream.peek().startswith(b"version https://git-lfs"):
+            raise ValueError(f"{file}: is a Git LFS pointer, not the weights; run `git lfs pull`")
         try:
-            reader = self._readers[file] = safe_open(file, "pt")
+            safe_open(file, "pt")  # checks the header against itself and the file's length
         except SafetensorError as error:
             raise ValueError(
                 f"{file}: truncated, damaged or not a safetensors file{holds}: {error}"
             ) from None
-        self.metadata.update(reader.metadata() or {})
-        keys = reader.keys()
-        for key in keys:
-            if self.files.setdefault(key, file) != file:
-                raise ValueError(
-                    f"{file}: {key!r} is also in {self.files[key].name}; pass one file or an index"
-                )
-        if absent := set(promised).difference(keys):
-            raise ValueError(f"{file}: lacks {min(absent)!r}, which the index places there")
-
-    def __contains__(self, key: str) -> bool:
-        return key in self.files
-
-    def tensor(self, key: str) -> torch.Tensor:
-        """On the CPU, and possibly mapped from the file."""
-        tensor: torch.Tensor = self._readers[self.files[key]].get_tensor(key)
-        return tensor
-
-    def shape(self, key: str) -> list[int]:
-        return list(self._readers[self.files[key]].get_slice(key).get_shape())
-
-    def dtype(self, key: str) -> str:
-        """As safetensors names it: "U8", "BF16", "F8_E4M3"."""
-        return str(self._readers[self.files[key]].get_slice(key).get_dtype())
-
-    def quantization_config(self) -> dict[str, Any]:
-        """From the config.json beside the tensors. Empty if there is none."""
-        file = self.folder / "config.json"
-        config = read_json(file) if file.is_file() else {}
-        settings = config.get("quantization_config") or {}
-        if not isinstance(settings, dict):
-            raise ValueError(f"{file}: quantization_config must be an object, got {settings!r}")
-        return settings
+        length = int.from_bytes(stream.read(8), "little")
+        return json.loads(stream.read(length)), 8 + length
 
 
 def read_json(file: Path) -> dict[str, Any]:
     try:
-        content = json.loads(file.read_bytes())  # from bytes, json detects a BOM and UTF-16
+        # From bytes, json detects a BOM and UTF-16.
+        content = json.loads(file.read_bytes(), object_hook=_untagged)
     except ValueError as error:
         raise ValueError(f"{file}: not valid JSON: {error}") from None
     if not isinstance(content, dict):
@@ -81,18 +109,24 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
+def _untagged(content: dict[str, Any]) -> object:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return float(str(content["__float__"])) if content.keys() == {"__float__"} else content
+
+
 def _files_of(path: Path) -> dict[Path, list[str]]:
     """Each file, with the tensors that an index says it holds."""
     if not path.is_dir():
-        return _indexed_files(path) if path.suffix == ".json" else {path: []}
+        return indexed_files(path) if path.suffix == ".json" else {path: []}
     if (path / "model.safetensors").is_file():  # transformers prefers it to an index too
         return {path / "model.safetensors": []}
     indexes = _visible(path, "*.safetensors.index.json")
     if len(indexes) > 1:
         raise ValueError(f"{path}: has several indexes, {[i.name for i in indexes]}; pass one")
     if indexes:
-        return _indexed_files(indexes[0])
+        return indexed_files(indexes[0])
     files = _visible(path, "*.safetensors")
+    files = [file for file in files if not file.name.startswith("adapter_model")] or files
     if not files:
         raise FileNotFoundError(f"{path}: holds no .safetensors file, the only kind that is read")
     # Without an index, only the shards' names can show that one is missing.
@@ -108,7 +142,7 @@ def _visible(folder: Path, pattern: str) -> list[Path]:
     return sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
 
 
-def _indexed_files(index: Path) -> dict[Path, list[str]]:
+def indexed_files(index: Path) -> dict[Path, list[str]]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ValueError(f"{index}: must have a weight_map from tensor names to file names")

@@ -1,5 +1,6 @@
 """save_pretrained: writes the compressed-tensors format."""
 
+import copy
 import json
 import os
 import tempfile
@@ -10,6 +11,7 @@ import torch
 
 from ..formats.codes import BLOCK
 from ..formats.dtypes import kind_of
+from ..nn.frozen import FrozenLayer
 from ..nn.linear import NVFP4Linear
 from .files import PathLike, read_json
 
@@ -34,6 +36,12 @@ def save_pretrained(model: Any, path: PathLike) -> None:
             f"model must be a transformers model, got {kind_of(model)}; save any other module's "
             "state_dict"
         )
+    for name, module in model.named_modules():
+        if isinstance(module, FrozenLayer) and not isinstance(module, NVFP4Linear):
+            raise ValueError(
+                f"layer {name!r}: only NVFP4Linear layers are written as compressed-tensors, and "
+                f"this is a {type(module).__name__}; use model.save_pretrained"
+            )
     layers = {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
@@ -69,7 +77,7 @@ def _refusal(name: str, layer: NVFP4Linear) -> str | None:
         return "NVFP4 activations without a calibrated input_scale; set activations to '16bit'"
     scale = layer.weight_global_scale
     if (scale != scale[:1]).any():
-        return "global scales that differ between rows, as those of a fused layer do"
+        return "global scales that differ between rows, as those of a fused or MXFP4 layer do"
     if not (1 / scale).isfinite().all():
         return f"a global scale of {scale[0].item()}, because it stores the reciprocal"
     return None
@@ -115,7 +123,9 @@ def _quantization_config(model: torch.nn.Module, layers: dict[str, NVFP4Linear])
 def _write(
     model: Any, state: dict[str, torch.Tensor], quantization: dict[str, Any], folder: Path
 ) -> None:
-    model.save_pretrained(folder, state_dict=state)
+    plain = copy.copy(model)
+    vars(plain).pop("hf_quantizer", None)  # it would put its own state dict in place of this one
+    plain.save_pretrained(folder, state_dict=state)
     file = folder / "config.json"
     config = {**read_json(file), "quantization_config": quantization}
     file.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

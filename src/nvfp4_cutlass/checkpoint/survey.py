@@ -1,107 +1,120 @@
-"""Which layers of a checkpoint are quantized, and by whom. The tensors decide, not the config."""
+"""Which weights of a checkpoint are quantized, and how. The headers decide, not the config."""
 
-from .adapters import ADAPTERS, OWN_FORMAT, comfyui_scale_shape
-from .files import Checkpoint
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-FORMATS = ("auto", *(name for name in ADAPTERS if name != OWN_FORMAT))
+from .files import Checkpoint, Entry
+
+FP4_KINDS = ("NVFP4", "MXFP4")
+KINDS = (*FP4_KINDS, "FP8")
 
 _PLAIN_FLOATS = ("F16", "BF16", "F32", "F64")
-_DATA_NAMES = {adapter.data_name for adapter in ADAPTERS.values()}
-_SCALE_NAMES = {
-    "weight_scale", "weight_scale_2", "weight_global_scale", "weight_scales",
+_DATA_PARTS = ("weight_data", "weight_fp8", "weight_packed", "_weight_qdata", "blocks", "weight")
+_SCALE_PARTS = (
+    "weight_scale", "weight_scale_2", "weight_scale_inv", "weight_global_scale", "weight_scales",
     "_weight_scale", "_weight_per_tensor_scale",
-}  # fmt: skip
-_FOREIGN_ENDINGS = {
-    "qweight": "GPTQ or AWQ",
-    "_proj_blocks": "MXFP4",
-    "weight.absmax": "bitsandbytes",
-}
+)  # fmt: skip
+_FOREIGN_PARTS = {"qweight": "GPTQ or AWQ", "weight.absmax": "bitsandbytes"}
+
+# Stacked experts are parameters, not modules, so an underscore joins them to their parts.
+_STACKED = re.compile(r"(.*\.(?:gate_up|gate|up|down)_proj)(?:_(\w+))?")
+_OWN_STACKED = re.compile(r"((?:.*\.)?(?:gate|up|down))_(data|scales|global_scale|bias)")
+_CACHE_CALIBRATION = re.compile(
+    r"(^|\.)(([qkv]|kv|prob)_(scale|bias|zero_point)|\w+_bmm_quantizer\.\w+)$"
+)
+_OTHER_CALIBRATION = re.compile(r"[._](output_scale|input_scale|input_global_scale|_amax)$")
 
 
-def layer_error(checkpoint: Checkpoint, key: str, cause: object) -> ValueError:
-    return ValueError(f"{checkpoint.files[key]}: layer {key.rpartition('.')[0]!r}: {cause}")
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """One quantized weight, and all that is stored with it."""
+
+    name: str
+    kind: str  # one of KINDS, or words for another format
+    data_part: str | None
+    keys: dict[str, str]  # by part, such as "weight_scale"
+    entries: dict[str, Entry]  # likewise
+
+    @property
+    def main_part(self) -> str:
+        return self.data_part or next(iter(self.keys))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.entries[self.main_part].shape
+
+    @property
+    def where(self) -> str:
+        return f"{self.entries[self.main_part].file.name}: layer {self.name!r}"
 
 
-def survey(checkpoint: Checkpoint, format: str) -> tuple[str, list[str]]:
-    """The format, and the key of each layer's packed data."""
-    if format not in FORMATS:
-        raise ValueError(f"format must be one of {', '.join(FORMATS)}; got {format!r}")
-    _refuse_other_formats(checkpoint)
-    keys = [key for key in checkpoint.files if _is_packed(checkpoint, key)]
-    packed_layers = {key.rpartition(".")[0] for key in keys}
-    for key in checkpoint.files:
-        layer, _, name = key.rpartition(".")
-        if name in _SCALE_NAMES and layer not in packed_layers:
-            raise layer_error(checkpoint, key, f"it has a {name}, but its packed weight is missing")
-    if not keys:
-        raise ValueError(
-            f"{checkpoint.path}: holds no NVFP4 layer. Load a 16-bit model as usual, then call "
-            "quantize_model"
+def survey(checkpoint: Checkpoint) -> list[Stored]:
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    for key, entry in checkpoint.entries.items():
+        if not is_tripwire(entry) and not _CACHE_CALIBRATION.search(key):
+            name, part = _split(key)
+            groups[name][part] = key
+    found = []
+    for name, keys in groups.items():
+        shared_version = groups.get(name.rpartition(".")[0], {}).get("format_version")
+        if shared_version and "weight_data" in keys:  # NVFP4Experts has one for its three weights
+            keys.setdefault("format_version", shared_version)
+        entries = {part: checkpoint.entries[key] for part, key in keys.items()}
+        packed = (p for p in _DATA_PARTS if p in keys and entries[p].dtype not in _PLAIN_FLOATS)
+        data_part = next(packed, None)
+        if kind := _kind(entries, data_part):
+            found.append(Stored(name, kind, data_part, keys, entries))
+    return found
+
+
+def _split(key: str) -> tuple[str, str]:
+    if match := _STACKED.fullmatch(key):
+        return match[1], match[2] or "weight"
+    if match := _OWN_STACKED.fullmatch(key):
+        return match[1], "bias" if match[2] == "bias" else f"weight_{match[2]}"
+    name, is_nested, rest = key.rpartition(".weight.")
+    if is_nested:
+        return name, f"weight.{rest}"
+    name, _, part = key.rpartition(".")
+    return name, part
+
+
+def _kind(entries: dict[str, Entry], data_part: str | None) -> str | None:
+    for part, kind in _FOREIGN_PARTS.items():
+        if part in entries:
+            return kind
+    if data_part is None:  # with scales it is damaged, and its adapter says so
+        return "NVFP4" if any(part in entries for part in _SCALE_PARTS) else None
+    data = entries[data_part]
+    if data.dtype == "F8_E4M3" or data_part == "weight_fp8":
+        return "FP8"
+    if data.dtype == "U32" and "scales" in entries:
+        return "MLX's (codes packed in uint32)"
+    if data.dtype not in ("U8", "F4"):
+        return data.dtype if data.dtype.startswith("F") else f"integer quantization ({data.dtype})"
+    scales = entries.get("weight_scale")
+    has_global_scale = "weight_scale_2" in entries or "weight_global_scale" in entries
+    is_per_32 = scales is not None and scales.dtype in ("U8", "F8_E8M0") and not has_global_scale
+    return "MXFP4" if is_per_32 or data_part == "blocks" else "NVFP4"
+
+
+def is_tripwire(entry: Entry) -> bool:
+    """What we save under a quantized weight's usual key, to stop a loader that is not ours."""
+    return entry.dtype == "U8" and 0 in entry.shape
+
+
+def is_calibration(key: str) -> bool:
+    """Of a cache or of activations that we leave in 16 bits."""
+    return bool(_CACHE_CALIBRATION.search(key) or _OTHER_CALIBRATION.search(key))
+
+
+def warn_of_cache_calibration(checkpoint: Checkpoint, unused_keys: Iterable[str]) -> None:
+    if key := next(filter(_CACHE_CALIBRATION.search, unused_keys), None):
+        warnings.warn(
+            f"{checkpoint.path}: the key-value cache is not quantized, so {key!r} and the other "
+            "cache scales go unused",
+            stacklevel=3,
         )
-    if format == "auto":
-        format = _detect(checkpoint, keys)
-    for key in keys:
-        name, wanted = key.rpartition(".")[2], ADAPTERS[format].data_name
-        if name != wanted:
-            raise layer_error(checkpoint, key, f"it has a {name}, where {format} has a {wanted}")
-    if format == "modelopt" and _is_marked_comfyui(checkpoint):
-        raise ValueError(f"{checkpoint.path}: is marked as ComfyUI's, but format is 'modelopt'")
-    if checkpoint.quantization_config().get("transform_config"):
-        raise ValueError(
-            f"{checkpoint.folder / 'config.json'}: has a transform_config (rotations of the "
-            "activations), which is not supported"
-        )
-    return format, keys
-
-
-def _is_packed(checkpoint: Checkpoint, key: str) -> bool:
-    return key.rpartition(".")[2] in _DATA_NAMES and checkpoint.dtype(key) not in _PLAIN_FLOATS
-
-
-def _refuse_other_formats(checkpoint: Checkpoint) -> None:
-    for key in checkpoint.files:
-        layer, _, name = key.rpartition(".")
-        dtype = checkpoint.dtype(key)
-        other = next((kind for end, kind in _FOREIGN_ENDINGS.items() if key.endswith(end)), None)
-        if name in _DATA_NAMES and dtype not in (*_PLAIN_FLOATS, "U8", "F4"):
-            other = "FP8" if dtype.startswith("F8") else f"integer quantization ({dtype})"
-        if other:
-            raise layer_error(checkpoint, key, f"its format is {other}, not NVFP4")
-        if layer.endswith("experts") and dtype == "U8":
-            raise layer_error(
-                checkpoint, key, "stacked mixture-of-experts weights are not supported"
-            )
-
-
-def _is_marked_comfyui(checkpoint: Checkpoint) -> bool:
-    return "_quantization_metadata" in checkpoint.metadata or any(
-        key.endswith("comfy_quant") for key in checkpoint.files
-    )
-
-
-def _detect(checkpoint: Checkpoint, keys: list[str]) -> str:
-    name = keys[0].rpartition(".")[2]
-    if name != "weight":
-        return next(format for format, adapter in ADAPTERS.items() if adapter.data_name == name)
-    # ModelOpt and ComfyUI use the same names, but differ in nibble order and scale layout.
-    if _is_marked_comfyui(checkpoint):
-        return "comfyui"
-    candidates = {"modelopt", "comfyui"}
-    for key in keys:
-        shape = checkpoint.shape(key)
-        if len(shape) != 2 or key + "_scale" not in checkpoint:
-            return "modelopt"  # unreadable either way, and the adapter says why
-        shapes = {"modelopt": [shape[0], shape[1] // 8], "comfyui": comfyui_scale_shape(*shape)}
-        candidates = {c for c in candidates if shapes[c] == checkpoint.shape(key + "_scale")}
-    if len(candidates) < 2:
-        return candidates.pop() if candidates else "modelopt"
-    method = str(checkpoint.quantization_config().get("quant_method"))
-    if method.startswith("modelopt") or (checkpoint.folder / "hf_quant_config.json").is_file():
-        return "modelopt"
-    raise layer_error(
-        checkpoint,
-        keys[0],
-        "ModelOpt or ComfyUI could have written it, and they order the values differently. Pass "
-        "format='modelopt' or format='comfyui' to load_layers, or put ModelOpt's "
-        "hf_quant_config.json beside the file",
-    )

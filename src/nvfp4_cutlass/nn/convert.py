@@ -1,6 +1,6 @@
 """Puts NVFP4Linear layers into a model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -12,6 +12,9 @@ from .checks import check_quantizable
 from .linear import NVFP4Linear
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+
+# How the library that made a model learns of its new layers.
+AFTER_QUANTIZING: list[Callable[[torch.nn.Module], None]] = []
 
 
 def quantize_model(
@@ -46,7 +49,9 @@ def quantize_model(
         linear: Any = model.get_submodule(names[0])
         layer = NVFP4Linear.from_linear(linear, activations=activations)
         for name in names:
-            replace_layer(model, name, layer)
+            _replace_layer(model, name, layer)
+    for listener in AFTER_QUANTIZING:
+        listener(model)
     return model
 
 
@@ -61,7 +66,7 @@ def _needs_quantizing(name: str, module: torch.nn.Module) -> bool:
     return True
 
 
-def replace_layer(model: Any, name: str, layer: NVFP4Linear) -> None:
+def _replace_layer(model: Any, name: str, layer: NVFP4Linear) -> None:
     model.set_submodule(name, layer)
     # transformers would otherwise tie a quantized head to the embedding again.
     if hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is layer:

@@ -1,0 +1,154 @@
+"""The experts of one layer, from however many weights a checkpoint stores them as."""
+
+import re
+from typing import NamedTuple
+
+import torch
+
+from ..formats.fp8 import FP8Tensor
+from ..formats.indexing import stack
+from ..formats.tensor import NVFP4Tensor
+from ..nn.holder import Weight
+from .adapters import Parts, Stacking
+from .reader import Reader
+from .refusals import some_of
+from .survey import Stored
+
+Side = tuple[Weight, torch.Tensor | None]  # [E, N, K], and its bias
+
+_ROLES = {
+    "gate_up": "gate_up",
+    **dict.fromkeys(("gate", "w1", "fc1"), "gate"),
+    **dict.fromkeys(("up", "w3", "fc3"), "up"),
+    **dict.fromkeys(("down", "w2", "fc2"), "down"),
+}
+_NAME = re.compile(rf"(.*?)(?:\.(\d+))?\.({'|'.join(_ROLES)})(?:_projs?)?(?:\.(\d+))?")
+
+
+class Slot(NamedTuple):
+    role: str
+    expert: int | None  # None for all of them, stacked
+
+
+def parse(name: str) -> tuple[str, Slot] | None:
+    """The owner and slot of `owner.3.up_proj`, `owner.up_proj.3` or `owner.up_proj`."""
+    if not (match := _NAME.fullmatch(name)):
+        return None
+    number = match[2] or match[4]
+    return match[1], Slot(_ROLES[match[3]], None if number is None else int(number))
+
+
+class Architecture(NamedTuple):
+    """What the model expects of them."""
+
+    experts: int
+    hidden: int
+    inner: int
+    has_gate: bool
+    has_bias: bool
+    stacking: Stacking
+
+    def shape(self, role: str) -> tuple[int, int]:
+        if role == "down":
+            return self.hidden, self.inner
+        return self.inner * (2 if role == "gate_up" else 1), self.hidden
+
+
+class StoredExperts:
+    def __init__(self, architecture: Architecture) -> None:
+        self.architecture = architecture
+        self.weights: list[tuple[Slot, Stored]] = []
+
+    def check(self, reader: Reader) -> int:
+        """From the headers, and once each weight is known to be sound. Gives their bytes."""
+        wanted, by_role = self.architecture, self._by_role()
+        first = ["gate_up"] if "gate_up" in by_role else ["gate", "up"]
+        roles = [*(first if wanted.has_gate else ["up"]), "down"]
+        if extra := by_role.keys() - roles:
+            raise ValueError(f"the model's experts have no place for a {min(extra)} weight")
+        total = 0
+        for role in roles:
+            given = by_role.get(role, [])
+            numbers = [slot.expert for slot, _ in given]
+            if numbers not in ([None], list(range(wanted.experts))):
+                absent = [str(n) for n in sorted(set(range(wanted.experts)).difference(numbers))]
+                raise ValueError(
+                    f"the {role} weight is missing, or is not quantized as the others are, for "
+                    f"experts {some_of(absent)}"
+                    if absent
+                    else f"it has {len(given)} {role} weights for the {wanted.experts} experts of "
+                    "config.json"
+                )
+            outlines = [
+                reader.outline(stored, self.stacking(slot, stored)) for slot, stored in given
+            ]
+            lead = [wanted.experts] if numbers == [None] else []
+            self._check_alike(role, outlines, [*lead, *wanted.shape(role)])
+            total += sum(parts.weight.nbytes for parts in outlines)
+        return total
+
+    def _check_alike(self, role: str, outlines: list[Parts], shape: list[int]) -> None:
+        for parts in outlines:
+            if list(parts.weight.shape) != shape:
+                raise ValueError(
+                    f"its shape contradicts config.json: {role} is {list(parts.weight.shape)}, "
+                    f"not {shape}"
+                )
+            if (parts.bias is not None) != self.architecture.has_bias:
+                state = "lacks its" if parts.bias is None else "has no place for a"
+                raise ValueError(f"the experts' {role} {state} bias")
+            if parts.pre_quant_scale is not None:
+                raise ValueError("experts with a pre_quant_scale are not supported")
+        weights = [parts.weight for parts in outlines]
+        if len({w.scale.shape if isinstance(w, FP8Tensor) else None for w in weights}) > 1:
+            raise ValueError(f"the experts' {role} weights are not all in one format")
+
+    def stacking(self, slot: Slot, stored: Stored) -> Stacking:
+        """A square weight is taken to lie as the model's own parameter does."""
+        own, (n, k) = self.architecture.stacking, self.architecture.shape(slot.role)
+        may_turn = len(stored.shape) == 3 and stored.data_part != "weight_fp8"
+        is_transposed = may_turn and stored.shape[1:] == (k, n) and (n != k or own.is_transposed)
+        return own._replace(is_transposed=is_transposed)
+
+    def _by_role(self) -> dict[str, list[tuple[Slot, Stored]]]:
+        by_role: dict[str, list[tuple[Slot, Stored]]] = {}
+        for slot, stored in sorted(self.weights, key=lambda pair: pair[0].expert or 0):
+            by_role.setdefault(slot.role, []).append((slot, stored))
+        return by_role
+
+    def read(self, reader: Reader, device: torch.device) -> dict[str, Side]:
+        """By "gate", "up" and "down". Each is contiguous, and shares no memory with another."""
+        sides: dict[str, Side] = {}
+        for role, given in self._by_role().items():
+            pieces = [reader.read(stored, self.stacking(slot, stored)) for slot, stored in given]
+            is_stacked = given[0][0].expert is None
+            weight, bias = (pieces[0].weight, pieces[0].bias) if is_stacked else _stacked(pieces)
+            del pieces
+            sides |= self._halves(weight, bias) if role == "gate_up" else {role: (weight, bias)}
+        return {
+            name: (weight.to(device), None if bias is None else bias.to(device))
+            for name, (weight, bias) in sides.items()
+        }
+
+    def _halves(self, weight: Weight, bias: torch.Tensor | None) -> dict[str, Side]:
+        inner, sides = self.architecture.inner, {}
+        for at, name in enumerate(("gate", "up")):
+            rows = slice(at * inner, (at + 1) * inner)
+            if self.architecture.stacking.is_interleaved:
+                rows = slice(at, None, 2)
+            half = (
+                weight[:, rows].clone()
+                if isinstance(weight, NVFP4Tensor)
+                else weight.rows(torch.arange(2 * inner, device=weight.device)[rows])
+            )
+            sides[name] = (half, None if bias is None else bias[:, rows].clone())
+        return sides
+
+
+def _stacked(pieces: list[Parts]) -> Side:
+    biases = [parts.bias for parts in pieces if parts.bias is not None]
+    bias = torch.stack(biases) if biases else None
+    if fp8 := [parts.weight for parts in pieces if isinstance(parts.weight, FP8Tensor)]:
+        data, scale = torch.stack([w.data for w in fp8]), torch.stack([w.scale for w in fp8])
+        return FP8Tensor(data, scale), bias
+    return stack(parts.weight for parts in pieces if isinstance(parts.weight, NVFP4Tensor)), bias

@@ -1,0 +1,128 @@
+"""Checks a stored weight from its headers, and later reads it."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..formats.fp8 import FP8Tensor
+from ..formats.mxfp4 import rounding_message
+from ..formats.tensor import NVFP4Tensor
+from ..nn import checks, sharing
+from ..nn.fp8 import FP8Linear
+from ..nn.linear import NVFP4Linear
+from . import damage
+from .adapters import BY_DATA_PART, BY_KIND, Parts, Source, Stacking
+from .dialect import Dialect
+from .files import Checkpoint, Entry
+from .refusals import some_of
+from .survey import KINDS, Stored, is_calibration
+
+_UNSTACKED = Stacking()
+
+
+class Reader:
+    def __init__(self, checkpoint: Checkpoint, dialect: Dialect) -> None:
+        self._checkpoint, self._dialect = checkpoint, dialect
+        self._outlines: dict[Any, Parts] = {}
+        self._uncalibrated: list[str] = []
+        self._rounding = 0.0
+
+    def outline(self, stored: Stored, stacking: Stacking = _UNSTACKED) -> Parts:
+        """On the meta device. Raises ValueError for any fault that the headers show."""
+        # A model may have a hundred thousand weights, but only a few shapes.
+        shapes = tuple((part, entry.dtype, entry.shape) for part, entry in stored.entries.items())
+        key = (shapes, stacking, self._description(stored))
+        if key not in self._outlines:
+            self._outlines[key] = self._adapt(stored, stacking, lambda entry: entry.empty("meta"))
+        return self._outlines[key]
+
+    def read(self, stored: Stored, stacking: Stacking = _UNSTACKED) -> Parts:
+        """On the CPU, with linear scales, and with its values checked."""
+        try:
+            parts = _checked(self._adapt(stored, stacking, Entry.read))
+        except ValueError as error:
+            raise ValueError(f"{self._checkpoint.folder / stored.where}: {error}") from None
+        self._rounding = max(self._rounding, parts.rounding)
+        if parts.input_scale is None or len(stored.shape) != 2:
+            return parts._replace(input_scale=None)
+        try:
+            checks.check_input_scale(parts.input_scale)
+        except ValueError:  # calibration saw only zeros here, or never came
+            self._uncalibrated.append(stored.name)
+            return parts._replace(input_scale=None)
+        return parts
+
+    def warn(self) -> None:
+        """Of what reading has met, once for all the weights."""
+        if self._rounding:
+            warnings.warn(
+                f"{self._checkpoint.path}: {rounding_message(self._rounding)}", stacklevel=3
+            )
+        if self._uncalibrated:
+            warnings.warn(
+                f"{self._checkpoint.path}: input scales that are not one positive, finite number "
+                f"were left out: {some_of(self._uncalibrated)}. 16-bit activations use none, and "
+                "NVFP4 ones will fit their own",
+                stacklevel=3,
+            )
+
+    def _description(self, stored: Stored) -> str | None:
+        return self._checkpoint.metadata.get(f"{stored.name}.weight".removeprefix("."))
+
+    def _adapt(
+        self, stored: Stored, stacking: Stacking, get: Callable[[Entry], torch.Tensor]
+    ) -> Parts:
+        if stored.kind not in KINDS:
+            raise ValueError(f"its format is {stored.kind}, which is not supported")
+        if stored.data_part is None:
+            raise ValueError("it has scales, but its packed weight is missing")
+        if len(stored.shape) - (stored.data_part == "blocks") not in (2, 3):
+            raise ValueError(f"its weight has shape {list(stored.shape)}, which is no matrix")
+        tensors = {part: get(entry) for part, entry in stored.entries.items()}
+        source = Source(tensors, self._dialect, stacking, self._description(stored))
+        try:
+            parts = (BY_KIND.get(stored.kind) or BY_DATA_PART[stored.data_part])(source)
+        except TypeError as error:
+            raise ValueError(str(error)) from None
+        if unknown := [part for part in source.left if not is_calibration(f".{part}")]:
+            raise ValueError(f"it has a {min(unknown)}, which is not supported")
+        shape = parts.weight.shape
+        for name, vector, wanted in (
+            ("bias", source.bias, shape[:-1]),
+            ("pre_quant_scale", parts.pre_quant_scale, shape[-1:]),
+        ):
+            if vector is not None and (vector.shape != wanted or not vector.is_floating_point()):
+                got = f"{vector.dtype} {list(vector.shape)}"
+                raise ValueError(f"{name} must be floats of shape {list(wanted)}, got {got}")
+        return parts._replace(bias=source.bias)
+
+
+def _checked(parts: Parts) -> Parts:
+    for name in ("bias", "pre_quant_scale"):
+        if (vector := getattr(parts, name)) is not None:
+            checks.check_finite(name, vector.float())
+    if isinstance(parts.weight, NVFP4Tensor):
+        return parts._replace(weight=damage.checked_nvfp4(parts.weight.to_layout("linear")))
+    parts.weight.validate()
+    if parts.weight.data.any():
+        damage.check_not_blank(parts.weight.scale)
+    return parts
+
+
+def linear_of(parts: Parts, bias: torch.Tensor | None, device: torch.device) -> torch.nn.Linear:
+    weight = parts.weight.to(device)
+    bias, input_scale, pre_quant_scale = (
+        None if tensor is None else tensor.detach().to(device)
+        for tensor in (bias, parts.input_scale, parts.pre_quant_scale)
+    )
+    if isinstance(weight, FP8Tensor):
+        return FP8Linear(
+            weight,
+            None if bias is None else torch.nn.Parameter(bias),
+            None if input_scale is None else input_scale.float().flatten(),
+        )
+    layer = NVFP4Linear(weight, bias, input_scale=input_scale, pre_quant_scale=pre_quant_scale)
+    sharing.note_owned(layer)
+    return layer

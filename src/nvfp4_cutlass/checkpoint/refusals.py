@@ -1,0 +1,36 @@
+"""All the reasons why a checkpoint cannot be loaded, in one error."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+_MOST_CAUSES = 20
+
+
+def some_of(names: Iterable[str], shown: int = 3) -> str:
+    listed = list(names)
+    more = f" and {len(listed) - shown} more" if len(listed) > shown else ""
+    return "; ".join(listed[:shown]) + more
+
+
+class Refusals:
+    def __init__(self, folder: Path | str) -> None:
+        self._folder = folder
+        self._general: list[str] = []
+        self._layers: dict[str, list[str]] = defaultdict(list)  # by cause
+
+    def add(self, *causes: str) -> None:
+        self._general += causes
+
+    def add_layer(self, where: str, cause: object) -> None:
+        self._layers[str(cause)].append(where)
+
+    def raise_if_any(self) -> None:
+        lines = self._general + [
+            f"{where}: {cause}" + (f" (and {len(others)} more like it)" if others else "")
+            for cause, (where, *others) in self._layers.items()
+        ]
+        if len(lines) > _MOST_CAUSES:
+            lines[_MOST_CAUSES:] = [f"and {len(lines) - _MOST_CAUSES} more"]
+        if lines:
+            raise ValueError("\n  ".join([f"cannot load {self._folder}:", *lines])) from None

@@ -1,0 +1,107 @@
+"""What a checkpoint's JSON says that its tensors cannot: who wrote it, and what else it needs."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from .files import read_json
+
+OWN_METHOD = "nvfp4_cutlass"
+SECTIONS = ("quantization_config", "compression_config")  # the second is the older name
+
+_ROTATION = re.compile(
+    r"rotat|hadamard|spinquant|quarot|convrot|^online_r\d|transform_config", re.I
+)
+_FOLDED = ("weight_input", "weight_output")
+_HOLDS_NAMES = re.compile(r"ignore|target|exclude|modules|path|dataset|recipe")
+_SWITCHES = ("enable", "enabled")
+
+
+def declarations(folder: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+    """The quantization settings in each place that a producer may put them, by file name."""
+    found: dict[str, Any] = {}
+    if (file := folder / "config.json").is_file():
+        found[file.name] = _sections(file, read_json(file))
+    for name in ("hf_quant_config.json", "quantization_config.json", "quantize_config.json"):
+        if (folder / name).is_file():
+            found[name] = read_json(folder / name)
+    for key in ("quantization_config", "_quantization_metadata"):
+        try:
+            found[f"the header's {key}"] = json.loads(metadata.get(key, "{}"))
+        except ValueError as error:
+            raise ValueError(f"{folder}: the header's {key} is not valid JSON: {error}") from None
+    return found
+
+
+def _sections(file: Path, config: Mapping[str, Any]) -> dict[str, Any]:
+    found = {}
+    for key, value in config.items():
+        if key in SECTIONS and value and not isinstance(value, dict):
+            raise ValueError(f"{file}: {key} must be an object, got {value!r}")
+        # Not any key: a model's own settings may speak of its rotary embedding.
+        if key in SECTIONS or (key.endswith("config") and _ROTATION.search(key)):
+            found[key] = value
+        elif isinstance(value, dict):
+            found[key] = _sections(file, value)
+    return found
+
+
+def _walk(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value at any depth, with the key that it is under."""
+    if isinstance(value, dict) and not all(value.get(switch, True) for switch in _SWITCHES):
+        return
+    yield key, value
+    if isinstance(value, list):
+        for item in value:
+            yield from _walk(item, key)
+    elif isinstance(value, dict) and key != "transform_config":
+        for inner, item in value.items():
+            yield from _walk(item, str(inner))
+
+
+def unsupported(declared: Mapping[str, Any]) -> list[str]:
+    """The settings that would make the tensors mean something other than we take them to."""
+    causes: dict[str, str] = {}
+    for source, settings in declared.items():
+        if rotations := [key for key, value in _walk(settings) if _is_rotation(key, value)]:
+            causes.setdefault(
+                "rotation",
+                f"{source}: {rotations[0]} declares a rotation of the activations, which is not "
+                "supported",
+            )
+        for key, value in _walk(settings):
+            is_block = key in ("block_structure", "weight_block_size") and isinstance(value, int)
+            if is_block and value & (value - 1):
+                causes["block"] = f"{source}: {key} must hold powers of two, got {value}"
+    return list(causes.values())
+
+
+def _is_rotation(key: str, value: Any) -> bool:
+    if not value or (isinstance(value, str) and value.lower() in ("none", "identity")):
+        return False
+    if key == "transform_config":
+        places = [place for name, place in _walk(value) if name == "location"]
+        return not places or any(place not in _FOLDED for place in places)
+    if "." in key or _HOLDS_NAMES.search(key):  # layers and files may be called anything
+        return False
+    return bool(_ROTATION.search(key) or (isinstance(value, str) and _ROTATION.search(value)))
+
+
+def is_by_modelopt(declared: Mapping[str, Any]) -> bool:
+    return "hf_quant_config.json" in declared or any(
+        key == "quant_method" and str(value).startswith("modelopt")
+        for key, value in _walk(declared)
+    )
+
+
+def mentions_fp4(settings: Mapping[str, Any]) -> bool:
+    return any(_is_fp4(key, value) for key, value in _walk(settings))
+
+
+def _is_fp4(key: str, value: Any) -> bool:
+    if key == "weights" and isinstance(value, dict):
+        return (value.get("num_bits"), value.get("type")) == (4, "float")
+    is_format = key in ("quant_method", "quant_algo", "format", "data_type")
+    return is_format and bool(re.search(r"(nv|mx)_?fp4|^nv_fp$", str(value), re.I))

@@ -1,0 +1,73 @@
+"""The FP8 weights that checkpoints hold beside NVFP4 ones."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from .codes import PIECE_VALUES
+
+
+@dataclass(frozen=True, eq=False)
+class FP8Tensor:
+    """e4m3 values, times a scale for the whole, for each row or for each block.
+
+    A block's sides are powers of two, so the number of scales tells them.
+    """
+
+    data: torch.Tensor  # the bits, as uint8 [..., N, K]
+    scale: torch.Tensor  # float32 [..., blocks down, blocks across]
+    dtype: torch.dtype = torch.bfloat16  # of a layer's activations: models cast their input to it
+    requires_grad = False
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.data.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + self.scale.nbytes
+
+    def _side(self, axis: int) -> int:
+        size, count, side = self.data.shape[axis], self.scale.shape[axis], 1
+        while count and side * count < size:
+            side *= 2
+        return side
+
+    def check_shapes(self) -> None:
+        if self.scale.shape[:-2] != self.shape[:-2] or any(
+            -(-self.shape[axis] // self._side(axis)) != self.scale.shape[axis] for axis in (-2, -1)
+        ):
+            raise ValueError(
+                f"scales of shape {list(self.scale.shape)} do not divide a weight of shape "
+                f"{list(self.shape)} into rows, or into blocks whose sides are powers of two"
+            )
+
+    def validate(self) -> None:
+        if not (self.scale.isfinite() & (self.scale >= 0)).all():
+            raise ValueError("its FP8 scales must be finite and not negative")
+        if any((part | 0x80).max() == 0xFF for part in self.data.flatten().split(PIECE_VALUES)):
+            raise ValueError("its FP8 weight holds NaN")
+
+    def to(self, device: torch.device) -> "FP8Tensor":
+        return replace(self, data=self.data.to(device), scale=self.scale.to(device))
+
+    def __getitem__(self, batch: int) -> "FP8Tensor":
+        return replace(self, data=self.data[batch], scale=self.scale[batch])
+
+    def rows(self, wanted: torch.Tensor) -> "FP8Tensor":
+        """A copy of the rows with these indices."""
+        scale = self.scale.index_select(-2, wanted // self._side(-2))
+        return replace(self, data=self.data.index_select(-2, wanted), scale=scale)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The values, computed in float32 and rounded to `dtype`."""
+        scale = self.scale
+        for axis in (-2, -1):
+            if scale.shape[axis] not in (1, self.shape[axis]):
+                wide = scale.repeat_interleave(self._side(axis), axis)
+                scale = wide.narrow(axis, 0, self.shape[axis])
+        return (self.data.view(torch.float8_e4m3fn).float() * scale).to(dtype)

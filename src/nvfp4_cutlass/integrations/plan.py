@@ -1,0 +1,197 @@
+"""Where each tensor of a checkpoint goes in a model, worked out from the headers alone."""
+
+import re
+from typing import Any
+
+import torch
+from transformers.core_model_loading import dot_natural_key
+from transformers.utils.logging import tqdm
+
+from ..checkpoint import dialect, settings
+from ..checkpoint.experts import parse
+from ..checkpoint.files import Checkpoint
+from ..checkpoint.reader import Reader
+from ..checkpoint.refusals import Refusals, some_of
+from ..checkpoint.survey import (
+    FP4_KINDS,
+    Stored,
+    is_calibration,
+    is_tripwire,
+    survey,
+    warn_of_cache_calibration,
+)
+from .experts import ExpertsSite, is_experts
+from .names import DIVERTED, Diversion, Names
+from .sites import DenseSite, Site
+
+# What transformers may do to experts as it loads them, and we do in our own way.
+_STACKING_STEPS = {"MergeModulelist", "Concatenate", "Transpose"}
+# llm-compressor gives Mixtral's experts the names that other models' have.
+_MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+
+
+class Plan:
+    """Making one raises ValueError, with every cause, unless the whole model will be loaded."""
+
+    def __init__(self, model: Any, checkpoint: Checkpoint, conversions: list[Any]) -> None:
+        self._model, self._checkpoint = model, checkpoint
+        self._names, self._refusals = Names(model, conversions), Refusals(checkpoint.folder)
+        self._sites: dict[str, Site] = {}  # by module name
+        self._diverted: set[str] = set()  # stored keys
+        self._aliases: dict[str, str] = {}
+        self._provided: set[str] = set()  # the model's keys
+        self._unplaced: dict[str, list[str]] = {}  # stored keys, by what they were renamed to
+        self._mismatched: list[str] = []
+
+        declared = settings.declarations(checkpoint.folder, checkpoint.metadata)
+        self._refusals.add(*settings.unsupported(declared))
+        weights = survey(checkpoint)
+        if not any(stored.kind in FP4_KINDS for stored in weights):
+            self._refusals.add(
+                "it holds no NVFP4 layer and no MXFP4 one. Load it with transformers and, if it is "
+                "a 16-bit model, call quantize_model"
+            )
+        self._place_all(weights)
+        self._share_tied_weights()
+        try:
+            placed = [stored for site in self._sites.values() for stored in site.weights]
+            self._reader = Reader(checkpoint, dialect.detect(checkpoint, declared, placed))
+        except ValueError as error:
+            self._refusals.add(str(error))
+        else:
+            for site in self._sites.values():
+                site.check(self._reader, self._refusals)
+        self._check_coverage()
+        self._refusals.raise_if_any()
+        self._names.note_renamings()
+
+    def _place_all(self, weights: list[Stored]) -> None:
+        owners = {key: stored for stored in weights for key in stored.keys.values()}
+        entries, unused = self._checkpoint.entries, []
+        for key in sorted(entries, key=dot_natural_key):  # the order that some renamings rely on
+            if key in owners:
+                if key == owners[key].keys[owners[key].main_part]:
+                    self._place_weight(owners[key])
+            elif is_tripwire(entries[key]) or not self._place_float(key):
+                unused.append(key)
+        self._diverted.update(unused)
+        warn_of_cache_calibration(self._checkpoint, unused)
+
+    def _place_float(self, key: str) -> bool:
+        """False for calibration, which has no place and needs none."""
+        names, shape = self._names, self._checkpoint.entries[key].shape
+        targets, is_unchanged = names.targets(key)
+        if targets[0] not in names.tensors:
+            if is_calibration(key):
+                return False
+            alias = re.sub(
+                r"(?<=\d\.)\w+(?=\.weight$)", lambda m: _MIXTRAL_NAMES.get(m[0], m[0]), key
+            )
+            if alias == key or names.targets(alias)[0][0] not in names.tensors:
+                self._unplaced.setdefault(targets[0], []).append(key)
+                return True
+            self._aliases[key], (targets, is_unchanged) = alias, names.targets(alias)
+        self._provided.update(targets)
+        if is_unchanged and shape != (wanted := names.tensors[targets[0]].shape):
+            self._mismatched.append(f"{targets[0]} is {list(shape)}, not {list(wanted)}")
+        return True
+
+    def _place_weight(self, stored: Stored) -> None:
+        names, keys = self._names, dict(stored.keys)
+        is_module = keys[stored.main_part].startswith(f"{stored.name}.")
+        renamed = names.renamed(f"{stored.name}.weight" if is_module else stored.name)
+        converted, converter = names.converted(renamed)
+        if stored.data_part in ("weight_data", "weight_fp8"):  # we save them as they are
+            converted, converter = renamed, None
+        steps = {type(step).__name__ for step in converter.operations} if converter else set()
+        path = renamed.removesuffix(".weight")
+        owner, slot = parse(path) or ("", None)
+        if converter:
+            owner = converted.removesuffix(".weight").rpartition(".")[0]
+        owner = names.module(owner) or ""
+        name = names.module(converted.removesuffix(".weight")) or names.module(stored.name)
+        if slot and is_experts(names.modules[owner]) and steps <= _STACKING_STEPS:
+            site = self._sites.get(owner) or ExpertsSite(self._model, owner)
+            assert isinstance(site, ExpertsSite)
+            site.add(slot, stored)
+            self._sites[owner] = site
+        elif name and not converter and name not in self._sites:
+            self._sites[name] = DenseSite(self._model, name, stored)
+            if "bias" in keys:  # transformers casts and places it as any other
+                self._place_float(keys.pop("bias"))
+        elif converted in names.tensors or name:
+            self._provided.add(converted)  # one cause is enough
+            reason = f"transformers rearranges it ({', '.join(sorted(steps))})"
+            self._refusals.add_layer(
+                stored.where,
+                f"it is quantized, but {reason if steps else 'is not the one weight of a module'}, "
+                "which is not supported",
+            )
+        else:
+            self._unplaced.setdefault(converted, []).extend(keys.values())
+        self._diverted.update(keys.values())
+
+    def _share_tied_weights(self) -> None:
+        """Of a tied pair, one that is not stored takes the other's quantized weight."""
+        tied = self._model.all_tied_weights_keys
+        for pair in list(tied.items()):
+            modules = [key.removesuffix(".weight") for key in pair]
+            if not (sites := [self._sites[name] for name in modules if name in self._sites]):
+                continue
+            for key, name in zip(pair, modules, strict=True):
+                if name not in self._sites and key not in self._provided:
+                    self._sites[name] = DenseSite(self._model, name, sites[0].weights[0])
+            del tied[pair[0]]
+            self._model.config.tie_word_embeddings = False
+            self._model.config.get_text_config().tie_word_embeddings = False
+
+    def _check_coverage(self) -> None:
+        ours = {f"{name}.{part}" for name, site in self._sites.items() for part in site.replaces}
+        if both := ours & self._provided:
+            self._refusals.add(f"it has these both quantized and not: {some_of(sorted(both))}")
+        covered, tied = ours | self._provided, self._model.all_tied_weights_keys
+        covered |= {source for target, source in tied.items() if target in covered}
+        covered |= {target for target, source in tied.items() if source in covered}
+        missing, unexpected = self._names.worth_reporting(
+            self._names.tensors.keys() - covered, set(self._unplaced)
+        )
+        if type(self._model).__name__ not in (self._model.config.architectures or ()):
+            # Another class was asked for, which may do without a head or a vision tower.
+            unexpected = {key for key in unexpected if self._is_near_a_module(key)}
+        self._diverted.update(key for keys in self._unplaced.values() for key in keys)
+        for cause, keys in (
+            ("has tensors whose shapes contradict config.json", self._mismatched),
+            ("lacks tensors that the model needs", missing),
+            ("has tensors that the model has no place for", unexpected),
+        ):
+            if keys:
+                self._refusals.add(f"it {cause}: {some_of(sorted(keys))}")
+
+    def _is_near_a_module(self, key: str) -> bool:
+        """Whether it is a part of one of the model's modules, or of one of its stacks of layers."""
+        stack = re.match(r"(.*?)\.\d+\.", key)
+        return bool(self._names.module(stack[1] if stack else key.rpartition(".")[0]))
+
+    def diversion(self) -> Diversion:
+        ignored = self._model._keys_to_ignore_on_load_unexpected or ()
+        self._model._keys_to_ignore_on_load_unexpected = {*ignored, re.escape(DIVERTED)}
+        return Diversion(self._diverted, self._aliases)
+
+    def vacate(self, reserves_room: bool) -> None:
+        for site in self._sites.values():
+            site.vacate(reserves_room)
+
+    def release_room(self) -> None:
+        for site in self._sites.values():
+            site.reserve(0)
+
+    @torch.no_grad()
+    def fill(self, activations: str) -> None:
+        shared: dict[Any, Any] = {}
+        # Embeddings first, so that a tied head finds its weight already read.
+        sites = sorted(
+            self._sites.values(), key=lambda s: not isinstance(s.module, torch.nn.Embedding)
+        )
+        for site in tqdm(sites, desc="Loading quantized layers"):
+            site.fill(self._reader, activations, shared)
+        self._reader.warn()

@@ -1,0 +1,149 @@
+"""from_pretrained: chooses the files and the class, then calls transformers' loader."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from ..checkpoint import settings
+from ..checkpoint.files import Checkpoint, Entry, PathLike, read_json
+from ..checkpoint.layers import Device
+from ..checkpoint.refusals import Refusals
+from ..formats.dtypes import activation_dtypes, check_dtype
+from ..ops.arguments import check_mode
+from ..runtime.device import default_device
+from . import hub
+from .quantizer import Request, claim
+
+# Where `architectures` is of no use, the first of these that knows the config.
+_MAPPINGS = (
+    "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
+    "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "MODEL_MAPPING",
+)
+_FOREIGN_KEYWORDS = ("quantization_config", "state_dict", "gguf_file", "proxies")
+
+
+class _Unread(NamedTuple):
+    """A tensor for transformers to read when it needs it, as it does a safetensors slice."""
+
+    entry: Entry
+
+    def __getitem__(self, index: Any) -> torch.Tensor:  # type: ignore[override]
+        return self.entry.read()[index]
+
+    def get_dtype(self) -> str:
+        return self.entry.dtype
+
+    def get_shape(self) -> list[int]:
+        return list(self.entry.shape)
+
+
+def load(
+    name: PathLike, device: Device | None, dtype: Any, activations: str, keywords: dict[str, Any]
+) -> Any:
+    check_mode(activations)
+    if foreign := [key for key in _FOREIGN_KEYWORDS if keywords.pop(key, None) is not None]:
+        raise TypeError(f"from_pretrained does not take {foreign[0]}; transformers' own does")
+    if keywords.get("device_map") is None:
+        device = default_device() if device is None else torch.device(device)
+    elif device is not None:
+        raise ValueError("pass device or device_map, not both")
+    older_dtype = keywords.pop("torch_dtype", None)
+    dtype = _dtype(dtype or older_dtype, device or torch.device("cpu"))
+
+    options = {key: keywords.pop(key) for key in hub.OPTIONS if key in keywords}
+    files = given = hub.ModelFiles(name, keywords.pop("subfolder", None) or "", options)
+    if given.has_adapter() and not (given.folder / "config.json").is_file():
+        name = str(read_json(given.folder / "adapter_config.json").get("base_model_name_or_path"))
+        files = hub.ModelFiles(name, "", options | {"revision": None})
+    model_class, config, keywords = _architecture(files.folder, keywords)
+    if not files.is_local:
+        refusals = Refusals(name if isinstance(name, str) else files.folder)
+        refusals.add(*settings.unsupported(settings.declarations(files.folder, {})))
+        refusals.raise_if_any()
+    if keywords.get("generation_config") is None:
+        keywords["generation_config"] = _generation_config(files.folder, config)
+    checkpoint = Checkpoint(files.weights(keywords.pop("variant", None)))
+    claim(config, Request(checkpoint, device, activations, is_dtype_chosen=dtype is not None))
+    stored_dtype = config.dtype if config.dtype in activation_dtypes(torch.device("cpu")) else None
+    try:
+        result = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict={key: _Unread(entry) for key, entry in checkpoint.entries.items()},
+            dtype=dtype or stored_dtype or torch.bfloat16,
+            **keywords,
+        )
+    except KeyError as error:  # how transformers meets an unknown activation, for one
+        raise ValueError(
+            f"{files.folder / 'config.json'}: {model_class.__name__} does not know {error}"
+        ) from error
+    model = result[0] if isinstance(result, tuple) else result
+    model.name_or_path = model.config.name_or_path = os.fspath(name)
+    if given.has_adapter():
+        model.load_adapter(str(given.adapter()), keywords.get("adapter_name"))
+    return result
+
+
+def _dtype(dtype: Any, device: torch.device) -> Any:
+    if dtype is None or dtype == "auto":
+        return None
+    chosen = vars(torch).get(dtype, dtype) if isinstance(dtype, str) else dtype
+    check_dtype("dtype", chosen, activation_dtypes(device))
+    return chosen
+
+
+def _architecture(folder: Path, keywords: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """The model's class, its config, and the keywords that were not for the config."""
+    file, config = folder / "config.json", keywords.pop("config", None)
+    if isinstance(config, transformers.PreTrainedConfig):
+        return _model_class(file, config.to_dict()), copy.deepcopy(config), keywords
+    if config is not None:
+        file = Path(config) / "config.json" if os.path.isdir(config) else Path(config)
+    if not file.is_file():
+        raise FileNotFoundError(f"{file}: is missing; for layers without a model, use load_layers")
+    content = read_json(file)
+    model_class = _model_class(file, content)
+    content["architectures"] = [model_class.__name__]
+    try:
+        config, rest = model_class.config_class.from_dict(
+            content, return_unused_kwargs=True, **keywords
+        )
+    except Exception as error:  # its validation raises many unrelated types
+        raise ValueError(f"{file}: {error}") from error
+    return model_class, config, rest
+
+
+def _model_class(file: Path, content: dict[str, Any]) -> Any:
+    names, kind = content.get("architectures"), content.get("model_type")
+    named = (
+        getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
+    )
+    if hasattr(named, "config_class"):
+        return named
+    if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
+        config_class = transformers.CONFIG_MAPPING[kind]
+        for mapping in (getattr(transformers, name) for name in _MAPPINGS):
+            if config_class in mapping:
+                return mapping[config_class]
+    raise ValueError(
+        f"{file}: transformers {transformers.__version__} knows neither the architectures "
+        f"{names!r} nor the model_type {kind!r}. Upgrade it; code from a checkpoint is never run"
+    )
+
+
+def _generation_config(folder: Path, config: Any) -> Any:
+    file = folder / "generation_config.json"
+    if not file.is_file():
+        return transformers.GenerationConfig.from_model_config(config)
+    content = read_json(file)
+    for key, value in content.items():
+        tokens = value if isinstance(value, list) else [value]
+        if key.endswith("_token_id") and not all(isinstance(t, int | None) for t in tokens):
+            raise ValueError(f"{file}: {key} must be an integer or a list of them, got {value!r}")
+    return transformers.GenerationConfig.from_dict(content)

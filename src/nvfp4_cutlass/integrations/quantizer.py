@@ -1,0 +1,204 @@
+"""The HfQuantizer. transformers builds and places the model and loads its floats; we do the rest.
+
+Importing this module registers our own method's name, which no other checkpoint has.
+"""
+
+import copy
+import functools
+import math
+import warnings
+from typing import Any
+
+import torch
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..checkpoint.files import Checkpoint
+from ..checkpoint.settings import OWN_METHOD, SECTIONS
+from ..formats.dtypes import activation_dtypes, check_dtype
+from ..nn.checks import FORMAT_VERSION, check_format_version
+from ..nn.experts import NVFP4Experts
+from ..nn.frozen import FrozenLayer
+from ..nn.unfused import GroupedLinear
+from .plan import Plan
+
+
+class Request(dict[str, Any]):
+    """Our quantization_config, with the choices of one load, which no file can set."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint | None = None,
+        device: torch.device | None = None,
+        activations: str = "16bit",
+        is_dtype_chosen: bool | None = None,
+    ) -> None:
+        super().__init__(quant_method=OWN_METHOD, format_version=FORMAT_VERSION)
+        self.checkpoint, self.device, self.activations = checkpoint, device, activations
+        self.is_dtype_chosen = is_dtype_chosen  # None if we cannot know
+
+    def __deepcopy__(self, memo: object) -> "Request":
+        return self
+
+
+def claim(config: Any, settings: object) -> None:
+    """Puts `settings` in place of the producer's."""
+    for section in (config, config.get_text_config(decoder=True)):
+        for name in SECTIONS:
+            vars(section).pop(name, None)
+    config.quantization_config = settings
+
+
+@register_quantization_config(OWN_METHOD)
+class Config(QuantizationConfigMixin):
+    def __init__(self, request: Request | None = None) -> None:
+        self.quant_method: Any = OWN_METHOD
+        self.request = request or Request()
+
+    @classmethod
+    def from_dict(cls, config_dict: Any, *args: Any, **keywords: Any) -> "Config":
+        version = config_dict.get("format_version")
+        check_format_version(
+            torch.tensor(version if isinstance(version, int) else -1, device="cpu")
+        )
+        return cls(config_dict if isinstance(config_dict, Request) else None)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self.request)
+
+
+@register_quantizer(OWN_METHOD)
+class Quantizer(HfQuantizer):
+    requires_calibration = True  # it does not quantize as it loads
+    quantization_config: Config
+
+    def __init__(self, quantization_config: Config, **keywords: Any) -> None:
+        super().__init__(quantization_config, **keywords)
+        self._request = quantization_config.request
+        self._device_map: Any = None
+        self._checkpoint: Checkpoint | None = None
+        self._plan: Plan | None = None
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **keywords: Any) -> None:
+        """Called with the user's device_map, and again with one that transformers has inferred."""
+        self._device_map = device_map
+        if not isinstance(device_map, dict):
+            return
+        places = set(device_map.values())
+        if "disk" in places or ("cpu" in places and len(places) > 1):
+            name = next(name for name, place in device_map.items() if place in ("cpu", "disk"))
+            raise ValueError(
+                f"device_map offloads {name!r} to the {device_map[name]}, but a 4-bit model must "
+                "be wholly on GPUs or wholly on the CPU. If it does not fit, raise max_memory"
+            )
+        if self._plan is not None:
+            self._plan.release_room()
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        if isinstance(self._device_map, str):
+            places = ["cuda" if torch.cuda.is_available() else "cpu"]
+        else:
+            places = list((self._device_map or {"": self._request.device or "cpu"}).values())
+        devices = [torch.device("cuda" if isinstance(p, int) else p) for p in places]
+        allowed = min(map(activation_dtypes, devices), key=len)
+        if dtype in allowed or self._request.is_dtype_chosen:
+            check_dtype("dtype", dtype, allowed)
+            return dtype
+        if self._request.is_dtype_chosen is None:
+            warnings.warn(f"4-bit layers do not take {dtype} here; using bfloat16", stacklevel=2)
+        return torch.bfloat16
+
+    def _process_model_before_weight_loading(self, model: Any, **keywords: Any) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise ValueError(
+                "transformers' tensor and expert parallelism are not supported; pass a device_map, "
+                "or shard the layers with ColwiseParallel and RowwiseParallel"
+            )
+        self._checkpoint = self._request.checkpoint or Checkpoint(keywords["checkpoint_files"])
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        """The first hook that knows how stored names become the model's."""
+        if self._checkpoint is None:  # an adapter is being loaded
+            return weight_conversions
+        self._plan = Plan(model, self._checkpoint, weight_conversions)
+        self._plan.vacate(reserves_room=isinstance(self._device_map, str))
+        return [self._plan.diversion(), *weight_conversions]
+
+    def _process_model_after_weight_loading(self, model: Any, **keywords: Any) -> Any:
+        assert self._plan is not None
+        if self._request.device is not None:
+            model.to(self._request.device)
+        if self._request.checkpoint is None:
+            # transformers maps the file, and a mapped tensor changes, or crashes Python, with it.
+            for tensor in (*model.parameters(), *model.buffers()):
+                if tensor.device.type == "cpu":
+                    tensor.data = tensor.data.clone()
+        self._plan.fill(self._request.activations)
+        self._plan = self._checkpoint = None
+        adopt(model)
+        return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
+            return None, {}
+        state, seen = model.state_dict(), set()
+        for name, module in model.named_modules(remove_duplicate=False):
+            if not isinstance(module, FrozenLayer):
+                continue
+            # safetensors cannot store the memory that a tied head and its embedding share.
+            for key in (f"{name}.{part}" for part in module.state_dict()):
+                if (storage := state[key].untyped_storage()) in seen:
+                    state[key] = state[key].clone()
+                seen.add(storage)
+            # Any other loader would fill a missing weight at random, but stops at a wrong shape.
+            usual_key = f"{name}.weight"
+            if isinstance(module, NVFP4Experts | GroupedLinear):
+                owner = name if isinstance(module, NVFP4Experts) else name.rpartition(".")[0]
+                usual_key = f"{owner}.down_proj"
+            rank = 2 if usual_key.endswith(".weight") else 3
+            state[usual_key] = torch.empty(
+                (1,) * (rank - 1) + (0,), dtype=torch.uint8, device="cpu"
+            )
+        return state, {}
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def adopt(model: Any) -> None:
+    """Makes a model with our layers save itself in our format, and count its weights."""
+    claim(model.config, config := Config())
+    model.hf_quantizer = Quantizer(config)
+    # With this set, transformers forbids .half() and .float(), which our layers take in stride.
+    model.is_quantized = False
+    # A shallow copy sees the same modules. The model itself would make a cycle, and so keep its
+    # GPU memory after `del`.
+    vars(model).pop("num_parameters", None)
+    model.num_parameters = functools.partial(_num_parameters, copy.copy(model))
+
+
+def _num_parameters(
+    model: Any, only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
+    total: int = type(model).num_parameters(model, only_trainable, exclude_embeddings)
+    if only_trainable:
+        return total
+    counts = {}  # by address, so that a tied weight counts once
+    for module in model.modules():
+        if isinstance(module, FrozenLayer):
+            for name, buffer in module.named_buffers(recurse=False):
+                per_byte = 2 if name.endswith("_data") else name.endswith(("_fp8", "bias"))
+                counts[buffer.data_ptr()] = per_byte * math.prod(buffer.shape)
+    for module in model.modules() if exclude_embeddings else ():
+        if isinstance(module, torch.nn.Embedding) and isinstance(module, FrozenLayer):
+            counts.pop(module.weight.data.data_ptr(), None)
+    return total + sum(counts.values())

@@ -1,0 +1,56 @@
+"""register_transformers.
+
+transformers' registry refuses a second handler for a method such as compressed-tensors, of which
+only the FP4 checkpoints are ours. So we step in just before it looks the method up.
+"""
+
+import functools
+import os
+from typing import Any
+
+from transformers import modeling_utils
+
+from ..checkpoint.files import Checkpoint
+from ..checkpoint.settings import OWN_METHOD, mentions_fp4
+from ..checkpoint.survey import FP4_KINDS, survey
+from .quantizer import Request, claim
+
+_METHODS = ("modelopt", "compressed-tensors", "mxfp4", "auto-round")
+
+
+@functools.cache
+def register() -> None:
+    usual = modeling_utils.get_hf_quantizer  # type: ignore[attr-defined]
+
+    @functools.wraps(usual)
+    def choose(config: Any, quantization_config: Any, *args: Any, **keywords: Any) -> Any:
+        # A caller who passes a quantization_config has asked for its handler.
+        if quantization_config is None and _is_ours(config):
+            claim(config, Request())
+        return usual(config, quantization_config, *args, **keywords)
+
+    modeling_utils.get_hf_quantizer = choose  # type: ignore[attr-defined]
+
+
+def _is_ours(config: Any) -> bool:
+    sections = (config, config.get_text_config(decoder=True))
+    settings: Any = next(
+        filter(None, (getattr(s, "quantization_config", None) for s in sections)), {}
+    )
+    if not isinstance(settings, dict):
+        return False
+    method = str(settings.get("quant_method", "modelopt"))  # its older exports name none
+    if method == OWN_METHOD or not method.startswith(_METHODS):
+        return False
+    return mentions_fp4(settings) or _holds_fp4(config.name_or_path)
+
+
+def _holds_fp4(folder: str) -> bool:
+    """Older exports, ours among them, say nothing in config.json."""
+    if not os.path.isdir(folder):
+        return False
+    try:
+        weights = survey(Checkpoint(folder))
+    except (OSError, ValueError):
+        return False  # transformers may know what to make of it
+    return any(w.kind in FP4_KINDS and w.data_part and len(w.keys) > 1 for w in weights)

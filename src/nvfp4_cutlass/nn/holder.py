@@ -1,0 +1,51 @@
+"""A module that holds one weight, NVFP4 or FP8, for the layers that take either."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..formats.fp8 import FP8Tensor
+from ..formats.tensor import NVFP4Tensor
+from ..kernels.call import Problem
+from .frozen import FrozenLayer
+from .weight import LayerWeight
+
+Weight = NVFP4Tensor | FP8Tensor
+
+
+class WeightHolder(FrozenLayer):
+    """An NVFP4 weight has the keys that it has in an NVFP4Linear's state dict."""
+
+    def __init__(self, weight: Weight) -> None:
+        torch.nn.Module.__init__(self)
+        self._dtype = torch.bfloat16
+        if isinstance(weight, FP8Tensor):
+            buffers = {"weight_fp8": weight.data, "weight_scale": weight.scale}
+        else:
+            scale = 1.0 if weight.global_scale is None else weight.global_scale
+            buffers = {
+                "weight_data": weight.data.view(torch.uint8),
+                "weight_scales": weight.to_layout("linear").scales.view(torch.uint8),
+                "weight_global_scale": torch.as_tensor(scale, device=weight.device).float(),
+            }
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer.contiguous())
+
+    @property
+    def weight(self) -> LayerWeight | FP8Tensor:
+        held = self._buffers
+        if "weight_fp8" in held:
+            return FP8Tensor(held["weight_fp8"], held["weight_scale"], self._dtype)
+        data, scales = held["weight_data"], held["weight_scales"]
+        return LayerWeight(data, scales, held["weight_global_scale"], "linear", self._dtype)
+
+    def _problems(self, dtype: torch.dtype) -> list[Problem]:
+        return []
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        self._dtype = fn(self.weight.data.new_empty(0, dtype=self._dtype)).dtype
+        return super()._apply(fn, recurse)
+
+    def reset_parameters(self) -> None:
+        raise TypeError(f"the weight of this {type(self).__name__} is frozen")
