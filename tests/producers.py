@@ -1,4 +1,4 @@
-"""Small checkpoints, laid out as their producers write them, with the float model that they mean."""
+"""Small checkpoints as their producers lay them out, with the float model that they mean."""
 
 import json
 import re
@@ -56,7 +56,7 @@ def _fp8(weight, kind):
 
 
 def encode(weight, kind):
-    """The parts that are stored for a weight of shape [..., N, K], and the values that they mean."""
+    """The parts that are stored for a weight [..., N, K], and the values that they mean."""
     if kind.startswith("fp8"):
         return _fp8(weight, kind)
     if kind == "mxfp4":

@@ -148,8 +148,9 @@ def test_other_formats_are_left_out_aloud(tmp_path):
         "k.weight": torch.ones(4, 16, dtype=torch.int8),
         "k.weight_scale": torch.ones(4, 1),
     }
+    header = {"_quantization_metadata": json.dumps({"layers": {"k": {"convrot": True}}})}
     with pytest.warns(UserWarning) as caught:
-        layers = nv.load_layers(written(tmp_path, sample("modelopt") | others))
+        layers = nv.load_layers(written(tmp_path, sample("comfy_kitchen") | others, header))
     assert list(layers) == ["layer"]
     assert sorted(str(w.message).partition("left out ")[2] for w in caught) == [
         "k: its format is integer quantization (I8), not NVFP4",

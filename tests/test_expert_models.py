@@ -24,6 +24,7 @@ SETTINGS = {
     "nemotron_h": ROUTED | {"layers_block_type": ["attention", "moe"], "num_hidden_layers": 2,
                             "moe_shared_expert_intermediate_size": 32},
 }  # fmt: skip
+CLAMPED = nv.ClampedSwiGLU(limit=1.5)
 EXPERTS = "model.layers.0.mlp.experts"
 
 
@@ -54,18 +55,18 @@ CASES = {
     "mixtral's w1": (lambda: mixtral("{expert}.w{number}"), "silu"),
     "mixtral's gate_proj": (lambda: mixtral("{expert}.{side}_proj"), "silu"),
     "granite": (lambda: made("granitemoe").split_experts(), "silu"),
-    "shared and dense": (lambda: made("glm4_moe").split_experts().quantize("down_proj(?<!\\d.down_proj)"), "silu"),
+    "shared and dense": (lambda: made("glm4_moe").split_experts().quantize("shared.*"), "silu"),
     "no gate": (lambda: made("nemotron_h").split_experts().rename("^model", "backbone"), "relu2"),
-    "gpt-oss": (lambda: made("gpt_oss").stack_experts("mxfp4"), nv.ClampedSwiGLU(limit=1.5)),
-    "gpt-oss by modelopt": (lambda: made("gpt_oss").stack_experts(is_transposed=True), nv.ClampedSwiGLU(limit=1.5)),
-    "gpt-oss one by one": (lambda: made("gpt_oss").split_experts(), nv.ClampedSwiGLU(limit=1.5)),
+    "gpt-oss": (lambda: made("gpt_oss").stack_experts("mxfp4"), CLAMPED),
+    "gpt-oss by modelopt": (lambda: made("gpt_oss").stack_experts(is_transposed=True), CLAMPED),
+    "gpt-oss one by one": (lambda: made("gpt_oss").split_experts(), CLAMPED),
     "llama 4": (lambda: made("llama4_text").stack_experts(is_transposed=True), "silu"),
     "llama 4 one by one": (lambda: made("llama4_text").split_experts("compressed-tensors"), "silu"),
     "another activation": (lambda: made(hidden_act="mish").split_experts(), None),
     "a clamped gelu": (lambda: made(hidden_act="gelu_10").stack_experts(), None),
     "llama 4 with relu": (lambda: made("llama4_text", hidden_act="relu").stack_experts(), None),
     "fp8": (lambda: made().split_experts("fp8-blocks").quantize("q_proj"), None),
-    "fp8 stacked": (lambda: made("gpt_oss").stack_experts("fp8-rows", True).quantize("q_proj"), None),
+    "fp8 whole": (lambda: made("gpt_oss").stack_experts("fp8-rows", True).quantize("q_proj"), None),
 }  # fmt: skip
 
 

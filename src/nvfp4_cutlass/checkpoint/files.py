@@ -39,7 +39,7 @@ class Entry(NamedTuple):
         tensor = self.empty("cpu")
         with self.file.open("rb") as stream:
             stream.seek(self.start)
-            if stream.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
+            if stream.readinto(tensor.flatten().view(torch.uint8).numpy().data) != tensor.nbytes:
                 raise ValueError(f"{self.file.name} was truncated while it was being read")
         return tensor
 

@@ -37,10 +37,9 @@ def load_layers(
             "quantize_model"
         )
     wanted = [stored for stored in weights if not _why_left_out(stored)]
-    declared, refusals = (
-        settings.declarations(checkpoint.folder, checkpoint.metadata),
-        Refusals(checkpoint.folder),
-    )
+    declared = settings.declarations(checkpoint.folder, checkpoint.metadata)
+    settings.forget_layers(declared, (stored.name for stored in weights if _why_left_out(stored)))
+    refusals = Refusals(checkpoint.folder)
     refusals.add(*settings.unsupported(declared))
     try:
         reader = Reader(checkpoint, dialect.detect(checkpoint, declared, wanted, format, layout))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,14 @@ def declarations(folder: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
         except ValueError as error:
             raise ValueError(f"{folder}: the header's {key} is not valid JSON: {error}") from None
     return found
+
+
+def forget_layers(declared: dict[str, Any], names: Iterable[str]) -> None:
+    """ComfyUI has settings for each layer, and those of a layer that is left out do no harm."""
+    table = declared["the header's _quantization_metadata"]
+    if isinstance(table, dict) and isinstance(layers := table.get("layers"), dict):
+        for name in names:
+            layers.pop(name, None)
 
 
 def _sections(file: Path, config: Mapping[str, Any]) -> dict[str, Any]:

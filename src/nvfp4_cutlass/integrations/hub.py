@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from huggingface_hub import errors
 
 from ..checkpoint.files import PathLike, indexed_files
 
@@ -33,9 +33,11 @@ class ModelFiles:
     def _download_settings(self, name: str) -> None:
         try:
             self._download(["*config.json", "*.safetensors.index*.json"])
-        except HFValidationError:
+        except errors.HFValidationError:
             raise FileNotFoundError(f"{name}: no such folder") from None
-        except (RepositoryNotFoundError, OSError) as error:
+        except errors.GatedRepoError:
+            raise
+        except (errors.RepositoryNotFoundError, errors.LocalEntryNotFoundError) as error:
             raise FileNotFoundError(
                 f"{name}: no such folder, and the Hugging Face Hub gave no such model: {error}"
             ) from error
@@ -53,8 +55,9 @@ class ModelFiles:
         infix = f".{variant}" if variant else ""
         single, index = f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
         if (self.folder / index).is_file():
-            files = indexed_files(self.folder / index)
-            self._download(glob.escape(f.relative_to(self.folder).as_posix()) for f in files)
+            shards = [f.relative_to(self.folder) for f in indexed_files(self.folder / index)]
+            # Some producers leave the 16-bit model's index beside their single file.
+            self._download(map(glob.escape, [single, *map(Path.as_posix, shards)]))
         else:
             self._download([glob.escape(single)] if variant else [single, "model-*.safetensors"])
         if not variant:

@@ -99,7 +99,8 @@ class Plan:
     def _place_weight(self, stored: Stored) -> None:
         names, keys = self._names, dict(stored.keys)
         is_module = keys[stored.main_part].startswith(f"{stored.name}.")
-        renamed = names.renamed(f"{stored.name}.weight" if is_module else stored.name)
+        usual_key = f"{stored.name}.weight" if is_module else stored.name
+        renamed = names.renamed(usual_key)
         converted, converter = names.converted(renamed)
         if stored.data_part in ("weight_data", "weight_fp8"):  # we save them as they are
             converted, converter = renamed, None
@@ -120,7 +121,7 @@ class Plan:
             if "bias" in keys:  # transformers casts and places it as any other
                 self._place_float(keys.pop("bias"))
         elif converted in names.tensors or name:
-            self._provided.add(converted)  # one cause is enough
+            self._provided.update(names.targets(usual_key)[0])  # one cause is enough
             reason = f"transformers rearranges it ({', '.join(sorted(steps))})"
             self._refusals.add_layer(
                 stored.where,

@@ -53,6 +53,7 @@ def load(
         device = default_device() if device is None else torch.device(device)
     elif device is not None:
         raise ValueError("pass device or device_map, not both")
+    keywords.pop("ignore_mismatched_sizes", None)  # it would leave random weights
     older_dtype = keywords.pop("torch_dtype", None)
     dtype = _dtype(dtype or older_dtype, device or torch.device("cpu"))
 

@@ -77,7 +77,7 @@ class Quantizer(HfQuantizer):
         super().__init__(quantization_config, **keywords)
         self._request = quantization_config.request
         self._device_map: Any = None
-        self._checkpoint: Checkpoint | None = None
+        self._unplanned: tuple[Any, Checkpoint] | None = None
         self._plan: Plan | None = None
 
     def validate_environment(self, *args: Any, device_map: Any = None, **keywords: Any) -> None:
@@ -115,13 +115,16 @@ class Quantizer(HfQuantizer):
                 "transformers' tensor and expert parallelism are not supported; pass a device_map, "
                 "or shard the layers with ColwiseParallel and RowwiseParallel"
             )
-        self._checkpoint = self._request.checkpoint or Checkpoint(keywords["checkpoint_files"])
+        if self._request.checkpoint is None and not keywords.get("checkpoint_files"):
+            raise ValueError("a 4-bit model loads from safetensors files, not from a state_dict")
+        checkpoint = self._request.checkpoint or Checkpoint(keywords["checkpoint_files"])
+        self._unplanned = (model, checkpoint)
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+    def update_weight_conversions(self, weight_conversions: list[Any], *args: Any) -> list[Any]:
         """The first hook that knows how stored names become the model's."""
-        if self._checkpoint is None:  # an adapter is being loaded
+        if self._unplanned is None:
             return weight_conversions
-        self._plan = Plan(model, self._checkpoint, weight_conversions)
+        self._plan, self._unplanned = Plan(*self._unplanned, weight_conversions), None
         self._plan.vacate(reserves_room=isinstance(self._device_map, str))
         return [self._plan.diversion(), *weight_conversions]
 
@@ -135,7 +138,7 @@ class Quantizer(HfQuantizer):
                 if tensor.device.type == "cpu":
                     tensor.data = tensor.data.clone()
         self._plan.fill(self._request.activations)
-        self._plan = self._checkpoint = None
+        self._plan = None
         adopt(model)
         return model
 
