@@ -206,6 +206,8 @@ def transforms(*places):
         ({"hadamard_config": {"block_size": 16}}, True),
         ({"extra": {"spinquant_config": {"r4": True}}}, True),
         ({"algo_config": [{"name": "rotation"}]}, True),
+        ({"hadamard_modules": ["down_proj"]}, True),
+        ({"rotation_path": "r.bin"}, True),
         (transforms("weight_input", "input"), True),
         (transforms("k_cache"), True),
         (transforms("weight_input", "weight_output"), False),
@@ -230,6 +232,17 @@ def test_a_rotation_is_never_ignored(tmp_path, settings, is_refused, place):
             nv.load_layers(file)
     else:
         assert list(nv.load_layers(file)) == ["layer"]
+
+
+@pytest.mark.parametrize("key", ["online_hadamard", "rotation", "quarot_config"])
+def test_a_rotation_among_the_models_own_settings(tmp_path, key):
+    file = written(tmp_path, sample("compressed_tensors"))
+    own = {"rope_scaling": {"rotations": 32}, "use_rotate_half": True, "label2id": {"rotator": 1}}
+    (tmp_path / "config.json").write_text(json.dumps(own | {key: False}))
+    assert list(nv.load_layers(file)) == ["layer"]
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": own | {key: True}}))
+    with pytest.raises(ValueError, match=f"{key} declares a rotation"):
+        nv.load_layers(file)
 
 
 def test_comfyui_padding_is_dropped(tmp_path):

@@ -14,6 +14,8 @@ SECTIONS = ("quantization_config", "compression_config")  # the second is the ol
 _ROTATION = re.compile(
     r"rotat|hadamard|spinquant|quarot|convrot|^online_r\d|transform_config", re.I
 )
+# A model's own settings, which may speak of rotation in another sense.
+_UNRELATED = re.compile(r"(^|_)rope|rotary|rotate_half|label2id")
 _FOLDED = ("weight_input", "weight_output")
 _HOLDS_NAMES = re.compile(r"ignore|target|exclude|modules|path|dataset|recipe")
 _SWITCHES = ("enable", "enabled")
@@ -48,8 +50,9 @@ def _sections(file: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in config.items():
         if key in SECTIONS and value and not isinstance(value, dict):
             raise ValueError(f"{file}: {key} must be an object, got {value!r}")
-        # Not any key: a model's own settings may speak of its rotary embedding.
-        if key in SECTIONS or (key.endswith("config") and _ROTATION.search(key)):
+        if _UNRELATED.search(key):
+            continue
+        if key in SECTIONS or _ROTATION.search(key):
             found[key] = value
         elif isinstance(value, dict):
             found[key] = _sections(file, value)
@@ -92,9 +95,11 @@ def _is_rotation(key: str, value: Any) -> bool:
     if key == "transform_config":
         places = [place for name, place in _walk(value) if name == "location"]
         return not places or any(place not in _FOLDED for place in places)
-    if "." in key or _HOLDS_NAMES.search(key):  # layers and files may be called anything
+    # Layers and files may be called anything.
+    if "." in key:
         return False
-    return bool(_ROTATION.search(key) or (isinstance(value, str) and _ROTATION.search(value)))
+    is_word = isinstance(value, str) and not _HOLDS_NAMES.search(key)
+    return bool(_ROTATION.search(key) or (is_word and _ROTATION.search(value)))
 
 
 def is_by_modelopt(declared: Mapping[str, Any]) -> bool:
