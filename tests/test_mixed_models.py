@@ -110,6 +110,14 @@ def test_a_quantized_embedding(device, tmp_path, kind, model_type, is_tied):
     assert torch.equal(logits_of(again), logits_of(model))
 
 
+@pytest.mark.parametrize("model_type", ["mamba", "falcon_mamba"])
+def test_a_layer_that_its_owner_never_calls(tmp_path, model_type):
+    source = made(model_type, time_step_rank=16).quantize("(in|x|out)_proj")
+    source.loaded(tmp_path)
+    with pytest.raises(ValueError, match=r"dt_proj': .*MambaMixer needs its weight as floats"):
+        source.quantize("dt_proj").loaded(tmp_path)
+
+
 def test_lora_on_fp8_layers(tmp_path):
     peft = pytest.importorskip("peft")
     source = made().quantize(r"\.\w_proj", "fp8-rows")

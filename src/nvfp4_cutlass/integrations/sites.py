@@ -16,6 +16,8 @@ from ..nn.embedding import QuantizedEmbedding
 from ..nn.linear import NVFP4Linear
 
 _ROOM = "quantized_weights"
+# Linear layers whose owner multiplies by their weight, and never calls them.
+_NEVER_CALLED = {("MambaMixer", "dt_proj"), ("FalconMambaMixer", "dt_proj")}
 
 
 class Site:
@@ -76,6 +78,9 @@ class DenseSite(Site):
                     f"it is quantized, but is a {type(module).__name__} and not a plain Linear or "
                     "Embedding, which is not supported"
                 )
+            path, _, attribute = self.name.rpartition(".")
+            if (owner := type(self.model.get_submodule(path)).__name__, attribute) in _NEVER_CALLED:
+                raise ValueError(f"it is quantized, but {owner} needs its weight as floats")
             if parts.weight.shape != module.weight.shape:
                 shapes = f"{list(parts.weight.shape)}, not {list(module.weight.shape)}"
                 raise ValueError(f"its shape contradicts config.json: the weight is {shapes}")
