@@ -1,5 +1,7 @@
 """Our experts in place of transformers', found by its experts interface."""
 
+import ctypes
+import sys
 import warnings
 from typing import Any
 
@@ -97,6 +99,12 @@ class ExpertsSite(Site):
             from .llama4 import SparseLlama4Moe
 
             self.model.get_submodule(self.name.rpartition(".")[0]).__class__ = SparseLlama4Moe
+
+    def fill(self, reader: Reader, activations: str, shared: dict[Any, Parts]) -> None:
+        super().fill(reader, activations, shared)
+        # Splitting and stacking leave holes in the heap, which glibc would keep.
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(ctypes.c_size_t(0))
 
     def build(
         self, reader: Reader, device: torch.device, activations: str, shared: dict[Any, Parts]
