@@ -15,6 +15,7 @@ transformers = pytest.importorskip("transformers")
 
 MODELS = Path(__file__).parent / "data" / "models"
 NAMES = ["llama-ct-nvfp4", "llama-ct-nvfp4a16", "llama-modelopt-nvfp4"]
+SAMPLES = sorted(folder.name for folder in MODELS.iterdir() if folder.is_dir())
 DOWN = "model.layers.1.mlp.down_proj"
 SIZES = dict(
     vocab_size=64, hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=2
@@ -43,7 +44,18 @@ def edited(tmp_path, tensors=None, settings=None):
     return folder
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", SAMPLES)
+def test_every_sample_stays_small_and_gives_its_logits(device, name):
+    expected = load_file(MODELS / f"{name}.expected.safetensors")
+    model = load(name, device=device)
+    assert model.dtype == torch.bfloat16
+    assert relative_error(logits_of(model, expected["input_ids"]), expected["logits"]) < 0.02
+    # MXFP4 grows by 5.9%, and by a global scale for each of these short rows.
+    stored = (MODELS / name / "model.safetensors").stat().st_size
+    assert model.get_memory_footprint() < stored * (1.1 if "mxfp4" in name else 1)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
 def test_float32_logits(name):
     expected = load_file(MODELS / f"{name}.expected.safetensors")
     logits = logits_of(load(name, dtype=torch.float32), expected["input_ids"])

@@ -60,9 +60,10 @@ def test_a_state_dict():
         assert torch.equal(each(EXPECTED["x"]), EXPECTED["layer"])
 
 
-def test_a_checkpoint():
+@pytest.mark.parametrize("folder", ["checkpoint", "saved_by_the_model"])
+def test_a_checkpoint(folder):
     pytest.importorskip("transformers")
-    model = nv.from_pretrained(FILES / "checkpoint", device="cpu")
+    model = nv.from_pretrained(FILES / folder, device="cpu")
     torch.testing.assert_close(model(EXPECTED["ids"]).logits, EXPECTED["logits"])
 
 
