@@ -91,7 +91,7 @@ class Made:
             if name.endswith("bias"):
                 parameter.normal_(std=0.3)
         self.tensors = dict(self.model.state_dict())
-        if config.tie_word_embeddings:
+        if getattr(config, "tie_word_embeddings", False):
             del self.tensors["lm_head.weight"]
         self.config = json.loads(self.model.config.to_json_string(use_diff=False)) | {
             "dtype": "float32",

@@ -10,7 +10,7 @@ from producers import TOKENS, Made, logits_of, relative_error
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.nn.unfused import UnfusedExperts
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 
 LOCAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
 ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -97,6 +97,19 @@ def test_stacked_experts_with_a_global_scale_each_for_gate_and_up(tmp_path, mode
     up = module.gate_up_proj[..., 1::2] if module.is_transposed else module.gate_up_proj[:, 32:]
     up *= 0.5
     source.loaded(tmp_path)
+
+
+@pytest.mark.skipif("ergo" not in transformers.CONFIG_MAPPING, reason="needs a newer transformers")
+def test_a_norm_after_each_expert(device, tmp_path):
+    dense = {"first_dense_intermediate_size": 32, "shared_intermediate_size": 32}
+    source = Made("ergo", **SETTINGS["qwen3_moe"], **dense, num_hidden_layers=2).split_experts()
+    for experts in experts_of(source.model):
+        for scales in experts.post_expert_norm.parameters():
+            scales.uniform_(0.5, 2)
+    model = source.loaded(tmp_path / "first", device)
+    assert {type(experts) for experts in experts_of(model)} == {UnfusedExperts}
+    model.save_pretrained(tmp_path / "again")
+    source.assert_same(nv.from_pretrained(tmp_path / "again", device=device))
 
 
 def test_float_experts_in_one_layer_and_4bit_ones_in_another(tmp_path):
