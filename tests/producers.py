@@ -163,7 +163,9 @@ class Made:
 
     def assert_same(self, model):
         # fp16 is 8 times finer than bf16, which a router needs to choose the same experts.
-        bound = {torch.float32: 1e-5, torch.float16: 0.01}[model.dtype]
+        # Some models keep their embedding, and so their `dtype`, in fp32.
+        dtype = min((p.dtype for p in model.parameters()), key=lambda each: each.itemsize)
+        bound = {torch.float32: 1e-5, torch.float16: 0.01}[dtype]
         assert relative_error(logits_of(model), logits_of(self.model)) < bound
 
     def loaded(self, folder, device="cpu", **keywords):

@@ -109,7 +109,9 @@ def test_a_norm_after_each_expert(device, tmp_path):
     model = source.loaded(tmp_path / "first", device)
     assert {type(experts) for experts in experts_of(model)} == {UnfusedExperts}
     model.save_pretrained(tmp_path / "again")
-    source.assert_same(nv.from_pretrained(tmp_path / "again", device=device))
+    again = nv.from_pretrained(tmp_path / "again", device=device, dtype=torch.float16)
+    source.assert_same(again)
+    assert experts_of(again)[0].post_expert_norm.weight.dtype == torch.float32  # as its class asks
 
 
 def test_float_experts_in_one_layer_and_4bit_ones_in_another(tmp_path):

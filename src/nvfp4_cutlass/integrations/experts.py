@@ -134,10 +134,7 @@ class ExpertsSite(Site):
                 PerformanceWarning,
                 stacklevel=1,
             )
-        unfused = UnfusedExperts(sides, own.activation, own.norm if has_norm else None)
-        for name, child in module.named_children():  # so that they move, and are saved
-            unfused.add_module(name, child)
-        return unfused
+        return UnfusedExperts(sides, own.activation, own.norm if has_norm else None)
 
     def _fused_activation(self, own: OwnFunctions) -> str | ClampedSwiGLU | None:
         """Found by what the module computes: its class and its settings' names prove nothing."""

@@ -55,6 +55,10 @@ class Site:
         for name in (_ROOM, *self.replaces):
             delattr(self.module, name)
         layer = self.build(reader, device, activations, shared).to(self.dtype).eval()
+        # Such as a norm, which must move and be saved. Added last, since it may be kept in fp32.
+        for name, child in self.module.named_children():
+            if [*child.parameters(), *child.buffers()]:
+                layer.add_module(name, child)
         if hook := getattr(self.module, "_hf_hook", None):  # it brings inputs to this GPU
             from accelerate.hooks import add_hook_to_module
 
