@@ -127,8 +127,7 @@ inline void describe_weights(WeightMaps& maps, const Operand& weights, const Arg
   Boxes{weights.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, args.batch,         args.n,
         args.k / 2,   weights.batch_stride,          weights.row_stride, rows,
         128}
-      .describe(maps.codes, CU_TENSOR_MAP_SWIZZLE_128B,
-                CUtensorMapL2promotion(args.knob_promotion % 4));
+      .describe(maps.codes, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
   const Scales& scales = weights.scales;
   const int64_t together = ragged ? 4 : 1, before = uintptr_t(scales.data) % 16;
   const int64_t row_bytes = before + (together - 1) * scales.row_stride_1 + args.k / 16;
@@ -141,8 +140,7 @@ inline void describe_weights(WeightMaps& maps, const Operand& weights, const Arg
         together * std::max(scales.row_stride_1, args.n == 1 ? 16u : 0),
         cuuint32_t(rows / together),
         ragged ? 32u : 16u}
-      .describe(maps.scales, CU_TENSOR_MAP_SWIZZLE_NONE,
-                CUtensorMapL2promotion(args.knob_promotion / 4));
+      .describe(maps.scales, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 template <class C>

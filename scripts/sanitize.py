@@ -15,6 +15,7 @@ import torch
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats.dtypes import DTYPES
+from nvfp4_cutlass.kernels import sm90_grouped
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
 from nvfp4_cutlass.runtime import plan, planner
 from nvfp4_cutlass.runtime.device import Gpu, allocator, gpu_of, required_gpu
@@ -114,7 +115,10 @@ def run_groups(activations: str, part: int, device: torch.device) -> None:
             nv.grouped_gemm(a, up, ends, config=config)
             choice = selection.requested(problem, gpu, "auto", config)
             planner.forget_plans()
-            with mock.patch.object(selection, "usable", return_value=choice):
+            with (
+                mock.patch.object(selection, "usable", return_value=choice),
+                mock.patch.object(sm90_grouped, "is_quicker_with_copies", return_value=part % 2),
+            ):
                 nv.moe(x, up, up, down, ids, ids.float(), activations=mode)
         torch.cuda.synchronize()
         print(f"ran {problem}", flush=True)

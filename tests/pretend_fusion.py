@@ -64,7 +64,12 @@ def run_routing(args):
             source = memory(
                 job.source.data, (job.rows, job.k), (job.source.row_stride // 2, 1), torch.int16
             )
-        memory(job.to, source.shape, dtype=torch.int16)[:, arranged_positions(job.k)] = source
+        places = torch.arange(job.rows)
+        if job.places:
+            places = integers(job.places, job.rows * job.copies).long()
+            source = source.repeat_interleave(job.copies, 0)
+        to, kept = memory(job.to, source.shape, dtype=torch.int16), places >= 0
+        to[places[kept, None], arranged_positions(job.k)] = source[kept]
 
 
 def run_combine(args):

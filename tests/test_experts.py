@@ -9,7 +9,7 @@ import torch
 from oracle import activated, filled, poisoned, unit_weights, values_of
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.kernels import BACKENDS
+from nvfp4_cutlass.kernels import BACKENDS, sm90_grouped
 from nvfp4_cutlass.runtime import planner
 from nvfp4_cutlass.tuning import selection
 
@@ -97,17 +97,20 @@ def test_every_tile_serves_a_layer(grouped_config_route, monkeypatch):
     if route.config:
         choice = selection.Choice(route.backend, route.config)
         monkeypatch.setattr(selection, "usable", lambda *_: choice)
-        monkeypatch.setattr(planner, "_plans", type(planner._plans)())
+    monkeypatch.setattr(planner, "_plans", type(planner._plans)())
     size = BACKENDS[route.backend].configs[route.config].reach[0] if route.config else 8
     for activation, hidden, inner in (("silu", 576, 320), ("gelu", 128, 1088)):
-        case = Case(route.device, 40, hidden, inner, biases=True, activation=activation)
+        case = Case(route.device, size // 8 + 8, hidden, inner, biases=True, activation=activation)
         # Expert e has about 8 e tokens, up to several tiles of them.
         counts = torch.tensor([*range(1, size, 8), size + 1, 3 * size + 5])
         ids = torch.arange(len(counts)).repeat_interleave(counts)[torch.randperm(int(counts.sum()))]
         x, _, shares = case.inputs(len(ids), 1)
-        case.check(x, ids[:, None].to(route.device), shares)
-        x, ids, shares = case.inputs(4, 8)
-        case.check(x, ids % 3, shares)
+        few = case.inputs(4, 8)
+        for copies in (False, True)[: 1 + (route.backend == "sm90_grouped")]:
+            monkeypatch.setattr(sm90_grouped, "is_quicker_with_copies", lambda *_, c=copies: c)
+            planner.forget_plans()
+            case.check(x, ids[:, None].to(route.device), shares)
+            case.check(few[0], few[1] % 4 - 1, few[2])
 
 
 @TOKENS

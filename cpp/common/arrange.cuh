@@ -31,6 +31,9 @@ struct Arrangement {
   Operand source;
   uint4* to;  // contiguous
   int32_t rows, k;
+  // If not null, [rows, copies]: the rows of `to` that each row goes to, or -1.
+  const int32_t* places;
+  int32_t copies;
 
   // A part is the same word of each of four blocks.
   __host__ __device__ int64_t parts() const { return int64_t{rows} * (k / 32); }
@@ -65,8 +68,13 @@ struct Arrangement {
         }
         arrange_units(units);
       }
+#pragma unroll 2
+      for (int copy = 0; copy < (places ? copies : 1); ++copy) {
+        const int64_t place = places ? places[row * copies + copy] : int(row);
+        if (place < 0) continue;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) to[part / 2 * 8 + 2 * j + word] = units[j];
+        for (int j = 0; j < 4; ++j) to[place * (k / 8) + panel * 8 + 2 * j + word] = units[j];
+      }
     }
   }
 };

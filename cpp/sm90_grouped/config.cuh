@@ -22,7 +22,6 @@ struct Args : FusedArgs {
   // The predecessor writes only the activations, and lets this kernel start only once all earlier
   // work is done.
   int32_t loads_weights_early;
-  int32_t knob_dynamic, knob_evict, knob_promotion;
 
   __host__ __device__ bool gathers() const { return groups.gather || takes_raw_tokens; }
 };
@@ -59,14 +58,13 @@ constexpr int kGatherers = 64;  // threads
 constexpr int kQueueSlots = 16;
 
 // kTeams sets of math warpgroups cover the same rows, and take the chunks in turn.
-template <class T_, int kRows_, int kTokens_, int kTeams_, int kBlocksPerSm_, int kStep_,
-          int kBatch_>
+template <class T_, int kRows_, int kTokens_, int kTeams_, int kBlocksPerSm_>
 struct Config {
   using T = T_;
   static constexpr int kRows = kRows_, kTokens = kTokens_, kTeams = kTeams_;
   static constexpr int kBlocksPerSm = kBlocksPerSm_;
   // A tile is multiplied at its own width, which is a multiple of this.
-  static constexpr int kWidthStep = kStep_;
+  static constexpr int kWidthStep = kTokens <= 64 ? 8 : 16;
   static constexpr bool kTakesIds = kTokens <= 16;
   static_assert(kRows % 64 == 0 && kTokens % kWidthStep == 0);
 
@@ -74,10 +72,10 @@ struct Config {
   static constexpr int kMathGroups = kRows / 64 * kTeams, kThreads = (kMathGroups + 1) * kWarpgroup;
   static constexpr int kEqualRegisters = 512 / kBlocksPerSm / (kMathGroups + 1) / 8 * 8;
   static constexpr bool kMovesRegisters = kEqualRegisters < kTokens / 2 + 100;
-  static constexpr int kLoadRegisters = kTakesIds ? 48 : 40;
-  static constexpr int kMathRegisters =
-      std::min(232, (kEqualRegisters * (kMathGroups + 1) - kLoadRegisters) / kMathGroups / 8 * 8);
-  static constexpr int kBatchSteps = kBatch_;
+  static constexpr int kAllRegisters = kEqualRegisters * (kMathGroups + 1);
+  static constexpr int kMathRegisters = std::min(232, (kAllRegisters - 40) / kMathGroups / 8 * 8);
+  static constexpr int kLoadRegisters = kAllRegisters - kMathGroups * kMathRegisters;
+  static constexpr int kBatchSteps = kMathRegisters < kTokens / 2 + 88 ? 2 : 4;
 
   // Under a gate, the second half of each array is of `up`.
   struct alignas(1024) Packed {

@@ -12,12 +12,12 @@ template <class C>
 __device__ inline void load_weights(const Params& params, typename C::Shared& shared) {
   const int sides = 1 + params.args.is_gated(), side_rows = tile_columns<C>(params.args);
   const int bytes = C::kRows * (128 + (params.has_ragged_scales ? 32 : 16));
+  // With more traffic, bytes that L2 fetched ahead would be evicted before their turn.
+  const bool is_streaming = params.args.m / 4 <= params.args.batch;
   Filler<C, C::kPackedSlots, kChunkPanels> filler;
   queue_each<C>(params, shared, [&](const Work& work, bool is_read_once) {
     const Eviction eviction =
-        is_read_once && params.args.knob_evict & 1 ? Eviction::EVICT_FIRST : Eviction::EVICT_NORMAL;
-    const Eviction scale_eviction =
-        is_read_once && params.args.knob_evict & 2 ? Eviction::EVICT_FIRST : Eviction::EVICT_NORMAL;
+        is_read_once && is_streaming ? Eviction::EVICT_FIRST : Eviction::EVICT_NORMAL;
     filler.for_each_slot(params, [&](int team, const auto& at, int panel) {
       auto& ring = shared.barriers[team].packed;
       auto& slot = shared.packed[team][at.slot];
@@ -35,10 +35,10 @@ __device__ inline void load_weights(const Params& params, typename C::Shared& sh
           for (int part = 0; part < 4; ++part) {
             const int first = params.ragged_offset(side, part) / 16 * 16 + panel * 4;
             Box{maps.scales, first, work.first_column / 4, batch}.load(
-                scales + part * side_rows * 8, full, scale_eviction);
+                scales + part * side_rows * 8, full, eviction);
           }
         } else {
-          Box{maps.scales, panel * 4, work.first_column, batch}.load(scales, full, scale_eviction);
+          Box{maps.scales, panel * 4, work.first_column, batch}.load(scales, full, eviction);
         }
         Box{maps.codes, panel * 32, work.first_column, map_batch(weights.batch_stride, work.group)}
             .load(slot.codes + side * side_rows * 128, full, eviction);

@@ -50,7 +50,7 @@ __device__ inline void sort_few_pairs(const Groups& groups, typename C::Shared& 
 template <class C, class Body>
 __device__ inline void queue_each(const Params& params, typename C::Shared& shared, Body body) {
   const Groups& groups = params.args.groups;
-  const bool claims = params.args.knob_dynamic && !sorts_for_itself<C>(params);
+  const bool claims = !sorts_for_itself<C>(params);
   const GroupTile* tiles = sorts_for_itself<C>(params) ? shared.own_tiles : groups.tiles;
   auto band_of = [&](unsigned item) {
     return item < params.most_items ? tiles[item / params.row_tiles] : GroupTile{};

@@ -17,7 +17,7 @@ from ..kernels.backend import Backend
 from ..kernels.call import GPU_ACTIVATIONS, Problem
 from ..runtime.device import OLDEST_ARCH, Gpu, default_device, gpu_of
 from ..tuning import selection
-from ..tuning.builds import samples_for, every_kind
+from ..tuning.builds import every_kind, samples_for
 
 
 class Finding(NamedTuple):

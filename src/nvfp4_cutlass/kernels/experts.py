@@ -136,19 +136,24 @@ def add_unsorted_steps(steps: Steps, layer: Layer, tiles: UnsortedTiles) -> None
     abi.launch(steps, kernel, second, weights=floats(layer.weights), rows=rows)
 
 
-def add_hopper_steps(steps: Steps, layer: Layer, configs: Sequence[sm90_grouped.Config]) -> None:
-    """The first product leaves its result arranged for the second. A sort also arranges x."""
+def add_hopper_steps(
+    steps: Steps, layer: Layer, configs: Sequence[sm90_grouped.Config], gpu: Gpu
+) -> None:
+    """The first product leaves its result arranged for the second."""
     inner, rows = _products(steps, layer)
     # Any copy comes first, because nothing may run between the two.
     x = Matrix(layer.x[None]).aligned(steps, "activations")
     first, second = (
         sm90_grouped.with_readable_weights(steps, call)
-        for call in (layer.first(x, inner, None), layer.second(Matrix(inner[None]), rows, None))
+        for call in (layer.first(x, inner, Groups()), layer.second(Matrix(inner[None]), rows, None))
     )
     are_few = all(config.sorts(layer.ids.numel()) for config in configs)
     if are_few:
         gathering = in_order = Groups(ids=layer.ids)
         rows_of_pairs = None
+    elif sm90_grouped.is_quicker_with_copies(configs[0], first.problem, gpu):
+        gathering, in_order, rows_of_pairs = routing.sort(steps, layer.ids, layer.sizes[0], configs)
+        x, gathering = routing.scattered(steps, x, rows_of_pairs), replace(gathering, gather=None)
     else:
         x, arranging = routing.arranged(steps, x)
         gathering, in_order, rows_of_pairs = routing.sort(

@@ -24,7 +24,13 @@ class Table(Struct):
 
 class Arrangement(Struct):
     cpp_name = "Arrangement"
-    _fields_ = (("source", Operand), ("to", c_void_p), *ints("rows k"))
+    _fields_ = (
+        ("source", Operand),
+        ("to", c_void_p),
+        *ints("rows k"),
+        ("places", c_void_p),
+        *ints("copies"),
+    )
 
 
 class Args(Struct):
@@ -63,6 +69,16 @@ def arranged(steps: Steps, a: Matrix) -> tuple[Matrix, Arrangement]:
     values = steps.scratch((1, rows, a.k), dtype)
     filling = Arrangement(a.operand(), address_of(values), rows, a.k)
     return Matrix(values, global_scale=a.global_scale), filling
+
+
+def scattered(steps: Steps, x: Matrix, rows_of_pairs: torch.Tensor) -> Matrix:
+    """After `sort`: an arranged copy of its token for each row. x is aligned, and 16-bit."""
+    tokens, pairs = x.data.shape[1], len(rows_of_pairs)
+    values = steps.scratch((1, pairs, x.k), x.data.dtype)
+    places = address_of(rows_of_pairs)
+    filling = Arrangement(x.operand(), address_of(values), tokens, x.k, places, pairs // tokens)
+    steps.launch(KERNEL, Args(arrangement=filling))
+    return Matrix(values)
 
 
 def with_table(steps: Steps, call: Call, tokens: int, also: Arrangement | None = None) -> Call:

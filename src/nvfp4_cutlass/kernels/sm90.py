@@ -14,7 +14,7 @@ from .backend import Backend, Rank
 from .call import FUSED_FEATURES, GPU_ACTIVATIONS, Call, Problem
 from .config import Tiled
 
-_CHUNK = 256  # values of K in one step of the main loop
+CHUNK = 256  # values of K in one step of the main loop
 # The tiles, by (weight rows, prepared) and then by tokens; those that are seldom the fastest are
 # left out. Each has an SM's microseconds for one chunk. These and the estimate's other constants
 # were fitted on an H100, over 1100 problems with M from 2 to 4096. benchmarks/selection.py tries
@@ -91,7 +91,7 @@ def with_floor(busy: float, weights: float) -> float:
 def _microseconds(config: Config, p: Problem, gpu: Gpu) -> float:
     rows, tokens, split = config.rows, config.tokens, config.split
     tiles = config.tile_count(p)
-    chunks, sums = ceil_div(p.k, _CHUNK), rows * tokens / 1024
+    chunks, sums = ceil_div(p.k, CHUNK), rows * tokens / 1024
     chunk_time = _CHUNK_TIMES[rows, config.prepared][tokens]
     if p.activations == "nvfp4" and not config.prepared:
         chunk_time *= 1 + 0.73 * tokens / rows  # every block decodes its tokens
@@ -127,7 +127,7 @@ class Sm90(Backend[Config]):
         return [
             config
             for config in self.configs.values()
-            if (config.split - 1) * _CHUNK < problem.k and config.takes(problem)
+            if (config.split - 1) * CHUNK < problem.k and config.takes(problem)
         ]
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:

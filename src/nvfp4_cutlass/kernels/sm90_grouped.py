@@ -1,5 +1,6 @@
 """Grouped products on Hopper, with wgmma; see cpp/sm90_grouped.cuh."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,33 +17,27 @@ from . import abi, routing
 from .backend import Backend, Rank
 from .call import GPU_ACTIVATIONS, Call, Problem
 from .config import Tiled
+from .sm90 import CHUNK, with_floor
 
-_TILES = [
-    (64, 8, 2, 2, 8, 2),
-    (64, 8, 2, 2, 8, 4),
-    (128, 8, 1, 2, 8, 4),
-    (64, 16, 2, 2, 8, 4),
-    (128, 16, 1, 2, 8, 2),
-    (128, 16, 1, 2, 8, 4),
-    (128, 32, 1, 2, 8, 2),
-    (128, 48, 1, 2, 8, 2),
-    (256, 64, 1, 1, 8, 2),
-    (256, 96, 1, 1, 16, 2),
-    (256, 96, 1, 1, 8, 2),
-    (192, 128, 1, 1, 16, 2),
-    (192, 128, 1, 1, 16, 4),
-    (192, 160, 1, 1, 16, 2),
-    (128, 256, 1, 1, 16, 4),
-]
-KNOBS = dict(knob_dynamic=1, knob_evict=0, knob_promotion=3 + 4 * 2)
+# (weight rows, tokens, teams): the blocks to an SM, and an SM's microseconds for one chunk of 128
+# rows: to decode it, and to multiply it by each token. These and the estimate's other constants
+# were fitted on an H100, over the products of six expert layers at 1 to 4096 tokens.
+_TILES = {
+    (64, 8, 4): (1, 0.59, 0.0089),
+    (64, 8, 2): (2, 0.51, 0.0089),
+    (128, 8, 1): (2, 0.51, 0.0089),
+    (64, 16, 2): (2, 0.55, 0.0089),
+    (128, 32, 1): (2, 0.55, 0.0090),
+    (256, 64, 1): (1, 0.73, 0.0095),
+    (256, 96, 1): (1, 0.73, 0.0082),
+    (192, 160, 1): (1, 0.83, 0.0076),
+    (128, 256, 1): (1, 1.11, 0.0086),
+}
 
 
 @dataclass(frozen=True)
 class Config(Tiled):
     teams: int  # of warpgroups, which take the chunks of K in turn
-    blocks: int  # to an SM
-    step: int
-    batch: int
 
     def sorts(self, pairs: int) -> bool:
         """Whether the kernel takes so many expert ids in place of a table."""
@@ -51,13 +46,13 @@ class Config(Tiled):
 
 class Args(abi.FusedArgs):
     cpp_name = "sm90_grouped::Args"
-    _fields_ = ints("arranges_output takes_raw_tokens loads_weights_early " + " ".join(KNOBS))
+    _fields_ = ints("arranges_output takes_raw_tokens loads_weights_early")
 
 
 def _kernel(config: Config, activations: str) -> Kernel:
     kind = "bf16" if activations == "nvfp4" else activations  # as they are arranged
-    sizes = f"{config.rows}, {config.tokens}, {config.teams}, {config.blocks}"
-    sizes += f", {config.step}, {config.batch}"
+    blocks = _TILES[config.rows, config.tokens, config.teams][0]
+    sizes = f"{config.rows}, {config.tokens}, {config.teams}, {blocks}"
     return Kernel(
         f"sm90_grouped-{kind}-{config.name}",
         "sm90_grouped.cuh",
@@ -65,6 +60,28 @@ def _kernel(config: Config, activations: str) -> Kernel:
         Args,
         uses_cutlass=True,
     )
+
+
+def _microseconds(config: Config, p: Problem, gpu: Gpu, gathers: bool = False) -> float:
+    blocks, decoding, per_token = _TILES[config.rows, config.tokens, config.teams]
+    token_tiles, step = routing.expected_tiles(p, config.tokens), 8 if config.tokens <= 64 else 16
+    width, share = min(config.tokens, max(step, p.m / token_tiles + step / 2)), config.rows / 128
+    chunk = share * (decoding**3 + (per_token * width) ** 3) ** (1 / 3)
+    if gathers and config.tokens > 64:  # narrower tiles hide it
+        chunk += width * (0.0017 if config.rows == 256 else 0.0047)
+    chunks = p.k / CHUNK + 0.56 * (config.teams - 1)
+    tile = blocks * (chunks * chunk + 0.2 + 0.027 * width * share)
+    waves = token_tiles * ceil_div(p.weight_rows, config.rows) / (gpu.sm_count * blocks)
+    weights = routing.expected_groups(p.m, p.groups) * p.weight_rows * p.k
+    if waves * blocks <= 2:
+        return with_floor(math.ceil(waves) * tile, weights)
+    return with_floor(waves * tile, weights) + 0.3 * tile
+
+
+def is_quicker_with_copies(config: Config, problem: Problem, gpu: Gpu) -> bool:
+    """Whether to give each row a copy of its token first, which TMA can load, or to gather them."""
+    gathering, loading = (_microseconds(config, problem, gpu, each) for each in (True, False))
+    return gathering - loading > 2.5 + problem.m * problem.k / 0.9e6
 
 
 def _readable(steps: Steps, weights: Matrix, may_be_ragged: bool) -> Matrix:
@@ -98,7 +115,7 @@ def with_readable_weights(steps: Steps, call: Call) -> Call:
 
 def launch(steps: Steps, call: Call, config: Config, **own: bool) -> None:
     """With readable weights, arranged activations and a table."""
-    abi.launch(steps, _kernel(config, FLOAT_TYPES[call.a.data.dtype].name), call, **own, **KNOBS)
+    abi.launch(steps, _kernel(config, FLOAT_TYPES[call.a.data.dtype].name), call, **own)
 
 
 class Sm90Grouped(Backend[Config]):
@@ -115,7 +132,10 @@ class Sm90Grouped(Backend[Config]):
         return Rank.FIRST if problem.groups else None
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
-        return abs(config.tokens - 1.5 * problem.m / problem.groups)
+        return _microseconds(config, problem, gpu)
+
+    def worth_timing(self, ranked: list[Config], problem: Problem, gpu: Gpu) -> list[Config]:
+        return ranked[:5]
 
     def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
         return [_kernel(config, problem.activations), routing.KERNEL]
@@ -132,7 +152,7 @@ class Sm90Grouped(Backend[Config]):
 SM90_GROUPED = Sm90Grouped(
     "sm90_grouped",
     [
-        Config(f"{r}x{t}_grouped{step}b{batch}", r, t, teams, blocks, step, batch)
-        for r, t, teams, blocks, step, batch in _TILES
+        Config(f"{rows}x{tokens}_grouped" + f"_teams{teams}" * (teams > 1), rows, tokens, teams)
+        for rows, tokens, teams in _TILES
     ],
 )

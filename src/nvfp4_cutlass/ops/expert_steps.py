@@ -40,7 +40,7 @@ def _add_kernels(steps: Steps, layer: Layer, gpu: Gpu) -> bool:
     backends = [BACKENDS[choice.backend] for choice in choices]
     configs = [BACKENDS[choice.backend].configs[choice.config] for choice in choices]
     if not layer.quantizes and set(backends) == {SM90_GROUPED}:
-        experts.add_hopper_steps(steps, layer, configs)
+        experts.add_hopper_steps(steps, layer, configs, gpu)
     elif tiles := experts.unsorted_tiles_if_quicker(layer, gpu, device):
         experts.add_unsorted_steps(steps, layer, tiles)
     else:
