@@ -14,11 +14,13 @@
 //   kStaged    the activations, in every block, which is cheap while they are few
 //   kPrepared  the activations, once, by a launch of its own
 //
-// The last two also decode NVFP4 activations.
+// The last two also decode NVFP4 activations. A fourth, kFp8, is kDirect for e4m3 weights, which
+// need no rearranging; see fp8.cuh.
 //
 // A gate and a residual are chosen at run time; see finish.cuh.
 //
-// K must be a multiple of 64, operands 16-byte aligned, and scales 4-byte aligned.
+// K must be a multiple of 64 (for kFp8, of 16), operands 16-byte aligned, and scales 4-byte
+// aligned.
 #pragma once
 
 #include "sm90/finish.cuh"
@@ -89,7 +91,7 @@ __global__ void __launch_bounds__(C::kThreads, 1) kernel(const __grid_constant__
   let_successor_start();
   if (threadIdx.x == 32) {
     cute::prefetch_tma_descriptor(&maps.weights);
-    if (maps.scale_route != ScaleRoute::kGathered) cute::prefetch_tma_descriptor(&maps.scales);
+    if (C::has_scale_boxes(maps.scale_route)) cute::prefetch_tma_descriptor(&maps.scales);
     cute::prefetch_tma_descriptor(&maps.activations);
     if (params.args.is_gated()) cute::prefetch_tma_descriptor(&maps.up_weights);
   }
@@ -138,10 +140,11 @@ Status run(const Args& args) {
     token_bytes = params.args.a.row_stride;
   }
   TensorMaps& maps = params.maps;
-  maps.scale_route = scale_route(args);
+  maps.scale_route = C::kIsFp8 ? fp8_scale_route(args) : scale_route(args);
   auto describe_weights = [&](CUtensorMap& codes, CUtensorMap& scales, const Operand& weights) {
-    describe_rows(codes, weights, args.batch, args.n, args.k / 2, tile_columns<C>(args));
-    if (maps.scale_route == ScaleRoute::kGathered) return;
+    const int64_t row_bytes = C::kIsFp8 ? args.k : args.k / 2;
+    describe_rows(codes, weights, args.batch, args.n, row_bytes, tile_columns<C>(args));
+    if (!C::has_scale_boxes(maps.scale_route)) return;
     describe_scales(scales, weights.scales, args, tile_columns<C>(args));
   };
   describe_weights(maps.weights, maps.scales, args.b);

@@ -57,6 +57,8 @@ def pytest_addoption(parser):
 
 def _is_for(item, gpu):
     """Whether a test's backend, configuration and activations can meet on `gpu`."""
+    if item.get_closest_marker("hopper"):
+        return gpu.arch == 90
     parameters = getattr(item, "callspec", None) and item.callspec.params
     for name in parameters or ():
         if name.endswith("route") and parameters[name][1] != "auto":

@@ -17,7 +17,7 @@ from nvfp4_cutlass import jit
 from nvfp4_cutlass.bench.peers import READ_ONLY
 from nvfp4_cutlass.formats import CONVERSION_KERNELS
 from nvfp4_cutlass.formats.dtypes import HALF_DTYPES, KERNEL_DTYPES
-from nvfp4_cutlass.kernels import BACKENDS, experts, finish_sums, fusion
+from nvfp4_cutlass.kernels import BACKENDS, experts, finish_sums, fusion, sm90_fp8
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS
 from nvfp4_cutlass.runtime.device import TYPICAL_SM_COUNT, named_gpu
 from nvfp4_cutlass.runtime.kernel import Kernel
@@ -48,6 +48,7 @@ SAMPLE = """
     sm90-nvfp4-64x8-sm_90a sm90-bf16-128x16-sm_90a sm90-fp16-128x64-sm_90a sm90-bf16-64x64-sm_90a
     sm90-bf16-128x256-sm_90a sm90-nvfp4-64x48-prepared-sm_90a sm90-fp16-128x80-prepared-sm_90a
     sm90_grouped-bf16-64x8_grouped_teams2-sm_90a sm90_grouped-fp16-256x96_grouped-sm_90a
+    sm90_fp8-bf16-128x256-sm_90a
     dense-bf16-bf16-128x64x64-swapped-split-sm_90a
     sm100-bf16-128x64x256-swapped-split-sm_100f sm120-bf16-128x128x128-sm_120f
 """.split()  # noqa: SIM905
@@ -82,6 +83,8 @@ class Build:
 def families():
     found = {"helpers": {(k, t): Build("helpers", k, t) for k in HELPERS for t in GPUS}}
     found["experts"] = {(k, t): Build("experts", k, t) for k in OF_EXPERTS for t in GPUS}
+    of_fp8 = [kernel for dtype in HALF_DTYPES for kernel in sm90_fp8.kernels(dtype, GPUS["sm_90a"])]
+    found["sm90_fp8"] = {kernel: Build("sm90_fp8", kernel, "sm_90a") for kernel in of_fp8}
     problems = builds.every_kind(builds.samples_for(GPU_ACTIVATIONS, KERNEL_DTYPES))
     for target, gpu in GPUS.items():
         for problem in (p for p in problems if not p.is_fused):

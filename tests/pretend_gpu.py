@@ -11,6 +11,7 @@ import pretend_fusion
 import torch
 from oracle import block, values_of
 from pretend_memory import (
+    BY_NAME,
     FLOAT_TYPES,
     assert_aligned,
     floats,
@@ -63,16 +64,31 @@ def check_product(name, args):
         pretend_fusion.check_for_sm90_grouped(name, args)
         return False
     for operand in (args.a, args.b, getattr(args, "up", args.b)):
-        assert_aligned(operand, *((16, 4) if family == "sm90" else (8, 1)))
-    if family == "sm90":
-        assert args.k % 64 == 0 and 1 <= args.split <= math.ceil(args.k / 256)
+        assert_aligned(operand, *((16, 4) if family.startswith("sm90") else (8, 1)))
+    if family.startswith("sm90"):
+        assert args.k % (16 if family == "sm90_fp8" else 64) == 0
+        assert 1 <= args.split <= math.ceil(args.k / 256)
         return args.streamed or name.endswith("prepared")
     assert family == "down_and_sum" or args.warps in (4, 8, 16, 32)
     return False
 
 
+def fp8_weights(args, kind):
+    decoded, scales = rows_of(args.b, 1, args.n, args.k, torch.float8_e4m3fn), args.b.scales
+    if not scales.data:
+        return decoded.double()
+    # Each four places are those of one float, for 64 values.
+    _, index = scale_places(scales, 1, args.n, math.ceil(args.k / 64) * 4)
+    index = index[..., ::4].repeat_interleave(64, -1)[..., : args.k] // 4
+    each = memory(scales.data, (int(index.max()) + 1,), dtype=torch.float32)[index]
+    return (decoded.float() * each).to(BY_NAME[kind]).double()
+
+
 def multiply(name, args):
     family, kind, *_ = name.split("-")
+    if family == "sm90_fp8":
+        finish(args, values(args.a, kind, 1, args.m, args.k) @ fp8_weights(args, kind).mT)
+        return
     if hasattr(args, "groups"):
         pretend_fusion.multiply(name, args)
         return

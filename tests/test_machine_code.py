@@ -33,7 +33,7 @@ def test_register_kernels(build):
     assert ("F2FP.F16.E2M1" in code) == (arch >= 100 and "bf16" not in name)
 
 
-@pytest.mark.builds("sm90", "sm90_grouped")
+@pytest.mark.builds("sm90", "sm90_fp8", "sm90_grouped")
 def test_sm90(build):
     library = build.library()
     code = disassemble(library)

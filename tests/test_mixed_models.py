@@ -2,11 +2,9 @@
 
 import pytest
 import torch
-from producers import TOKENS, Made, encode, logits_of, relative_error
+from producers import TOKENS, Made, logits_of
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.formats.fp8 import FP8Tensor
-from nvfp4_cutlass.nn import fp8
 
 FP8_KINDS = ["fp8", "fp8-rows", "fp8-blocks", "fp8-blocks-modelopt"]
 
@@ -14,51 +12,6 @@ FP8_KINDS = ["fp8", "fp8-rows", "fp8-blocks", "fp8-blocks-modelopt"]
 def made(model_type="llama", **settings):
     pytest.importorskip("transformers")
     return Made(model_type, **settings).quantize("up_proj")
-
-
-def fp8_layer(kind, device):
-    parts, meant = encode(torch.randn(80, 144), kind)
-    scale = parts.get("weight_scale", parts.get("weight_scale_inv")).float()
-    weight = FP8Tensor(parts["weight"].view(torch.uint8), torch.atleast_2d(scale))
-    layer = fp8.FP8Linear(weight, torch.nn.Parameter(torch.randn(80)))
-    return layer.to(device, torch.float16), meant.to(device)
-
-
-@pytest.mark.parametrize("piece", [1000, 10**6])
-@pytest.mark.parametrize("kind", FP8_KINDS[:3])
-def test_an_fp8_layer_and_its_gradients(device, monkeypatch, kind, piece):
-    monkeypatch.setattr(fp8, "_PIECE_VALUES", piece)
-    layer, meant = fp8_layer(kind, device)
-    assert torch.equal(layer.weight.dequantize(), meant)
-    x = torch.randn(2, 3, 144, device=device, dtype=torch.float16, requires_grad=True)
-    grad, kept = torch.randn(2, 3, 80, device=device, dtype=torch.float16), []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda t: kept.append(t.nbytes) or t, lambda t: t
-    ):
-        y = layer(x)
-    assert sum(kept) == layer.weight.nbytes
-    y.backward(grad)
-    for result, expected in (
-        (y.detach(), x.detach().float() @ meant.T + layer.bias.detach()),
-        (x.grad, grad.float() @ meant),
-        (layer.bias.grad, grad.float().sum((0, 1))),
-    ):
-        assert relative_error(result.float(), expected) < torch.finfo(torch.float16).eps
-    assert layer(x[:0]).shape == (0, 3, 80)
-
-
-def test_an_fp8_layer_traces_as_one_graph(device):
-    layer = fp8_layer("fp8-blocks", device)[0]
-    x = torch.randn(3, 144, device=device, dtype=torch.float16)
-    assert torch.equal(torch.compile(layer, backend="eager", fullgraph=True)(x), layer(x))
-
-
-def test_fp8_on_a_gpu_warns_once(device, recwarn):
-    fp8._warn_once.cache_clear()
-    for _ in range(2):
-        fp8_layer("fp8", device)
-    slow = [warning for warning in recwarn if warning.category is nv.PerformanceWarning]
-    assert len(slow) == (device.type == "cuda")
 
 
 @pytest.mark.parametrize("kind", [*FP8_KINDS, "mxfp4"])

@@ -14,12 +14,15 @@ namespace nvfp4::sm90 {
 constexpr int kGatherers = 64;  // threads
 
 // How activations get into the panels that wgmma reads. See sm90.cuh.
-enum class Feed { kDirect, kStaged, kPrepared };
+enum class Feed { kDirect, kStaged, kPrepared, kFp8 };
 
-// One chunk of kRows rows of an NVFP4 operand. Blocked scales come for 128 rows at a time.
-template <int kRows, int kScaleRows = kRows>
+// How the weights' scales reach shared memory. TMA needs rows that are 16-byte aligned.
+enum class ScaleRoute : int32_t { kLinearBox, kBlockedBox, kGathered, kAbsent };
+
+// One chunk of kRows rows, in boxes 128 bytes wide. Blocked scales come for 128 rows at a time.
+template <int kRows, int kScaleRows = kRows, int kBoxes = 1>
 struct alignas(1024) PackedChunk {
-  uint4 codes[kRows * 8];
+  uint4 codes[kBoxes * kRows * 8];
   uint4 scales[kScaleRows];
 };
 
@@ -40,12 +43,18 @@ struct Config {
   using T = MmaType<Input>;
   static constexpr int kRows = kRows_, kTokens = kTokens_, kTeams = kTeams_;
   static constexpr Feed kFeed = kFeed_;
-  static constexpr bool kStages = kFeed == Feed::kStaged;
+  static constexpr bool kStages = kFeed == Feed::kStaged, kIsFp8 = kFeed == Feed::kFp8;
+  static constexpr bool kKeepsOrder = kFeed == Feed::kDirect || kIsFp8;  // of K
   static constexpr bool kDecodes = kStages && kIsNvfp4<Input>, kTransposes = kStages && !kDecodes;
   static_assert(kRows == 64 || kRows == 128, "a warpgroup takes 64 rows, a scale tile has 128");
   static_assert(kTokens % 8 == 0 && kTokens <= 256, "wgmma's N");
   static_assert(kTeams <= 2, "with more, the order would depend on whose turn a tile begins");
-  static_assert(kFeed != Feed::kDirect || !kIsNvfp4<Input>);
+  static_assert(!kKeepsOrder || !kIsNvfp4<Input>);
+  static constexpr float kCorrection = kIsFp8 ? 1 : kDecodeCorrection<Input>;
+
+  __host__ __device__ static bool has_scale_boxes(ScaleRoute route) {
+    return !kIsFp8 && route != ScaleRoute::kGathered;
+  }
 
   // Warpgroups, in thread order: those that multiply, one that loads, perhaps one that stages.
   static constexpr int kTeamThreads = kRows * 2, kTeamWarps = kTeamThreads / 32;
@@ -66,7 +75,8 @@ struct Config {
 
   static constexpr int kSlotPanels = kTokens <= 64 ? 4 : kBatchSteps / 4;
   static constexpr int kPanelUnits = kTokens * 8;
-  using Packed = PackedChunk<kRows, 128>;
+  static constexpr int kBoxes = kIsFp8 ? 2 : 1;
+  using Packed = PackedChunk<kRows, 128, kBoxes>;
   using Panels = PanelSlot<kTokens, kSlotPanels, kDecodes>;
   static_assert(kSlotPanels == kChunkPanels || (!kStages && kTeams == 1));
 
@@ -84,7 +94,8 @@ struct Config {
   static constexpr int kPackedBytes = sizeof(Packed), kPanelsBytes = sizeof(Panels);
   static constexpr int kSlotsInStep =
       std::min(kRows == 64 ? 8 : 6, kBudget / (kPackedBytes + kPanelsBytes)) / kTeams * kTeams;
-  static constexpr int kPackedSlots = kTokens <= 64 ? kSlotsInStep : (kRows == 64 ? 4 : 3);
+  static constexpr int kSlotsApart = kRows == 64 ? 4 : (kIsFp8 && kTokens > 128 ? 2 : 3);
+  static constexpr int kPackedSlots = kTokens <= 64 ? kSlotsInStep : kSlotsApart;
   static constexpr int kPanelSlots =
       kTokens <= 64 ? kSlotsInStep
                     : std::min(12, (kBudget - kPackedSlots * kPackedBytes) / kPanelsBytes);
@@ -114,9 +125,6 @@ struct Config {
   using PackedCursor = Cursor<kPackedSlots>;
   using PanelCursor = Cursor<kPanelSlots>;
 };
-
-// How the weights' scales reach shared memory. TMA needs rows that are 16-byte aligned.
-enum class ScaleRoute : int32_t { kLinearBox, kBlockedBox, kGathered };
 
 // How many lanes of a math warp tell the loaders that a chunk of weights is free. One could speak
 // for all, but racecheck orders a cp.async only after threads that have arrived themselves.

@@ -76,8 +76,7 @@ struct TileWriter {
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const ColumnTerms terms =
-          row_bits[r].terms(args, r && args.is_gated(), kDecodeCorrection<Input>);
+      const ColumnTerms terms = row_bits[r].terms(args, r && args.is_gated(), C::kCorrection);
 #pragma unroll
       for (int i = 0; i < kThreadTokens; ++i) {
         float& sum = sums[sum_index(i) + 2 * r];

@@ -8,12 +8,13 @@
 namespace nvfp4::sm90 {
 
 // A chunk's scales by cp.async, a group of four at a time. That is slower than TMA, but it takes
-// either layout at any 4-byte alignment, and leaves zeros past the edges.
-template <int kRows>
+// either layout at any 4-byte alignment, and leaves zeros past the edges. For FP8, the four bytes
+// are one float, which serves two or four groups if their stride is 2 or 1.
+template <int kRows, bool kIsFp8 = false>
 __device__ inline void gather_scales(uint4* destination, const Scales& scales, int batch,
                                      int first_row, int rows, int chunk, int k, int thread) {
   const int group = chunk * 4 + thread % 4;
-  const int64_t offset = int64_t{group} * scales.group_stride;
+  const int64_t offset = int64_t{group} * scales.group_stride & (kIsFp8 ? ~3 : ~0);
   const int end_row = group * 64 < k ? rows : 0;
   static_assert(kRows % 32 == 0 || kRows <= 16, "rows 16 apart must lie in the same run of 32");
 #pragma unroll 1
@@ -55,10 +56,10 @@ __device__ inline void gather(const Params<C>& params, typename C::Shared& share
         shared.packed_ring.wait_empty(packed);
 #pragma unroll 1
         for (int half = 0; half < 2; ++half) {
-          gather_scales<kHalf>(shared.packed[packed.slot].scales + half * kHalf,
-                               gated && half ? args.up.scales : args.b.scales, work.batch,
-                               work.first_row + (gated ? 0 : half * kHalf), args.n, chunk, args.k,
-                               thread);
+          gather_scales<kHalf, C::kIsFp8>(shared.packed[packed.slot].scales + half * kHalf,
+                                          gated && half ? args.up.scales : args.b.scales,
+                                          work.batch, work.first_row + (gated ? 0 : half * kHalf),
+                                          args.n, chunk, args.k, thread);
         }
         shared.packed_ring.full[packed.slot].arrive_after_copies();
         packed.advance();

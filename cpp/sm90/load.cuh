@@ -37,11 +37,12 @@ __device__ inline void load_weights(const Params<C>& params, typename C::Shared&
   const FusedArgs& args = params.args;
   const TensorMaps& maps = params.maps;
   const bool blocked = maps.scale_route == ScaleRoute::kBlockedBox;
-  const bool with_scales = maps.scale_route != ScaleRoute::kGathered;
-  const int bytes = C::kRows * kChunk / 2 + with_scales * (blocked ? 128 : C::kRows) * kChunk / 16;
-  auto codes = [&](const Work& work, int chunk, bool of_up) {
-    return Box{of_up ? maps.up_weights : maps.weights, chunk * (kChunk / 2), work.first_row,
-               map_batch((of_up ? args.up : args.b).batch_stride, work.batch)};
+  const bool with_scales = C::has_scale_boxes(maps.scale_route);
+  const int bytes =
+      C::kBoxes * C::kRows * 128 + with_scales * (blocked ? 128 : C::kRows) * kChunk / 16;
+  auto codes = [&](const Work& work, int chunk, bool of_up, int box = 0) {
+    return Box{of_up ? maps.up_weights : maps.weights, (chunk * C::kBoxes + box) * 128,
+               work.first_row, map_batch((of_up ? args.up : args.b).batch_stride, work.batch)};
   };
   auto scales = [&](const Work& work, int chunk, bool of_up) {
     return Box{of_up ? maps.up_scales : maps.scales, chunk * (blocked ? kChunk : kChunk / 16),
@@ -74,10 +75,16 @@ __device__ inline void load_weights(const Params<C>& params, typename C::Shared&
       full.arrive_and_expect_tx(bytes);
       auto& slot = shared.packed[at.slot];
       if (with_scales) scales(work, chunk, false).load(slot.scales, full);
-      codes(work, chunk, false).load(slot.codes, full);
+      auto load_codes = [&](bool of_up) {
+#pragma unroll
+        for (int box = 0; box < C::kBoxes; ++box) {
+          codes(work, chunk, of_up, box).load(slot.codes + (2 * box + of_up) * C::kRows * 4, full);
+        }
+      };
+      load_codes(false);
       if (args.is_gated()) {
         if (with_scales) scales(work, chunk, true).load(slot.scales + C::kRows / 2, full);
-        codes(work, chunk, true).load(slot.codes + C::kRows / 2 * 8, full);
+        load_codes(true);
       }
     }
   });

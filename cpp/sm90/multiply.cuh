@@ -1,6 +1,7 @@
 // The main loop of a math warpgroup: decode 64 weight rows into registers, and feed wgmma.
 #pragma once
 
+#include "sm90/fp8.cuh"
 #include "sm90/schedule.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -24,10 +25,12 @@ __device__ inline int thread_row(int r, bool gated) {
 template <class C>
 struct RowPlaces {
   uint32_t codes[2], scales[2], group_stride;
+  bool has_scales;
 
-  __device__ RowPlaces(const Params<C>& params, const Work& work) {
-    const bool blocked = params.maps.scale_route == ScaleRoute::kBlockedBox;
-    const int quarter = C::kFeed == Feed::kDirect ? 0 : threadIdx.x % 4;
+  __device__ RowPlaces(const Params<C>& params, const Work& work)
+      : has_scales(params.maps.scale_route != ScaleRoute::kAbsent) {
+    const bool blocked = !C::kIsFp8 && params.maps.scale_route == ScaleRoute::kBlockedBox;
+    const int quarter = C::kKeepsOrder ? 0 : threadIdx.x % 4;
     group_stride = blocked ? 512 : 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -41,9 +44,9 @@ struct RowPlaces {
     }
   }
   // Units and groups count from the thread's first.
-  __device__ uint4 unit(const typename C::Packed& chunk, int r, int index) const {
+  __device__ uint4 unit(const typename C::Packed& chunk, int r, int index, int box = 0) const {
     return *reinterpret_cast<const uint4*>(reinterpret_cast<const char*>(chunk.codes) +
-                                           (codes[r] ^ index * 16));
+                                           box * C::kRows * 128 + (codes[r] ^ index * 16));
   }
   __device__ uint32_t group(const typename C::Packed& chunk, int r, int index) const {
     return *reinterpret_cast<const uint32_t*>(reinterpret_cast<const char*>(chunk.scales) +
@@ -114,7 +117,8 @@ struct NaturalWeights {
 template <class C>
 struct Multiplier {
   using Weights =
-      std::conditional_t<C::kFeed == Feed::kDirect, NaturalWeights<C>, StagedWeights<C>>;
+      std::conditional_t<C::kIsFp8, Fp8Weights<C>,
+                         std::conditional_t<C::kKeepsOrder, NaturalWeights<C>, StagedWeights<C>>>;
   static constexpr int kSums = C::kTokens / 2;
   static constexpr int kSlotSteps = C::kSlotPanels * 4;
 

@@ -23,6 +23,10 @@ inline ScaleRoute scale_route(const FusedArgs& args) {
   return blocked ? ScaleRoute::kBlockedBox : ScaleRoute::kLinearBox;
 }
 
+inline ScaleRoute fp8_scale_route(const FusedArgs& args) {
+  return args.b.scales.data ? ScaleRoute::kGathered : ScaleRoute::kAbsent;
+}
+
 // Weights' scales, a chunk to a box. Blocked ones are one run of bytes for 128 rows.
 inline void describe_scales(CUtensorMap& map, const Scales& scales, const GemmArgs& args,
                             cuuint32_t box_rows) {

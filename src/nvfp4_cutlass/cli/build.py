@@ -6,7 +6,7 @@ from .. import jit
 from ..bench.peers import READ_ONLY
 from ..formats.dtypes import DTYPES
 from ..jit import cache
-from ..kernels import BACKENDS
+from ..kernels import BACKENDS, sm90_fp8
 from ..kernels.call import GPU_ACTIVATIONS
 from ..runtime.device import TYPICAL_SM_COUNT, default_device, gpu_of, named_gpu
 from ..tuning.builds import every_kind, samples_for, specs_for
@@ -43,6 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
     specs = {}
     for gpu in gpus:
         needed = specs_for(gpu, problems, arguments.backend or BACKENDS)
+        if not arguments.backend:
+            kinds = [name for name in arguments.activations or DTYPES if name in DTYPES]
+            needed += [k.spec(gpu.target) for d in kinds for k in sm90_fp8.kernels(DTYPES[d], gpu)]
         specs.update(dict.fromkeys([*needed, READ_ONLY.spec(gpu.target)]))
     # A stand-in folder would vanish with this process.
     if (reason := cache.why_unwritable(cache.root())) and not all(map(cache.find, specs)):

@@ -37,6 +37,16 @@ class FP8Tensor:
             side *= 2
         return side
 
+    @property
+    def block(self) -> tuple[int, int]:
+        """The rows and columns that share a scale."""
+        return self._side(-2), self._side(-1)
+
+    @property
+    def has_blocks(self) -> bool:
+        """False with a scale for the whole, or for each row."""
+        return self.scale.shape[-2:] not in ((1, 1), (self.shape[-2], 1))
+
     def check_shapes(self) -> None:
         if self.scale.shape[:-2] != self.shape[:-2] or any(
             -(-self.shape[axis] // self._side(axis)) != self.scale.shape[axis] for axis in (-2, -1)
@@ -49,6 +59,8 @@ class FP8Tensor:
     def validate(self) -> None:
         if not (self.scale.isfinite() & (self.scale >= 0)).all():
             raise ValueError("its FP8 scales must be finite and not negative")
+        if self.has_blocks and (self.scale >= 255).any():  # see cpp/sm90/fp8.cuh
+            raise ValueError("its FP8 scales for blocks must be less than 255")
         if any((part | 0x80).max() == 0xFF for part in self.data.flatten().split(PIECE_VALUES)):
             raise ValueError("its FP8 weight holds NaN")
 

@@ -1,6 +1,7 @@
 """Many tokens on Hopper, with wgmma; see cpp/sm90.cuh."""
 
 from dataclasses import dataclass
+from typing import ClassVar, TypeVar
 
 from ..formats.codes import BYTES_PER_VALUE
 from ..formats.matrix import pieces
@@ -42,11 +43,35 @@ _START = 1.34
 _DECODED_TOKENS = (8, 16, 32)
 
 
+Own = TypeVar("Own", bound="Config")
+
+
+class Args(abi.FusedArgs):
+    cpp_name = "sm90::Args"
+    _fields_ = ints("split streamed")
+
+
 @dataclass(frozen=True)
 class Config(Tiled):
+    family: ClassVar[str] = "sm90"
+    bytes_per_weight: ClassVar[float] = BYTES_PER_VALUE
+
     prepared: bool  # a first launch rearranges the activations
     split: int = 1  # how many blocks of a cluster share a tile's K
     streamed: bool = False  # stream-K
+
+    @classmethod
+    def schedules_of(cls: type[Own], rows: int, tokens: int, prepared: bool) -> list[Own]:
+        name = f"{rows}x{tokens}" + "_prepared" * prepared
+        return [
+            cls(name, rows, tokens, prepared),
+            *(cls(f"{name}_split{split}", rows, tokens, prepared, split) for split in range(2, 7)),
+            cls(f"{name}_streamed", rows, tokens, prepared, streamed=True),
+        ]
+
+    @property
+    def chunk_time(self) -> float:
+        return _CHUNK_TIMES[self.rows, self.prepared][self.tokens]
 
     @property
     def feed(self) -> str:
@@ -61,38 +86,34 @@ class Config(Tiled):
         return 2 if self.tokens <= (64 if self.rows == 64 else 16) else 1
 
     def takes(self, problem: Problem) -> bool:
+        if (self.split - 1) * CHUNK >= problem.k:
+            return False
         if problem.activations == "nvfp4":
             return self.prepared or self.tokens in _DECODED_TOKENS
         # Elsewhere staging is cheap, or the tensor cores hide the gathering of weights.
         return not self.prepared or (self.rows == 128 and self.tokens <= 160)
 
-
-class Args(abi.FusedArgs):
-    cpp_name = "sm90::Args"
-    _fields_ = ints("split streamed")
-
-
-def _kernel(config: Config, activations: str) -> Kernel:
-    tile = f"{abi.CPP_TYPES[activations]}, {config.rows}, {config.tokens}"
-    return Kernel(
-        f"sm90-{activations}-{config.rows}x{config.tokens}" + "-prepared" * config.prepared,
-        "sm90.cuh",
-        f"sm90::run<sm90::Config<{tile}, sm90::Feed::{config.feed}, {config.teams}>>",
-        Args,
-        uses_cutlass=True,
-    )
+    def kernel(self, activations: str) -> Kernel:
+        tile = f"{abi.CPP_TYPES[activations]}, {self.rows}, {self.tokens}"
+        return Kernel(
+            f"{self.family}-{activations}-{self.rows}x{self.tokens}" + "-prepared" * self.prepared,
+            "sm90.cuh",
+            f"sm90::run<sm90::Config<{tile}, sm90::Feed::{self.feed}, {self.teams}>>",
+            Args,
+            uses_cutlass=True,
+        )
 
 
-def with_floor(busy: float, weights: float) -> float:
+def with_floor(busy: float, weight_bytes: float) -> float:
     """However well the work is spread, memory sets a floor, and slows it nearby."""
-    return float((busy**6 + (weights * BYTES_PER_VALUE / _BYTES_PER_MICROSECOND) ** 6) ** (1 / 6))
+    return float((busy**6 + (weight_bytes / _BYTES_PER_MICROSECOND) ** 6) ** (1 / 6))
 
 
-def _microseconds(config: Config, p: Problem, gpu: Gpu) -> float:
+def microseconds(config: Config, p: Problem, gpu: Gpu) -> float:
     rows, tokens, split = config.rows, config.tokens, config.split
     tiles = config.tile_count(p)
     chunks, sums = ceil_div(p.k, CHUNK), rows * tokens / 1024
-    chunk_time = _CHUNK_TIMES[rows, config.prepared][tokens]
+    chunk_time = config.chunk_time
     if p.activations == "nvfp4" and not config.prepared:
         chunk_time *= 1 + 0.73 * tokens / rows  # every block decodes its tokens
 
@@ -110,7 +131,9 @@ def _microseconds(config: Config, p: Problem, gpu: Gpu) -> float:
     if config.prepared:
         extra += 2.38 + p.batch * p.m * p.k * (0.5e-6 if p.activations == "nvfp4" else 0.97e-6)
 
-    return _START + extra + with_floor(busy, p.batch * p.weight_rows * p.k)
+    return (
+        _START + extra + with_floor(busy, p.batch * p.weight_rows * p.k * config.bytes_per_weight)
+    )
 
 
 class Sm90(Backend[Config]):
@@ -124,21 +147,17 @@ class Sm90(Backend[Config]):
         return Rank.FIRST if problem.m > 1 else None
 
     def configs_for(self, problem: Problem, gpu: Gpu | None) -> list[Config]:
-        return [
-            config
-            for config in self.configs.values()
-            if (config.split - 1) * CHUNK < problem.k and config.takes(problem)
-        ]
+        return [config for config in self.configs.values() if config.takes(problem)]
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
-        return _microseconds(config, problem, gpu)
+        return microseconds(config, problem, gpu)
 
     def worth_timing(self, ranked: list[Config], problem: Problem, gpu: Gpu) -> list[Config]:
-        most = 1.5 * _microseconds(ranked[0], problem, gpu)
-        return [config for config in ranked if _microseconds(config, problem, gpu) <= most]
+        most = 1.5 * microseconds(ranked[0], problem, gpu)
+        return [config for config in ranked if microseconds(config, problem, gpu) <= most]
 
     def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
-        return [_kernel(config, problem.activations)]
+        return [config.kernel(problem.activations)]
 
     def helpers(self) -> list[Kernel]:
         return [fusion.KERNEL]
@@ -156,14 +175,18 @@ class Sm90(Backend[Config]):
         if config.prepared and p.batch * p.m * p.k > most_values:
             parts = [parts[0].part(*piece) for piece in pieces(p.batch, p.m, p.k, most_values)]
         for part in parts:
-            abi.launch(
-                steps,
-                _kernel(config, p.activations),
-                part,
-                may_want_workspace=config.prepared or config.streamed,
-                split=config.split,
-                streamed=config.streamed,
-            )
+            launch(steps, part, config)
+
+
+def launch(steps: Steps, call: Call, config: Config) -> None:
+    abi.launch(
+        steps,
+        config.kernel(call.problem.activations),
+        call,
+        may_want_workspace=config.prepared or config.streamed,
+        split=config.split,
+        streamed=config.streamed,
+    )
 
 
 def _can_fuse(call: Call) -> bool:
@@ -176,21 +199,12 @@ def _can_fuse(call: Call) -> bool:
     return in_pairs and residual.stride(1) < 2**32
 
 
-def _configs(rows: int, tokens: int, prepared: bool) -> list[Config]:
-    name = f"{rows}x{tokens}" + "_prepared" * prepared
-    return [
-        Config(name, rows, tokens, prepared),
-        *(Config(f"{name}_split{split}", rows, tokens, prepared, split) for split in range(2, 7)),
-        Config(f"{name}_streamed", rows, tokens, prepared, streamed=True),
-    ]
-
-
 SM90 = Sm90(
     "sm90",
     [
         config
         for (rows, prepared), times in _CHUNK_TIMES.items()
         for tokens in times
-        for config in _configs(rows, tokens, prepared)
+        for config in Config.schedules_of(rows, tokens, prepared)
     ],
 )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ..formats.codes import BYTES_PER_VALUE
 from ..formats.dtypes import FLOAT_TYPES
 from ..formats.matrix import Matrix
 from ..formats.scale_layout import KERNEL as SCALE_LAYOUT
@@ -25,7 +26,7 @@ from .sm90 import CHUNK, with_floor
 _TILES = {
     (64, 8, 4): (1, 0.59, 0.0089),
     (64, 8, 2): (2, 0.51, 0.0089),
-    (128, 8, 1): (2, 0.51, 0.0089),
+    (128, 8, 1): (2, 0.53, 0.0089),
     (64, 16, 2): (2, 0.55, 0.0089),
     (128, 32, 1): (2, 0.55, 0.0090),
     (256, 64, 1): (1, 0.73, 0.0095),
@@ -72,7 +73,7 @@ def _microseconds(config: Config, p: Problem, gpu: Gpu, gathers: bool = False) -
     chunks = p.k / CHUNK + 0.56 * (config.teams - 1)
     tile = blocks * (chunks * chunk + 0.2 + 0.027 * width * share)
     waves = token_tiles * ceil_div(p.weight_rows, config.rows) / (gpu.sm_count * blocks)
-    weights = routing.expected_groups(p.m, p.groups) * p.weight_rows * p.k
+    weights = routing.expected_groups(p.m, p.groups) * p.weight_rows * p.k * BYTES_PER_VALUE
     if waves * blocks <= 2:
         return with_floor(math.ceil(waves) * tile, weights)
     return with_floor(waves * tile, weights) + 0.3 * tile

@@ -1,7 +1,6 @@
 """Experts that the moe operator cannot run: any activation, a norm after each, FP8 weights."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 
@@ -9,8 +8,8 @@ from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES
 from ..formats.fp8 import FP8Tensor
 from ..kernels.call import Problem
 from ..kernels.reference import group_spans
+from ..ops.fp8 import fp8_linear
 from ..ops.grouped import grouped_gemm
-from .fp8 import announce, fp8_linear
 from .holder import Weight, WeightHolder
 
 
@@ -36,12 +35,6 @@ class GroupedLinear(WeightHolder):
             return []
         count, n, k = self.weight.shape
         return [Problem(1, n, k, 1, FLOAT_TYPES[dtype].name, dtype, frozenset(["groups"]), count)]
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
-        if isinstance(self.weight, FP8Tensor):
-            announce(self.weight.device)
-        return self
 
 
 class UnfusedExperts(torch.nn.Module):

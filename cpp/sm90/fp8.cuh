@@ -1,0 +1,69 @@
+// e4m3 weights in the true order of K, for Feed::kFp8.
+//
+// As with e2m1 (see decode.cuh), moving the bits gives the value times a power of two, and a
+// multiply undoes that. With a scale for each row or for the whole, that is exact, and the scale is
+// b's global one. Scales for blocks come as a float for each 64 values, and go into the multiply.
+#pragma once
+
+#include "common/decode.cuh"
+#include "sm90/config.cuh"
+
+namespace nvfp4::sm90 {
+
+// A float as the sum of two 16-bit ones, so that a weight is in effect rounded only once.
+template <class T>
+struct Fp8Multiplier {
+  Pair<T> high, low;
+
+  Fp8Multiplier() = default;
+  // `scale` is less than 255.
+  __device__ explicit Fp8Multiplier(float scale) {
+    scale *= kIsHalf<T> ? 0x1p8f : 0x1p120f;
+    high = both(scale);
+    low = both(scale - __low2float(high));
+  }
+
+  // Bytes 2t and 2t + 1 of these eight, for thread t of a quad.
+  __device__ uint32_t decode(uint32_t first, uint32_t second) const {
+    uint32_t extended;  // each to 16 bits, by its sign, which __byte_perm cannot do
+    asm("prmt.b32 %0, %1, %2, %3;"
+        : "=r"(extended)
+        : "r"(first), "r"(second), "r"(threadIdx.x % 4 * 0x2222 + 0x9180));
+    const auto values =
+        bit_cast<Pair<T>>(kIsHalf<T> ? extended << 7 & 0xBF80BF80 : extended << 4 & 0x87F087F0);
+    return bit_cast<uint32_t>(__hfma2(values, high, __hmul2(values, low)));
+  }
+
+ private:
+  __device__ static Pair<T> both(float value) {
+    if constexpr (kIsHalf<T>) {
+      return __float2half2_rn(value);
+    } else {
+      return __float2bfloat162_rn(value);
+    }
+  }
+};
+
+template <class C>
+struct Fp8Weights {
+  Fp8Multiplier<typename C::T> multipliers[2];
+  static constexpr int kStepOfLastLoad = 15;
+
+  template <class Places>
+  __device__ void decode(const typename C::Packed& chunk, const Places& places, int step,
+                         uint32_t (&fragment)[4]) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (step % 4 == 0) {
+        const float scale =
+            places.has_scales ? bit_cast<float>(places.group(chunk, r, step / 4)) : 1;
+        multipliers[r] = Fp8Multiplier<typename C::T>(scale);
+      }
+      const uint4 bytes = places.unit(chunk, r, step % 8, step / 8);
+      fragment[r] = multipliers[r].decode(bytes.x, bytes.y);
+      fragment[r + 2] = multipliers[r].decode(bytes.z, bytes.w);
+    }
+  }
+};
+
+}  // namespace nvfp4::sm90
