@@ -2,13 +2,15 @@
 VENV ?= .venv
 PYTHON ?= python3
 BIN := $(VENV)/bin
+# vLLM pins torch and much else, so it gets an environment of its own.
+VLLM_VENV ?= .venv-vllm
 # nvcc comes as wheels where there is a GPU but no CUDA toolkit.
 NVCC_EXTRA := $(shell command -v nvidia-smi >/dev/null && ! command -v nvcc >/dev/null \
 	&& ! test -x "$$CUDA_HOME/bin/nvcc" && echo nvcc)
 COMMA := ,
 SOURCES_CPP = $(shell find cpp tests -name '*.h' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test test-changed test-all report lint format
+.PHONY: demo test test-changed test-all test-vllm report lint format
 
 demo: $(VENV)/.nvfp4-demo
 	$(BIN)/python examples/gemm_and_gemv.py
@@ -20,6 +22,9 @@ test: $(VENV)/.nvfp4-test
 test-changed test-all: $(VENV)/.nvfp4-test
 	$(BIN)/python -m pytest --kernels=$(@:test-%=%)
 	$(BIN)/python tests/kernel_builds.py record
+
+test-vllm: $(VLLM_VENV)/.nvfp4-vllm
+	$(VLLM_VENV)/bin/python -m pytest --confcutdir=tests/in_vllm tests/in_vllm $(ARGS)
 
 report: $(VENV)/.nvfp4-test
 	scripts/report.sh $(BIN)/python $(ARCH)
@@ -42,4 +47,11 @@ $(VENV)/.nvfp4-test: EXTRAS = test $(NVCC_EXTRA)
 $(VENV)/.nvfp4-lint: EXTRAS = test lint
 $(VENV)/.nvfp4-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.$(if $(EXTRAS),[$(subst $() ,$(COMMA),$(strip $(EXTRAS)))])'
+	touch $@
+
+# uv, because pip is slow over vLLM's 200 packages.
+$(VLLM_VENV)/.nvfp4-vllm: pyproject.toml
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python -m pip install uv
+	$(VLLM_VENV)/bin/python -m uv pip install --editable '.[vllm]' pytest accelerate
 	touch $@

@@ -1,0 +1,103 @@
+"""vLLM's own configs, but with our methods for the NVFP4 layers.
+
+They keep their names, so that exclusions, other formats, the cache's scales and each model's
+special cases work as they do without us.
+"""
+
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization import modelopt
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+from vllm.model_executor.layers.quantization.compressed_tensors.utils import should_ignore_layer
+from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Static
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from . import experts, settings, weights
+from .linear import NVFP4CutlassLinearMethod
+
+_logger = init_logger(f"vllm.{settings.NAME}")  # vLLM prints only the loggers under its own
+_STACKED_NAMES = {("gate_proj", "up_proj"): "gate_up_proj", ("w1", "w3"): "w13"}
+
+
+def _quantizes_input(is_calibrated: bool) -> bool:
+    """For a layer that we take over."""
+    follows = settings.follows_checkpoint(get_current_vllm_config().additional_config)
+    _logger.info_once(
+        "NVFP4 layers run on %s, with %s activations. Other formats stay with vLLM.",
+        settings.NAME,
+        "the checkpoint's" if follows else "16-bit",
+    )
+    return follows and is_calibrated
+
+
+def _for_modelopt_experts(layer: Any, algorithm: str) -> Any:
+    return experts.NVFP4CutlassModelOptExpertsMethod(layer, _quantizes_input(algorithm == "NVFP4"))
+
+
+def _for_modelopt_linear(stock: Any, prefix: str) -> Any:
+    """A stock method chooses its kernel only with its weights, so it is cheap to make and drop."""
+    if not isinstance(stock, modelopt.ModelOptLinearMethod) or stock.spec.weight != kNvfp4Static:
+        return stock
+    quantizes = _quantizes_input(stock.spec.activation is not None)
+    return NVFP4CutlassLinearMethod(weights.MODELOPT, prefix, quantizes)
+
+
+class _OnOurGpus:
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+
+class ModelOptConfig(_OnOurGpus, modelopt.ModelOptNvFp4Config):
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        if isinstance(layer, RoutedExperts) and not self.is_layer_excluded(prefix):
+            return _for_modelopt_experts(layer, self.quant_method)
+        return _for_modelopt_linear(super().get_quant_method(layer, prefix), prefix)
+
+
+class ModelOptMixedConfig(_OnOurGpus, modelopt.ModelOptMixedPrecisionConfig):
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        if isinstance(layer, RoutedExperts) and not self.is_layer_excluded(prefix):
+            algorithm = self._resolve_quant_algo(prefix)
+            if algorithm in settings.MODELOPT_ALGORITHMS:
+                return _for_modelopt_experts(layer, algorithm)
+        return _for_modelopt_linear(super().get_quant_method(layer, prefix), prefix)
+
+
+class CompressedTensorsConfig(_OnOurGpus, compressed_tensors.CompressedTensorsConfig):
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        schemes = self._schemes(layer, prefix)
+        if not all(scheme and self._is_nvfp4_format(scheme["weights"]) for scheme in schemes):
+            return super().get_quant_method(layer, prefix)
+        is_calibrated = all(self._is_nvfp4_format(s["input_activations"]) for s in schemes)
+        quantizes = _quantizes_input(is_calibrated)
+        if isinstance(layer, RoutedExperts):
+            return experts.NVFP4CutlassCompressedTensorsExpertsMethod(layer, quantizes)
+        return NVFP4CutlassLinearMethod(weights.COMPRESSED_TENSORS, prefix, quantizes)
+
+    def _schemes(self, layer: Any, prefix: str) -> list[Any]:
+        """One for each projection in the layer; None where it is not quantized."""
+        if isinstance(layer, LinearBase | ParallelLMHead):
+            return [self.get_scheme_dict(layer, prefix)]
+        if not isinstance(layer, RoutedExperts):
+            return [None]
+        self._add_fused_moe_to_target_scheme_map()
+        gate, up, down = (getattr(layer, f"ckpt_{s}_proj_name") for s in ("gate", "up", "down"))
+        names = [f"{prefix}.0.{side}" for side in (gate, up, down) if side]
+        schemes = [self.get_scheme_dict(layer, name) for name in names]
+        if any(schemes) or any(should_ignore_layer(name, self.ignore) for name in names):
+            return schemes
+        stacked = _STACKED_NAMES.get((gate, up), gate)
+        return [self.get_scheme_dict(layer, f"{prefix}.{side}") for side in (stacked, down)]
+
+
+BY_KIND: dict[str, Any] = {
+    "modelopt_fp4": ModelOptConfig,
+    "modelopt_mixed": ModelOptMixedConfig,
+    "compressed-tensors": CompressedTensorsConfig,
+}

@@ -1,0 +1,95 @@
+"""What the plug-in accepts: of vLLM, of a checkpoint's config and of its user. Needs no vLLM."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...checkpoint.settings import OWN_METHOD, unsupported
+from ...formats.codes import BLOCK
+from ...kernels.activation import ClampedSwiGLU
+
+NAME = "nvfp4_cutlass"
+VLLM_VERSION = "0.36"
+NO_NVFP4 = "its config declares no NVFP4 layer by ModelOpt or compressed-tensors"
+MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4")
+
+_MODES = ("16bit", "checkpoint")
+_ACTIVATIONS = {
+    **{name: name for name in ("silu", "gelu", "gelu_tanh")},
+    **{f"{name}_no_mul": name for name in ("silu", "gelu", "gelu_tanh", "relu2")},
+}
+
+
+def refusal(cause: object, subject: str = "this checkpoint") -> ValueError:
+    return ValueError(f"--quantization {NAME} cannot serve {subject}: {cause}")
+
+
+def check_version(version: str) -> None:
+    """vLLM's interfaces to quantization change in most releases, and some do so in silence."""
+    if version.split(".")[:2] != VLLM_VERSION.split("."):
+        raise ValueError(
+            f"--quantization {NAME} needs vLLM {VLLM_VERSION}, but this is {version}. Run "
+            f"pip install 'vllm=={VLLM_VERSION}.*', or leave the option out to use vLLM's kernels"
+        )
+
+
+def kind_of_checkpoint(config: Mapping[str, Any]) -> str:
+    """vLLM's own name for a `quantization_config` that we can serve."""
+    method = str(config.get("quant_method"))
+    if method == OWN_METHOD:
+        raise refusal(
+            "model.save_pretrained wrote it, in a form that vLLM cannot read. Use "
+            "nvfp4_cutlass.save_pretrained"
+        )
+    if causes := unsupported({"quantization_config": config}):
+        raise refusal("; ".join(causes))
+    if method.startswith("modelopt"):
+        return _modelopt_kind(config.get("quantization", config))
+    if method == "compressed-tensors":
+        for group in (config.get("config_groups") or {}).values():
+            weights = group.get("weights") or {}
+            if [weights.get(k) for k in ("type", "num_bits", "group_size")] == ["float", 4, BLOCK]:
+                return method
+    raise refusal(f"{NO_NVFP4} (quant_method is {method})")
+
+
+def _modelopt_kind(config: Mapping[str, Any]) -> str:
+    is_mixed = _algorithm(config) == "MIXED_PRECISION"
+    if is_mixed and not config.get("quantized_layers"):
+        raise refusal(
+            "the quantization_config in config.json lacks quantized_layers. Copy that entry from "
+            "hf_quant_config.json"
+        )
+    layers = config["quantized_layers"].values() if is_mixed else [config]
+    ours = [layer for layer in layers if _algorithm(layer) in MODELOPT_ALGORITHMS]
+    if not ours:
+        found = ", ".join(sorted({_algorithm(layer) for layer in layers}))
+        raise refusal(f"quant_algo must be {' or '.join(MODELOPT_ALGORITHMS)}, got {found}")
+    for layer in ours:
+        if int(size := layer.get("group_size") or BLOCK) != BLOCK:
+            raise refusal(f"group_size must be {BLOCK}, got {size}")
+    return "modelopt_mixed" if is_mixed else "modelopt_fp4"
+
+
+def _algorithm(config: Mapping[str, Any]) -> str:
+    return str(config.get("quant_algo")).upper()
+
+
+def follows_checkpoint(additional_config: object) -> bool:
+    """Whether the user wants NVFP4 activations wherever the checkpoint was calibrated for them."""
+    given = additional_config.get(NAME, {}) if isinstance(additional_config, Mapping) else {}
+    if given not in ({}, *({"activations": mode} for mode in _MODES)):
+        choices = " or ".join(f'{{"activations": "{mode}"}}' for mode in _MODES)
+        raise ValueError(f"{NAME} in --additional-config must be {choices}, got {given!r}")
+    return bool(given.get("activations") == "checkpoint")
+
+
+def expert_activation(
+    name: str, limit: float | None, alpha: float | None, beta: float | None
+) -> str | ClampedSwiGLU:
+    """Ours for vLLM's name and its swiglu settings."""
+    if name in _ACTIVATIONS and limit is None:
+        return _ACTIVATIONS[name]
+    if name == "swigluoai_uninterleave" and limit is not None and beta == 1:
+        return ClampedSwiGLU(1.0 if alpha is None else alpha, limit)
+    details = "" if limit is None else f" with limit={limit}, alpha={alpha} and beta={beta}"
+    raise ValueError(f"no kernel has the activation {name}{details}")

@@ -1,0 +1,123 @@
+"""From the tensors that vLLM's loaders fill to the operands of our kernels. Needs no vLLM.
+
+Scales start as NaN and codes as zero, because by default vLLM does not notice that a quantized
+checkpoint lacks a tensor.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ...checkpoint import damage
+from ...formats.codes import BLOCK
+from ...formats.tensor import NVFP4Tensor
+from ...nn import checks
+from ...nn.warmup import warmup
+from ...tuning import builds
+from ...tuning.models import KernelLayer, problems_of
+
+BLOCK_SCALES = "weight_scale"
+_NAN_BITS = 0x7F
+_warm: set[object] = set()
+
+
+class Producer(NamedTuple):
+    """Its names for the parts of a weight."""
+
+    codes: str
+    global_scale: str
+    input_scale: str
+    divides: bool
+
+    @property
+    def weight_parts(self) -> tuple[str, str, str]:
+        return self.codes, BLOCK_SCALES, self.global_scale
+
+    def multiplier(self, scale: torch.Tensor) -> torch.Tensor:
+        return 1 / scale if self.divides else scale
+
+    def dummy_scale(self, part: str) -> float:
+        """For `--load-format dummy`, whose random scales could be negative."""
+        return 1.0 if part == BLOCK_SCALES else 1e3 if self.divides else 1e-3
+
+
+MODELOPT = Producer("weight", "weight_scale_2", "input_scale", False)
+COMPRESSED_TENSORS = Producer("weight_packed", "weight_global_scale", "input_global_scale", True)
+
+
+def unloaded(
+    producer: Producer, row_shape: Sequence[int], k: int, shard_shape: Sequence[int]
+) -> dict[str, torch.Tensor]:
+    """The parts by name, with a global scale and an input scale for each shard."""
+    if k % BLOCK:
+        raise ValueError(f"each rank gets {k} of its input features, which is no multiple of 16")
+    bits = torch.full((*row_shape, k // BLOCK), _NAN_BITS, dtype=torch.uint8)
+    return {
+        producer.codes: torch.zeros(*row_shape, k // 2, dtype=torch.uint8),
+        BLOCK_SCALES: bits.view(torch.float8_e4m3fn),
+        producer.global_scale: torch.full(shard_shape, torch.nan, dtype=torch.float32),
+        producer.input_scale: torch.full(shard_shape, torch.nan, dtype=torch.float32),
+    }
+
+
+def fused(
+    producer: Producer,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    global_scales: torch.Tensor,
+    widths: Sequence[int],
+) -> NVFP4Tensor:
+    """Shards of these widths, checked, and each with its own global scale. Shares their memory."""
+    by_row = _by_row(producer.multiplier(global_scales).view(*codes.shape[:-2], -1), widths)
+    # A pruned weight has NaN scales too, but its global scale is zero.
+    lacks_scales = (scales.view(torch.uint8).amin(-1) == _NAN_BITS) & (by_row != 0)
+    for part, is_absent in ((producer.global_scale, by_row.isnan()), (BLOCK_SCALES, lacks_scales)):
+        if is_absent.any():
+            raise ValueError(
+                f"a {part} is NaN or was not loaded. If the checkpoint holds this layer in 16 "
+                "bits, its config must exclude it"
+            )
+    return damage.checked_nvfp4(NVFP4Tensor(codes, scales, by_row))
+
+
+def shard_scales(weight: NVFP4Tensor, count: int) -> torch.Tensor:
+    """[E, count], of fused experts with that many shards of one width."""
+    return torch.as_tensor(weight.global_scale)[:, :: weight.shape[1] // count].clone()
+
+
+def shards(codes: torch.Tensor, scales: torch.Tensor, by_shard: torch.Tensor) -> list[NVFP4Tensor]:
+    """Views of the experts' gate and up, or of their only shard."""
+    parts = (part.chunk(by_shard.shape[1], 1) for part in (codes, scales, by_shard))
+    return [NVFP4Tensor(*own) for own in zip(*parts, strict=True)]
+
+
+def shared_input_scale(
+    producer: Producer, scales: torch.Tensor, widths: Sequence[int]
+) -> torch.Tensor:
+    """The largest of the shards' saturates for none of them."""
+    scale = _by_row(producer.multiplier(scales), widths).max().view(1)
+    try:
+        checks.check_input_scale(scale)
+    except ValueError as error:
+        raise ValueError(f"{error}. 16-bit activations need none") from None
+    return scale
+
+
+def _by_row(by_shard: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
+    return by_shard.repeat_interleave(torch.tensor(widths, device=by_shard.device), -1)
+
+
+def local_ids(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.Tensor:
+    """-1 for an expert on another rank, and for padding, which must not index from the end."""
+    return topk_ids if expert_map is None else torch.where(topk_ids < 0, -1, expert_map[topk_ids])
+
+
+def warm_up(layer: KernelLayer, dtype: torch.dtype) -> None:
+    """Builds the layer's kernels before vLLM captures graphs; once for each kind of layer."""
+    # warmup takes the input's type from a model's parameters.
+    model = torch.nn.ModuleList([layer, torch.nn.ParameterList([torch.empty(0, dtype=dtype)])])
+    kind = (next(layer.buffers()).device, frozenset(map(builds.sample_like, problems_of(model))))
+    if kind not in _warm:
+        warmup(model)
+        _warm.add(kind)

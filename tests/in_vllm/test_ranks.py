@@ -1,0 +1,82 @@
+"""Two ranks in processes of their own, which find the plug-in by its entry point."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+import torch
+from engine import BOUNDS, MODELS, ON_THE_CPU, centred, error_of, expected_of, serving
+from producers import relative_error
+
+
+@pytest.mark.parametrize(
+    ("sample", "shares_out_experts", "shape"),
+    [
+        ("llama-modelopt-nvfp4", False, None),
+        ("qwen3moe-ct-nvfp4-unfused", False, [8, 96, 64]),
+        ("qwen3moe-modelopt-nvfp4", True, [4, 192, 64]),
+    ],
+    ids=["dense", "parts of experts", "whole experts"],
+)
+def test_tensor_and_expert_parallelism(sample, shares_out_experts, shape):
+    settings = {"tensor_parallel_size": 2, "enable_expert_parallel": shares_out_experts}
+    with serving(sample, **settings) as llm:
+        error = error_of(llm, *expected_of(sample))
+        assert llm.collective_rpc("shape_of_experts") == [shape, shape]
+    print(f"error: {error:.2e}")
+    assert error < BOUNDS["float16"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def server_of(sample, **settings):
+    """Runs `vllm serve`, and gives a client."""
+    port = free_port()
+    command = [Path(sys.executable).with_name("vllm"), "serve", MODELS / sample]
+    for name, value in (ON_THE_CPU | settings | {"host": "127.0.0.1", "port": port}).items():
+        command.append("--" + name.replace("_", "-"))
+        if value is not True:
+            command.append(json.dumps(value) if isinstance(value, dict) else str(value))
+    with subprocess.Popen(command) as server:
+        try:
+            while not is_listening(port):
+                assert server.poll() is None, "the server stopped"
+                time.sleep(1)
+            with httpx.Client(
+                base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False
+            ) as client:
+                yield client
+        finally:
+            server.terminate()
+
+
+def test_the_server_with_experts_shared_between_data_parallel_ranks():
+    sample = "qwen3moe-ct-nvfp4-unfused"
+    tokens, logits = expected_of(sample)
+    settings = {"quantization": "nvfp4_cutlass", "dtype": "float16", "enforce_eager": True}
+    settings |= {"data_parallel_size": 2, "enable_expert_parallel": True, "max_logprobs": -1}
+    request = {"token_ids": tokens[0].tolist()}
+    request["sampling_params"] = {"max_tokens": 1, "prompt_logprobs": -1, "detokenize": False}
+    with server_of(sample, **settings, tokens_only=True) as client:
+        for rank in "01":
+            headers = {"X-data-parallel-rank": rank}
+            answer = client.post("/inference/v1/generate", json=request, headers=headers)
+            rows = answer.raise_for_status().json()["prompt_logprobs"][1:]
+            served = [[row[str(token)]["logprob"] for token in range(len(row))] for row in rows]
+            error = relative_error(centred(torch.tensor(served)), centred(logits[0, :-1]))
+            assert error < BOUNDS["float16"]

@@ -1,0 +1,143 @@
+"""The parts of the vLLM plug-in that need no vLLM. tests/in_vllm has the rest."""
+
+import importlib.util
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from producers import encode, relative_error
+
+import nvfp4_cutlass as nv
+from nvfp4_cutlass.integrations.vllm import register, settings, weights
+
+ROOT = Path(__file__).parents[1]
+PRODUCERS = {"modelopt": weights.MODELOPT, "compressed-tensors": weights.COMPRESSED_TENSORS}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+
+
+def config_of(sample):
+    text = (ROOT / "tests/data/models" / sample / "config.json").read_text()
+    return json.loads(text)["quantization_config"]
+
+
+@pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")
+def test_a_failure_to_register_does_not_stop_vllm():
+    with pytest.warns(UserWarning, match="nvfp4_cutlass is not available.*No module named 'vllm'"):
+        register()
+
+
+@pytest.mark.parametrize("file", ["pyproject.toml", "docs/serving.md"])
+def test_one_version_of_vllm_is_stated(file):
+    stated = re.findall(r"(?i)vllm[ =]+(\d+\.\d+)", (ROOT / file).read_text())
+    assert set(stated) == {settings.VLLM_VERSION}
+
+
+def test_versions():
+    for suffix in (".0", ".2+cu130", ".1.dev7"):
+        settings.check_version(settings.VLLM_VERSION + suffix)
+    for version in ("0.9.0", settings.VLLM_VERSION + "1.0", "dev"):
+        with pytest.raises(ValueError, match=f"but this is {version}"):
+            settings.check_version(version)
+
+
+@pytest.mark.parametrize(
+    ("sample", "kind"),
+    [
+        ("llama-ct-nvfp4a16", "compressed-tensors"),
+        ("llama-ct-mixed", "compressed-tensors"),
+        ("llama-modelopt-mixed", "modelopt_mixed"),
+        ("qwen3moe-modelopt-nvfp4", "modelopt_fp4"),
+    ],
+)
+def test_kinds_of_checkpoint(sample, kind):
+    assert settings.kind_of_checkpoint(config_of(sample)) == kind
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (config_of("llama-ct-mxfp4a16"), "no NVFP4 layer"),
+        (config_of("gptoss-mxfp4"), "quant_method is mxfp4"),
+        ({"quant_method": "nvfp4_cutlass"}, "Use nvfp4_cutlass.save_pretrained"),
+        (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "quant_algo must be .*, got NVFP4_AWQ"),
+        (MODELOPT | {"quant_algo": "MIXED_PRECISION"}, "lacks quantized_layers"),
+        (MODELOPT | {"group_size": 32}, "group_size must be 16, got 32"),
+        (MODELOPT | {"transform_config": {"location": "input"}}, "rotation"),
+    ],
+)
+def test_checkpoints_that_are_refused(config, cause):
+    with pytest.raises(ValueError, match=cause):
+        settings.kind_of_checkpoint(config)
+
+
+def test_the_choice_of_activations():
+    for mode in ("16bit", "checkpoint"):
+        given = {"nvfp4_cutlass": {"activations": mode}}
+        assert settings.follows_checkpoint(given) == (mode == "checkpoint")
+    assert not settings.follows_checkpoint({"another": 1})
+    for wrong in ("checkpoint", {"activation": "checkpoint"}, {"activations": "nvfp4"}):
+        with pytest.raises(ValueError, match="--additional-config must be"):
+            settings.follows_checkpoint({"nvfp4_cutlass": wrong})
+
+
+def loaded(kind, lead, widths, k, device="cpu"):
+    """Fused shards of unlike sizes, as vLLM's loaders leave them, and the values they mean."""
+    producer = PRODUCERS[kind]
+    parts = weights.unloaded(producer, [*lead, sum(widths)], k, [*lead, len(widths)])
+    codes, scales, global_scales = (parts[name] for name in producer.weight_parts)
+    meant = []
+    for at, width in enumerate(widths):
+        stored, values = encode(torch.randn(*lead, width, k) * (1 + at) / 16, kind)
+        rows = slice(sum(widths[:at]), sum(widths[: at + 1]))
+        codes[..., rows, :], scales[..., rows, :] = stored[producer.codes], stored["weight_scale"]
+        global_scales[..., at] = stored[producer.global_scale].squeeze()
+        meant.append(values)
+    return [part.to(device) for part in (codes, scales, global_scales)], meant
+
+
+@pytest.mark.parametrize("kind", PRODUCERS)
+def test_each_shard_keeps_its_global_scale(device, kind):
+    parts, meant = loaded(kind, [], [64, 16, 16], 64, device)
+    weight = weights.fused(PRODUCERS[kind], *parts, [64, 16, 16])
+    assert relative_error(weight.dequantize().cpu(), torch.cat(meant)) < 1e-6
+    assert [t.data_ptr() for t in (weight.data, weight.scales)] == [t.data_ptr() for t in parts[:2]]
+
+
+@pytest.mark.parametrize("kind", PRODUCERS)
+def test_the_ranks_experts_add_up_to_the_whole(device, kind):
+    sides, meant = [], []
+    for widths, k in (([64, 64], 128), ([128], 64)):
+        parts, values = loaded(kind, [4], widths, k, device)
+        by_shard = weights.shard_scales(weights.fused(PRODUCERS[kind], *parts, widths), len(widths))
+        sides += weights.shards(*parts[:2], by_shard)
+        meant += values
+    x, shares = torch.randn(5, 128).half(), torch.rand(5, 2)
+    ids = torch.tensor([[0, 3], [2, 1], [3, 2], [1, -1], [-1, -1]], dtype=torch.int32)
+    gate, up, down = (values[ids] for values in meant)
+    column = x.float()[:, None, :, None]
+    each = down @ (torch.nn.functional.silu(gate @ column) * (up @ column))
+    expected = (each.squeeze(-1) * (shares * (ids >= 0))[..., None]).sum(1)
+    x, shares, ids = (tensor.to(device) for tensor in (x, shares, ids))
+    total = 0
+    for own, places in ((slice(2), [0, 1, -1, -1]), (slice(2, 4), [-1, -1, 0, 1])):
+        local = weights.local_ids(ids, ids.new_tensor(places))
+        total += nv.moe(x, *(side[own] for side in sides), local, shares).float().cpu()
+    assert relative_error(total, expected) < 2 * torch.finfo(torch.float16).eps
+
+
+@pytest.mark.parametrize(("at", "part"), [(1, "weight_scale"), (2, "weight_scale_2")])
+def test_a_part_that_was_not_loaded(at, part):
+    parts, _ = loaded("modelopt", [], [16, 16], 64)
+    parts[at][-1] = weights.unloaded(weights.MODELOPT, [32], 64, [2])[part][-1]
+    with pytest.raises(ValueError, match=f"a {part} is NaN or was not loaded"):
+        weights.fused(weights.MODELOPT, *parts, [16, 16])
+
+
+def test_fused_shards_share_the_largest_input_scale():
+    scales = torch.tensor([2.0, 8.0, 4.0])
+    assert weights.shared_input_scale(weights.MODELOPT, scales, [2, 1, 1]) == 8
+    assert weights.shared_input_scale(weights.COMPRESSED_TENSORS, scales, [2, 1, 1]) == 0.5
+    with pytest.raises(ValueError, match="16-bit activations need none"):
+        weights.shared_input_scale(weights.MODELOPT, torch.tensor([2.0, torch.nan]), [1, 1])
