@@ -1,10 +1,11 @@
 """Lets the engine of vLLM's CUDA wheel run on a CPU, through its hooks for workers and backends.
 
-That wheel lacks the CPU's compiled operators. Attention and rounding to FP8 are written here in
-PyTorch, and binding to a NUMA node is left out. Triton interprets the engine's kernels.
+That wheel lacks some operators for the CPU. Attention, rounding to FP8 and two collectives are
+written here in PyTorch, and NUMA binding is left out. Triton interprets the engine's kernels.
 """
 
 import torch
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.attention.backends import cpu_attn, registry
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -20,12 +21,29 @@ def _round_to_fp8(out, x, by, group):
     out.copy_((x.float() / by).clamp(-448, 448))
 
 
+def _all_gatherv(self, tensors, dim, sizes):
+    by_rank = [None] * self.world_size
+    torch.distributed.all_gather_object(by_rank, tensors, self.cpu_group)
+    return [torch.cat(parts, dim) for parts in zip(*by_rank, strict=True)]
+
+
+def _reduce_scatterv(self, tensor, dim, sizes):
+    return self.all_reduce(tensor.clone()).split(sizes, dim)[self.rank_in_group]
+
+
+CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gatherv, _reduce_scatterv
+
+
 class Worker(CPUWorker):
     """Naming it makes each process import this file."""
 
-    def shape_of_experts(self):
+    def __init__(self, vllm_config, **keywords):
+        vllm_config.parallel_config.assigned_physical_gpu_ids = None  # the ranks share a NUMA node
+        super().__init__(vllm_config, **keywords)
+
+    def shape_of(self, suffix):
         held = self.get_model().named_parameters(remove_duplicate=False)
-        return next((list(p.shape) for name, p in held if name.endswith("w13_weight")), None)
+        return next(list(p.shape) for name, p in held if name.endswith(suffix))
 
 
 class Builder(AttentionMetadataBuilder):

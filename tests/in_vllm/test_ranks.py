@@ -12,23 +12,31 @@ import httpx
 import pytest
 import torch
 from engine import BOUNDS, MODELS, ON_THE_CPU, centred, error_of, expected_of, serving
-from producers import relative_error
+from made_models import with_biases_and_a_head
+from producers import TOKENS, logits_of, relative_error
+
+
+def test_tensor_parallelism(tmp_path):
+    made, _ = with_biases_and_a_head("modelopt")
+    with serving(made.write(tmp_path), tensor_parallel_size=2) as llm:
+        error = error_of(llm, TOKENS, logits_of(made.model))
+        assert llm.collective_rpc("shape_of", args=["down_proj.weight"]) == [[64, 24]] * 2
+    print(f"error: {error:.2e}")
+    assert error < BOUNDS["float16"]
 
 
 @pytest.mark.parametrize(
-    ("sample", "shares_out_experts", "shape"),
+    ("sample", "stay_whole", "shape"),
     [
-        ("llama-modelopt-nvfp4", False, None),
         ("qwen3moe-ct-nvfp4-unfused", False, [8, 96, 64]),
         ("qwen3moe-modelopt-nvfp4", True, [4, 192, 64]),
     ],
-    ids=["dense", "parts of experts", "whole experts"],
+    ids=["tensor parallelism", "expert parallelism"],
 )
-def test_tensor_and_expert_parallelism(sample, shares_out_experts, shape):
-    settings = {"tensor_parallel_size": 2, "enable_expert_parallel": shares_out_experts}
-    with serving(sample, **settings) as llm:
+def test_experts(sample, stay_whole, shape):
+    with serving(sample, tensor_parallel_size=2, enable_expert_parallel=stay_whole) as llm:
         error = error_of(llm, *expected_of(sample))
-        assert llm.collective_rpc("shape_of_experts") == [shape, shape]
+        assert llm.collective_rpc("shape_of", args=["w13_weight"]) == [shape] * 2
     print(f"error: {error:.2e}")
     assert error < BOUNDS["float16"]
 
@@ -70,13 +78,15 @@ def test_the_server_with_experts_shared_between_data_parallel_ranks():
     tokens, logits = expected_of(sample)
     settings = {"quantization": "nvfp4_cutlass", "dtype": "float16", "enforce_eager": True}
     settings |= {"data_parallel_size": 2, "enable_expert_parallel": True, "max_logprobs": -1}
+    settings |= {"tokens_only": True, "api_server_count": 1, "distributed_executor_backend": "uni"}
     request = {"token_ids": tokens[0].tolist()}
     request["sampling_params"] = {"max_tokens": 1, "prompt_logprobs": -1, "detokenize": False}
-    with server_of(sample, **settings, tokens_only=True) as client:
+    with server_of(sample, **settings) as client:
         for rank in "01":
             headers = {"X-data-parallel-rank": rank}
             answer = client.post("/inference/v1/generate", json=request, headers=headers)
             rows = answer.raise_for_status().json()["prompt_logprobs"][1:]
             served = [[row[str(token)]["logprob"] for token in range(len(row))] for row in rows]
             error = relative_error(centred(torch.tensor(served)), centred(logits[0, :-1]))
+            print(f"error: {error:.2e}")
             assert error < BOUNDS["float16"]
