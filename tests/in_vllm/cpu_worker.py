@@ -13,7 +13,9 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 _OPERATORS = torch.library.Library("_C", "FRAGMENT")
 _OPERATORS.define("init_cpu_memory_env(int[] nodes) -> ()")
 _OPERATORS.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
-_OPERATORS.define("static_scaled_fp8_quant(Tensor(a!) out, Tensor x, Tensor by, int[]? group) -> ()")
+_OPERATORS.define(
+    "static_scaled_fp8_quant(Tensor(a!) out, Tensor x, Tensor by, int[]? group) -> ()"
+)
 
 
 @torch.library.impl(_OPERATORS, "static_scaled_fp8_quant", "CPU")

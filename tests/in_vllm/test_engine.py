@@ -15,7 +15,12 @@ from engine import (
     serving,
     table_of,
 )
-from made_models import with_a_shared_expert, with_an_excluded_layer, with_biases_and_a_head, with_stacked_experts
+from made_models import (
+    with_a_shared_expert,
+    with_an_excluded_layer,
+    with_biases_and_a_head,
+    with_stacked_experts,
+)
 from pretend_gpu import PretendGpu
 from producers import TOKENS, Made, logits_of, relative_error
 from safetensors.torch import load_file

@@ -1,5 +1,7 @@
 """vLLM's layer classes and weight loaders, with the options that no sample model has."""
 
+import functools
+
 import pytest
 import torch
 from engine import config_of
@@ -9,6 +11,7 @@ from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import activation, linear
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 
 SAMPLES = {"modelopt": "qwen3moe-modelopt-nvfp4", "compressed-tensors": "qwen3moe-ct-nvfp4"}
 EXPERTS, INNER, HIDDEN = 4, 32, 64
@@ -46,6 +49,22 @@ def test_a_merged_layer_with_padding(config, kind):
     assert relative_error(layer(x)[0], F.pad(x @ torch.cat(meant).T, (0, 8))) < 1e-6
 
 
+@pytest.mark.parametrize("is_latent", [True, False])
+def test_latent_attention_reads_exact_weights_with_nvfp4_activations(config, kind, is_latent):
+    config.additional_config = {"nvfp4_cutlass": {"activations": "checkpoint"}}
+    layer = linear.ColumnParallelLinear(
+        HIDDEN, 32, bias=False, quant_config=config.quant_config, prefix="kv_b_proj"
+    )
+    layer.is_mla_kv_b_proj = is_latent
+    parts, values = encode(torch.randn(32, HIDDEN), kind)
+    producer = layer.quant_method.producer
+    parts[producer.input_scale] = producer.multiplier(torch.tensor(0.003))
+    for name, part in parts.items():
+        getattr(layer, name).weight_loader(getattr(layer, name), part)
+    layer.quant_method.process_weights_after_loading(layer)
+    assert (relative_error(get_and_maybe_dequant_weights(layer), values) < 1e-6) == is_latent
+
+
 def experts(config, top_k=2, **options):
     options = {"intermediate_size": INNER, "params_dtype": torch.float32} | options
     return FusedMoEFactory(
@@ -63,7 +82,7 @@ def load(layer, kind, has_gate, has_bias):
         for side, shape in shapes.items():
             parts, values = encode(torch.randn(shape) * (0.1 + torch.rand(()) / 4), kind)
             parts |= {"bias": torch.randn(shape[0])} if has_bias else {}
-            own[side] = lambda x, w=values, b=parts.get("bias"): F.linear(x, w, b)
+            own[side] = functools.partial(F.linear, weight=values, bias=parts.get("bias"))
             named = [(f"{expert}.{side}_proj.{name}", part) for name, part in parts.items()]
             assert len(list(layer.routed_experts.load_weights(named))) == len(parts)
     layer.routed_experts.quant_method.process_weights_after_loading(layer.routed_experts)

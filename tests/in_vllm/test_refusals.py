@@ -69,3 +69,14 @@ def test_an_input_scale_matters_only_for_nvfp4_activations(tmp_path):
 def test_an_unknown_setting():
     asked = {"nvfp4_cutlass": {"activations": "fp8"}}
     refused("llama-ct-nvfp4", "--additional-config must be.*fp8", additional_config=asked)
+
+
+def test_batch_invariance(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    refused("llama-ct-nvfp4", "qkv_proj: .*unset VLLM_BATCH_INVARIANT")
+
+
+@pytest.mark.parametrize(("kind", "subject"), [("linear", "qkv_proj"), ("moe", "experts")])
+def test_vllms_own_choice_of_activations(kind, subject):
+    cause = f"{subject}: .*not by --quantization-config"
+    refused("qwen3moe-modelopt-nvfp4", cause, quantization_config={kind: {"activation": None}})

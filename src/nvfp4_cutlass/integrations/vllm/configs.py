@@ -7,7 +7,9 @@ special cases work as they do without us.
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.config.quantization import user_activation_override
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
@@ -24,9 +26,21 @@ _logger = init_logger(f"vllm.{settings.NAME}")  # vLLM prints only the loggers u
 _STACKED_NAMES = {("gate_proj", "up_proj"): "gate_up_proj", ("w1", "w3"): "w13"}
 
 
-def _quantizes_input(is_calibrated: bool) -> bool:
-    """For a layer that we take over."""
-    follows = settings.follows_checkpoint(get_current_vllm_config().additional_config)
+def _check_options(config: Any, kind: str, prefix: str) -> None:
+    """vLLM's own methods obey these, so nothing else would notice that we do not."""
+    if envs.VLLM_BATCH_INVARIANT:
+        cause = "the batch's size selects the kernel, and so the bits; unset VLLM_BATCH_INVARIANT"
+        raise settings.refusal(cause, prefix)
+    if user_activation_override(kind, config)[1]:
+        cause = "its activations are set by --additional-config, not by --quantization-config"
+        raise settings.refusal(cause, prefix)
+
+
+def _quantizes_input(kind: str, prefix: str, is_calibrated: bool) -> bool:
+    """For a layer that we take over. `kind` is "linear" or "moe"."""
+    config = get_current_vllm_config()
+    _check_options(config, kind, prefix)
+    follows = settings.follows_checkpoint(config.additional_config)
     _logger.info_once(
         "NVFP4 layers run on %s, with %s activations. Other formats stay with vLLM.",
         settings.NAME,
@@ -36,14 +50,15 @@ def _quantizes_input(is_calibrated: bool) -> bool:
 
 
 def _for_modelopt_experts(layer: Any, algorithm: str) -> Any:
-    return experts.NVFP4CutlassModelOptExpertsMethod(layer, _quantizes_input(algorithm == "NVFP4"))
+    quantizes = _quantizes_input("moe", layer.layer_name, algorithm == "NVFP4")
+    return experts.NVFP4CutlassModelOptExpertsMethod(layer, quantizes)
 
 
 def _for_modelopt_linear(stock: Any, prefix: str) -> Any:
     """A stock method chooses its kernel only with its weights, so it is cheap to make and drop."""
     if not isinstance(stock, modelopt.ModelOptLinearMethod) or stock.spec.weight != kNvfp4Static:
         return stock
-    quantizes = _quantizes_input(stock.spec.activation is not None)
+    quantizes = _quantizes_input("linear", prefix, stock.spec.activation is not None)
     return NVFP4CutlassLinearMethod(weights.MODELOPT, prefix, quantizes)
 
 
@@ -75,9 +90,10 @@ class CompressedTensorsConfig(_OnOurGpus, compressed_tensors.CompressedTensorsCo
         if not all(scheme and self._is_nvfp4_format(scheme["weights"]) for scheme in schemes):
             return super().get_quant_method(layer, prefix)
         is_calibrated = all(self._is_nvfp4_format(s["input_activations"]) for s in schemes)
-        quantizes = _quantizes_input(is_calibrated)
         if isinstance(layer, RoutedExperts):
+            quantizes = _quantizes_input("moe", prefix, is_calibrated)
             return experts.NVFP4CutlassCompressedTensorsExpertsMethod(layer, quantizes)
+        quantizes = _quantizes_input("linear", prefix, is_calibrated)
         return NVFP4CutlassLinearMethod(weights.COMPRESSED_TENSORS, prefix, quantizes)
 
     def _schemes(self, layer: Any, prefix: str) -> list[Any]:

@@ -49,6 +49,8 @@ class NVFP4CutlassLinearMethod(linear.LinearMethodBase):
             layer.register_parameter(name, held)
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        # Latent attention reads this weight by multiplying an identity, which must not be rounded.
+        self.quantizes &= not getattr(layer, "is_mla_kv_b_proj", False)
         try:
             ours = self._as_our_layer(layer)
         except ValueError as error:
