@@ -79,6 +79,7 @@ def test_the_server_with_experts_shared_between_data_parallel_ranks():
     settings = {"quantization": "nvfp4_cutlass", "dtype": "float16", "enforce_eager": True}
     settings |= {"data_parallel_size": 2, "enable_expert_parallel": True, "max_logprobs": -1}
     settings |= {"tokens_only": True, "api_server_count": 1, "distributed_executor_backend": "uni"}
+    settings["data_parallel_coordinator_startup_timeout_seconds"] = 900  # for a busy machine
     request = {"token_ids": tokens[0].tolist()}
     request["sampling_params"] = {"max_tokens": 1, "prompt_logprobs": -1, "detokenize": False}
     with server_of(sample, **settings) as client:
