@@ -16,7 +16,7 @@ parser.add_argument("--tokenizer", help="where to find one, if the checkpoint ha
 parser.add_argument("--tokens", type=int, default=32, help="how many to generate at most")
 options = parser.parse_args()
 
-model = nv.from_pretrained(options.checkpoint)
+model = nv.optimize(nv.from_pretrained(options.checkpoint))
 tokenizer = AutoTokenizer.from_pretrained(options.tokenizer or options.checkpoint)
 inputs = tokenizer(options.prompt, return_tensors="pt").to(model.device)
 output = model.generate(**inputs, max_new_tokens=options.tokens, do_sample=False)

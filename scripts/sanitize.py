@@ -15,8 +15,9 @@ import torch
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats.dtypes import DTYPES
-from nvfp4_cutlass.kernels import sm90_grouped
+from nvfp4_cutlass.kernels import sm90_fp8, sm90_grouped
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
+from nvfp4_cutlass.ops.fp8 import fp8_linear
 from nvfp4_cutlass.runtime import plan, planner
 from nvfp4_cutlass.runtime.device import Gpu, allocator, gpu_of, required_gpu
 from nvfp4_cutlass.tuning import samples, selection
@@ -35,6 +36,8 @@ FUSED_K = 448  # this one also runs with a gate, and with a residual
 # (tokens, top-k, H, I): with and without a launch of the sort, and with ragged rows of scales.
 LAYERS = [(3, 2, 2112, 192), (150, 3, 768, 320)]
 EXPERTS = 5
+# (M, N, K, the scales' shape): for each row, and for blocks of 128 x 128.
+FP8_LAYERS = [(37, 200, 2064, (200, 1)), (9, 200, 2064, (2, 17))]
 LOGS = Path("report/sanitizer")
 # The tools' memory grows as kernels run, so each process takes one part of them.
 PARTS = 4
@@ -94,6 +97,22 @@ def run_configurations(activations: str, part: str) -> None:
         print(f"ran {problem}", flush=True)
     plan.allocator = allocator
     run_groups(activations, int(part), device)
+    if activations != "nvfp4" and gpu.arch == 90:
+        run_fp8(DTYPES[activations], int(part), device)
+
+
+def run_fp8(dtype: torch.dtype, part: int, device: torch.device) -> None:
+    tiles = list(dict.fromkeys((c.rows, c.tokens) for c in sm90_fp8.CONFIGS.values()))[part::PARTS]
+    for m, n, k, scale_shape in FP8_LAYERS:
+        x = torch.randn(m, k, device=device).to(dtype)
+        data = torch.randint(0, 127, (n, k), dtype=torch.uint8, device=device)
+        scale, bias = torch.rand(scale_shape, device=device), torch.ones(n, device=device)
+        for name, config in sm90_fp8.CONFIGS.items():
+            if (config.rows, config.tokens) in tiles:
+                plan.allocator = with_lowered_flags if "streamed" in name else allocator
+                fp8_linear(x, data, scale, bias, name)
+        torch.cuda.synchronize()
+        print(f"ran FP8 {m}x{n}x{k}", flush=True)
 
 
 def run_groups(activations: str, part: int, device: torch.device) -> None:

@@ -5,7 +5,8 @@ import sys
 import pytest
 import torch
 
-from nvfp4_cutlass.bench import plot, report
+import nvfp4_cutlass as nv
+from nvfp4_cutlass.bench import expert_cases, expert_report, experts, plot, report
 from nvfp4_cutlass.bench.measure import Measurement
 from nvfp4_cutlass.cli import main
 from nvfp4_cutlass.jit import toolchain
@@ -47,6 +48,9 @@ def test_build_needs_no_gpu(monkeypatch, tmp_path, capsys):
         (["build", "--arch", "sm_70"], "arch must be one of sm_80"),
         (["bench", "--json", "/no/such/folder/a.json"], "does not exist"),
         (["tune", "64x64", "--m", "0"], "m must be"),
+        (["bench", "--skew", "1"], "--skew needs --experts"),
+        (["bench", "--suite", "experts", "--skew", "nan"], "--skew must be from 0 to 4"),
+        (["bench", "--suite", "experts", "--layout", "blocked"], "with --layout blocked"),
     ],
 )
 def test_errors_are_one_line(command, message, capsys):
@@ -60,6 +64,31 @@ def test_bad_shapes(shape, capsys):
     with pytest.raises(SystemExit):
         main(["bench", "--shape", shape])
     assert "--shape" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("shape", ["8x2x64", "8x9x64x64", "8x2x24x64", "8x2x64x24", "0x0x64x64"])
+def test_bad_expert_shapes(shape, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--experts", shape])
+    assert "--experts" in capsys.readouterr().err
+
+
+def test_the_report_of_expert_layers():
+    shape = expert_cases.ExpertShape("small", 8, 2, 1024, 512)
+    times = {"ours": 10.0, "humming_indexed": 30.0, "humming_grouped": 20.0}
+    one, four = (experts.Measurement(shape, tokens, 2, times) for tokens in (1, 4))
+    assert one.limit == pytest.approx(3.4 + 2 * 3 * 1024 * 512 * 9 / 16 / 3.2e6)
+    assert expert_report.row(one).split() == "small 1 10.0 4.0 2.53 20.0 2.00".split()  # noqa: SIM905
+    assert list(expert_report.summary([one, four])) == [
+        "1 to 4 tokens: 2.53 x the limit, 2.00 x as fast as Humming (least: 2.00)"
+    ]
+
+
+def test_skewed_routing_favours_some_experts():
+    shape = expert_cases.MODELS[0]
+    even, skewed = (expert_cases.random_routing(shape, 1024, skew)[0] for skew in (0, 1))
+    assert all(len(set(ids)) == shape.top_k for ids in skewed.tolist())
+    assert skewed.flatten().bincount().max() > 5 * even.flatten().bincount().max()
 
 
 def test_the_benchmark_s_check_can_fail():
@@ -92,6 +121,19 @@ def test_bench_writes_json(cuda, tmp_path, capsys):
     results = json.loads(path.read_text())["results"]
     assert [(result["m"], result["batch"]) for result in results] == [(1, 2), (40, 1)]
     assert all(set(r["microseconds"]) == {"ours", "read_only", "cublas"} for r in results)
+
+
+@pytest.mark.gpu
+def test_bench_times_expert_layers_but_no_wrong_one(cuda, tmp_path, monkeypatch, capsys):
+    path = tmp_path / "results.json"
+    command = ["bench", "--experts", "8x2x2048x1024", "--skew", "1", "--no-humming"]
+    assert main([*command, "--json", str(path)]) == 0
+    assert "1024 to 4096 tokens:" in capsys.readouterr().out
+    results = json.loads(path.read_text())["results"]
+    assert [result["tokens"] for result in results] == list(expert_cases.TOKENS)
+    monkeypatch.setattr(experts, "moe", lambda x, gate, up, *rest: nv.moe(x, up, gate, *rest))
+    assert main(command) == 1
+    assert "wrong" in capsys.readouterr().err
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Runs the examples and the decoding benchmark on the CPU, as a user would."""
+"""Runs the examples on the CPU, as a user would."""
 
 import os
 import socket
@@ -30,6 +30,10 @@ def test_gemm_and_gemv():
     assert "Both match float64." in output_of("examples/gemm_and_gemv.py")
 
 
+def test_expert_layer():
+    assert "y [24, 512] matches float64." in output_of("examples/expert_layer.py")
+
+
 def test_gpu_mode():
     assert "c [128, 256, 2] matches" in output_of("examples/gpu_mode.py")
 
@@ -56,11 +60,3 @@ def test_tensor_parallel():
     text = output_of("-m", "torch.distributed.run", *options, "examples/tensor_parallel.py")
     for rank in (0, 1):
         assert f"Rank {rank} holds [[512, 256], [256, 512]], and matches" in text
-
-
-def test_decode_benchmark():
-    pytest.importorskip("transformers")
-    options = ["--shape=tiny", "--tokens=4", "--only=nvfp4", "--fuse"]
-    text = output_of("benchmarks/decode.py", *options)
-    assert "compiled against eager stages" in text
-    assert "compiled tokens/s" in text

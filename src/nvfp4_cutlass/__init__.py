@@ -14,7 +14,7 @@ from .formats.mxfp4 import from_mxfp4
 from .formats.quantize import quantize
 from .formats.scale_layout import from_blocked, to_blocked
 from .formats.tensor import NVFP4Tensor
-from .integrations import from_pretrained, register_transformers
+from .integrations import from_pretrained, optimize, register_transformers
 from .kernels.activation import ClampedSwiGLU
 from .nn.convert import quantize_model
 from .nn.experts import NVFP4Experts
@@ -52,6 +52,7 @@ __all__ = [
     "grouped_gemm",
     "load_layers",
     "moe",
+    "optimize",
     "quantize",
     "quantize_model",
     "register_transformers",

@@ -79,8 +79,8 @@ def measure(
         expected, contenders = _expected(x, gate_up, down, ids, shares), {}
         for name, make in makers.items():
             contenders[name] = functools.partial(_call, [make(*call) for call in calls], x)
-            error = (contenders[name](0) - expected).norm(dim=1) / expected.norm(dim=1)
-            if not error.max() < _TOLERANCE:
+            errors = (contenders[name](0) - expected).norm(dim=1) / expected.norm(dim=1)
+            if not errors.max() < _TOLERANCE:
                 raise WrongResultError(f"{name} is wrong for {tokens} tokens of {shape.name}")
         yield Measurement(shape, tokens, active, timer.time_calls(contenders, len(calls)))
 

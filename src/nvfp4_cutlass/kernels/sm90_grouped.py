@@ -67,7 +67,7 @@ def _microseconds(config: Config, p: Problem, gpu: Gpu, gathers: bool = False) -
     blocks, decoding, per_token = _TILES[config.rows, config.tokens, config.teams]
     token_tiles, step = routing.expected_tiles(p, config.tokens), 8 if config.tokens <= 64 else 16
     width, share = min(config.tokens, max(step, p.m / token_tiles + step / 2)), config.rows / 128
-    chunk = share * (decoding**3 + (per_token * width) ** 3) ** (1 / 3)
+    chunk: float = share * (decoding**3 + (per_token * width) ** 3) ** (1 / 3)
     if gathers and config.tokens > 64:  # narrower tiles hide it
         chunk += width * (0.0017 if config.rows == 256 else 0.0047)
     chunks = p.k / CHUNK + 0.56 * (config.teams - 1)

@@ -5,6 +5,7 @@ import json
 import re
 import warnings
 from pathlib import Path
+from typing import Any
 
 from ..errors import PerformanceWarning
 from ..jit import cache
@@ -45,8 +46,8 @@ def _read(path: Path) -> Table:
     if version != FORMAT_VERSION or not isinstance(document.get("entries"), list):
         raise ValueError(f'it needs "version": {FORMAT_VERSION} and a list of "entries"')
     table: Table = {}
-    for number, entry in enumerate(document["entries"], 1):
-        entry = {"groups": 0} | (entry if isinstance(entry, dict) else {})
+    for number, given in enumerate(document["entries"], 1):
+        entry: dict[str, Any] = {"groups": 0, **(given if isinstance(given, dict) else {})}
         for field, kind in _FIELDS.items():
             if type(entry.get(field)) is not kind:
                 raise ValueError(f'entry {number} needs "{field}" of type {kind.__name__}')
