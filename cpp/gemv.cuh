@@ -68,9 +68,12 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
     reader.load(rows, args, first_group + team);
     const auto activations = token_reader.template load<false>(args.a, piece, args.k);
     if (is_first && position < groups * kGroupRows) {
-      const ColumnBits column_bits(args, batch, min(column(), args.n - 1u));
+      const unsigned nearest = min(column(), args.n - 1u);
+      const ColumnBits column_bits(args, batch, nearest);
       const TokenBits<Input> token_bits(args, batch, token);
-      terms[position] = column_bits.terms(args, Dot<Input>::kCorrection);
+      const float added = residual.data ? load_element(residual, batch, token, nearest) : -0.0f;
+      const ColumnTerms own = column_bits.terms(args, Dot<Input>::kCorrection);
+      terms[position] = {own.multiplier, own.bias + added};
       if (position == 0) token_scale = token_bits.scale(args);
     }
     const Dot<Input> dot(activations);
@@ -93,9 +96,8 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
   for (int w = 0; w < blockDim.x / 32; ++w) sum += partial[w][position];
   // On Blackwell, keeping this address through the main loop would spill a register.
   const unsigned again = NVFP4_ARCH >= 100 ? min(position, groups * kGroupRows) : position;
-  float value = terms[again].apply(sum, token_scale);
-  if (residual.data) value += load_element(residual, batch, token, column());
-  store_output(args.out, output_index(args.out, batch, token, column()), value);
+  store_output(args.out, output_index(args.out, batch, token, column()),
+               terms[again].apply(sum, token_scale));
 }
 
 // A block has as many teams as fit in its warps, and the grid fills every SM once.
