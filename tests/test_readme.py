@@ -29,6 +29,7 @@ def test_the_readme_s_example():
 
 def test_the_manual_s_examples():
     assert run_code_of("docs/api.md")["weights"].shape == (512, 256)
+    assert run_code_of("docs/experts.md")["y"].shape == (5, 256)
     assert run_code_of("docs/backends.md")["choice"].backend == "sm100"
 
 
