@@ -163,7 +163,7 @@ def cuda(warm):
 
 @pytest.fixture(scope="session")
 def gpu_without_a_target(warm):
-    stand_in = dataclasses.replace(gpu_of(default_device()), arch=87)
+    stand_in = dataclasses.replace(gpu_of(default_device()), arch=85)
     assert stand_in.target == "compute_80"
     problems = builds.every_kind(builds.samples_for(GPU_ACTIVATIONS, HALF_DTYPES))
     builds.prebuild(builds.specs_for(stand_in, problems, PORTABLE_BACKENDS))

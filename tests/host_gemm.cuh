@@ -49,8 +49,10 @@ HOST_API const char* host_launch(const adapter::Args* args, EncodeFunction encod
   const Built::Arguments made = Built::arguments(*args);
   if (Built::Device::can_implement(made) != cutlass::Status::kSuccess) return "cannot implement";
   tma_encoder() = encoder;
-  Built::Kernel::to_underlying_arguments(made, args->workspace);
+  const auto params = Built::Kernel::to_underlying_arguments(made, args->workspace);
   if (Status failure = take_tma_failure()) return failure;
+  const dim3 grid = Built::Device::get_grid_shape(params);
+  if (std::max(grid.y, grid.z) > 65535) return "the grid is too large for CUDA";
   if (computes) compute(made);
   return nullptr;
 }

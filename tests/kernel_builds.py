@@ -42,7 +42,7 @@ GPUS = {gpu.target: gpu for gpu in (named_gpu(f"sm_{a}") for a in reversed(TYPIC
 # and number of teams. A family that is not named here gives its first build.
 SAMPLE = """
     quantize-sm_80 dequantize-sm_100f scale_layout-sm_89 finish_sums-sm_120f read_only-sm_86
-    finish_fusion-sm_80 routing-sm_90a combine-sm_120f down_and_sum-bf16-sm_89
+    finish_fusion-sm_87 routing-sm_90a combine-sm_110f down_and_sum-bf16-sm_89
     gemv-nvfp4-sm_80 gemv-fp16-sm_100f gemv-bf16-sm_90a gemv-nvfp4-sm_120f
     small_batch-nvfp4-16x8-sm_100f small_batch-fp16-32x8-sm_89 small_batch-bf16-32x32-sm_80
     sm90-nvfp4-64x8-sm_90a sm90-bf16-128x16-sm_90a sm90-fp16-128x64-sm_90a sm90-bf16-64x64-sm_90a

@@ -45,6 +45,7 @@ def check_for_cutlass(args, family):
     assert out.column_stride == 1 and args.n % 8 == 0
     assert (out.data | out.row_stride * size | out.batch_stride * size) % 16 == 0
     assert args.splits == 1 or args.splits * (64 if family == "dense" else 256) <= args.k
+    assert family == "dense" or args.batch * args.splits <= 65535
     for operand, rows in ((args.a, args.m), (args.b, args.n)):
         assert_aligned(operand, 16)
         assert args.batch == 1 or operand.batch_stride

@@ -15,8 +15,9 @@ from oracle import assert_product, poisoned, random_operand
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats.matrix import Matrix
 from nvfp4_cutlass.formats.scale_layout import blocked_size
-from nvfp4_cutlass.kernels import BACKENDS, adapter
+from nvfp4_cutlass.kernels import BACKENDS, adapter, block_scaled
 from nvfp4_cutlass.kernels.call import Call, Epilogue, Problem
+from nvfp4_cutlass.runtime import planner
 from nvfp4_cutlass.runtime.steps import Steps
 
 pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
@@ -151,6 +152,28 @@ def test_cutlass_accepts_what_selection_may_return_and_its_descriptors_are_legal
             assert not host.broken_rules
             tried += 1
     assert tried > 100 and host.descriptors >= 5 * tried
+
+
+@each_build
+@pytest.mark.parametrize(("m", "n", "batch"), [(16, 16, 70000), (2**24, 16, 1), (16, 2**24, 1)])
+def test_no_grid_is_too_large_to_launch(host, build, monkeypatch, m, n, batch):
+    host.gpu.computes, k = False, 1024
+    a, b = (
+        nv.NVFP4Tensor(
+            untouched(batch, rows, k // 2),
+            untouched(batch, blocked_size(rows, k // 16)),
+            layout="blocked",
+        )
+        for rows in (m, n)
+    )
+    for config, dtype in build.uses:
+        nv.gemm(a, b, out_dtype=dtype, config=config.name)
+    assert host.descriptors >= 2 * 5 * len(build.uses)
+    if batch > 1:
+        monkeypatch.setattr(block_scaled, "_GRID_SIDE", 2**31)
+        planner.forget_plans()
+        with pytest.raises(RuntimeError, match="the grid is too large"):
+            nv.gemm(a, b, out_dtype=dtype, config=config.name)
 
 
 @each_build

@@ -16,6 +16,22 @@ GEMM_MNKL = [
     (512, 4096, 512, 1), (512, 1536, 7168, 1),
     (128, 256, 256, 3), (256, 512, 1536, 2), (130, 70, 320, 2),
 ]  # fmt: skip
+DUAL_MNKL = [
+    (256, 512, 256, 1), (130, 72, 320, 2), (1536, 512, 7168, 1), (3072, 1024, 1536, 1),
+    (7168, 1024, 256, 1), (7168, 2304, 2048, 1), (4608, 384, 7168, 1), (7168, 384, 2304, 1),
+    (512, 768, 7168, 1), (4096, 768, 512, 1),
+]  # fmt: skip
+GROUP_MNK = [
+    ([96, 128], [128, 256], [256, 512]), ([256, 72], [512, 384], [256, 256]),
+    ([128, 128], [128, 256], [512, 256]), ([80, 128, 256], [384, 256, 128], [256, 512, 256]),
+    ([64, 72, 96], [128, 384, 512], [512, 512, 256]),
+    ([64, 256, 128], [768, 128, 256], [512, 256, 512]),
+    ([128, 128, 64], [256, 512, 512], [768, 256, 768]),
+    ([128] * 4, [128] * 4, [512, 256, 512, 256]),
+    ([40, 56, 384, 512], [512, 384, 256, 128], [256] * 4),
+    ([512, 384, 256, 128], [256] * 4, [512, 768, 512, 768]),
+    ([], [], []),
+]  # fmt: skip
 
 
 def task_operand(rows, k, batch, device):
@@ -57,6 +73,69 @@ def test_gemv_task(device, m, k, batch, b_rows):
 @pytest.mark.parametrize(("m", "n", "k", "batch"), GEMM_MNKL)
 def test_gemm_task(device, m, n, k, batch):
     solve_and_check(*task(m, n, n, k, batch, device))
+
+
+def dual_task(m, n, k, batch, device):
+    operands = [task_operand(rows, k, batch, device) for rows in (m, n, n)]
+    for data, scales, _, values in operands:  # the task's codes are 1.5 at most
+        data.view(torch.uint8).bitwise_and_(0xBB)
+        linear = scales.to(device).view(torch.uint8).permute(2, 0, 1)
+        values.copy_(values_of(data.view(torch.uint8).permute(2, 0, 1), linear))
+    codes, scales, permuted, values = zip(*operands, strict=True)
+    c = poisoned((batch, m, n), torch.float16, device).permute(1, 2, 0)
+    return [*codes, *scales, *permuted, c], values
+
+
+@pytest.mark.filterwarnings("error::nvfp4_cutlass.PerformanceWarning")
+@pytest.mark.parametrize(("m", "n", "k", "batch"), DUAL_MNKL)
+def test_dual_task(device, m, n, k, batch):
+    m = m if device.type == "cuda" else min(m, 256)  # a CPU would take a minute over them all
+    data, (a, b1, b2) = dual_task(m, n, k, batch, device)
+    assert custom_kernel(tuple(data)) is data[-1]
+    exact = torch.nn.functional.silu(a @ b1.mT) * (a @ b2.mT)
+    torch.testing.assert_close(data[-1].permute(2, 0, 1).double(), exact, rtol=1e-3, atol=1e-3)
+
+
+def group_task(ms, ns, ks, device):
+    sizes = [(m, n, k, 1) for m, n, k in zip(ms, ns, ks, strict=True)]
+    tasks = [task(m, n, n, k, 1, device) for m, n, k, _ in sizes]
+    lists = [[tuple(t[0][i] for i in at) for t in tasks] for at in ((0, 1, 6), (2, 3), (4, 5))]
+    return [*lists, sizes], [a @ b.mT for _, a, b in tasks]
+
+
+@pytest.mark.filterwarnings("error::nvfp4_cutlass.PerformanceWarning")
+@pytest.mark.parametrize(("ms", "ns", "ks"), GROUP_MNK)
+def test_group_task(device, ms, ns, ks):
+    data, products = group_task(ms, ns, ks, device)
+    for c, given, exact in zip(custom_kernel(tuple(data)), data[0], products, strict=True):
+        assert c is given[2]
+        torch.testing.assert_close(c.permute(2, 0, 1).double(), exact, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("slot", "last", "error", "message"),
+    [
+        (3, [(64, 128, 512, 1)], ValueError, r"in group 1, \(m, n, k, l\) is \(64, 128, 512, 1\)"),
+        (3, [], ValueError, "there are 2 groups, but 1 of"),
+        (2, [(None, None)], TypeError, "in group 1, sfa_permuted must be a tensor"),
+        (2, [None], TypeError, "permuted scales must hold tuples of 2"),
+    ],
+)
+def test_a_bad_group_stops_them_all(slot, last, error, message):
+    data, _ = group_task([64, 64], [128, 128], [256, 256], "cpu")
+    data[slot][1:] = last
+    with pytest.raises(error, match=message):
+        custom_kernel(data)
+    assert data[0][0][2].isnan().all()
+
+
+def test_a_bad_dual_or_unknown_task():
+    data, _ = dual_task(16, 128, 256, 1, "cpu")
+    with pytest.raises(ValueError, match=r"7 items .* 10 for the dual .* got 9"):
+        custom_kernel(data[1:])
+    data[8] = data[8][..., :2, :]
+    with pytest.raises(ValueError, match="sfb2_permuted must have shape"):
+        custom_kernel(data)
 
 
 def test_permuted_scales_in_another_memory_order(device):

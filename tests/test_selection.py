@@ -13,14 +13,22 @@ from oracle import DTYPES, assert_product, filled, random_operand
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats.matrix import Matrix
 from nvfp4_cutlass.jit import cache
-from nvfp4_cutlass.kernels import BACKENDS, finish_sums, reference
+from nvfp4_cutlass.kernels import BACKENDS, block_scaled, finish_sums, reference
 from nvfp4_cutlass.kernels.backend import Backend, Rank
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Call, Epilogue, Problem
 from nvfp4_cutlass.kernels.config import Tiled
 from nvfp4_cutlass.runtime import planner
 from nvfp4_cutlass.runtime.device import TYPICAL_SM_COUNT, Gpu, gpu_of, named_gpu
 from nvfp4_cutlass.runtime.kernel import Kernel
-from nvfp4_cutlass.tuning import autotune, builds, first_use, selection, tables, timer
+from nvfp4_cutlass.tuning import (
+    autotune,
+    builds,
+    first_use,
+    known_answers,
+    selection,
+    tables,
+    timer,
+)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +126,27 @@ def test_blackwell_targets_hold_the_fp4_instructions():
 
 
 @pytest.mark.parametrize(
+    ("arch", "target", "backend"),
+    [(87, "sm_87", "dense"), (101, "compute_80", "scaled_mm"), (110, "sm_110f", "scaled_mm")],
+)
+def test_jetson_gets_code_that_it_can_run(arch, target, backend):
+    gpu = Gpu(arch, 16)
+    assert gpu.target == target
+    assert next(selection.ranked(Problem(512, 4096, 4096, 1, "nvfp4"), gpu)).backend == backend
+
+
+@pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
+def test_a_call_that_no_grid_holds_is_made_in_parts(pretend, monkeypatch, layout):
+    gpu = pretend(100)
+    monkeypatch.setattr(block_scaled, "_GRID_SIDE", 4)
+    monkeypatch.setattr(block_scaled, "_MOST_ROWS", 128)
+    a, b = (random_operand("nvfp4", (3, rows, 512), "cpu", layout) for rows in (130, 136))
+    result = nv.gemm(a.given, b.given, config="1sm_128x64_c1x1_swapped_split2")
+    assert_product(result, a.values, b.values)
+    assert sum(name.startswith("sm100") for name in gpu.launches) == 8
+
+
+@pytest.mark.parametrize(
     ("keywords", "message"),
     [
         ({"k": 24}, "k must be a multiple of 16"),
@@ -192,9 +221,57 @@ def test_a_wrong_kernel_is_caught_before_it_serves(untested_gpu, monkeypatch):
         with pytest.warns(nv.PerformanceWarning, match="wrong_16x8 failed .* 1 of .* were wrong"):
             assert_product(nv.gemm(a.given, b.given), a.values, b.values)
         as_a_new_process()
-    assert (wrong.runs, right.runs) == (1, 2 + 2)  # its check in both layouts, and two calls
+    assert (wrong.runs, right.runs) == (1, 3 + 2)  # the three problems of its check, and two calls
     with pytest.raises(RuntimeError, match="failed its first-use check on Untested"):
         nv.gemm(a.given, b.given, backend="wrong")
+
+
+def test_a_kernel_that_fails_only_on_a_block_s_later_tiles_is_caught(untested_gpu, monkeypatch):
+    def spoil_the_third_wave(out):
+        tiles = out[0].unfold(0, 8, 8).unfold(1, 16, 16)
+        if len(tiles) * tiles.shape[1] > 2 * 148:
+            tiles[divmod(2 * 148, tiles.shape[1])].zero_()
+
+    install(monkeypatch, Faulty("late", spoil_the_third_wave))
+    with pytest.warns(nv.PerformanceWarning, match="late_16x8 failed"):
+        nv.gemm(filled((2, 64), "cpu"), filled((2, 64), "cpu"))
+
+
+def test_one_bad_configuration_does_not_cost_its_backend(untested_gpu, monkeypatch):
+    backend, ones = Faulty("mixed", lambda out: None), filled((2, 64), "cpu")
+    backend.configs = {name: Tiled(name, 16, 8) for name in ("bad", "worse", "good")}
+    backend.add_steps = lambda steps, call, config: steps.in_torch(
+        backend.run if config.name == "good" else lambda call: call.out.zero_(), call
+    )
+    install(monkeypatch, backend)
+    with pytest.warns(nv.PerformanceWarning, match="bad failed .* 1 more. Using mixed good"):
+        assert (nv.gemm(ones, ones) == 64).all()
+
+
+@pytest.mark.parametrize("error", [RuntimeError("illegal memory access"), TimeoutError("60 s")])
+def test_a_kernel_that_loses_the_gpu_is_not_tried_again(untested_gpu, monkeypatch, error):
+    backend, ones = Faulty("fatal", lambda out: None), filled((2, 64), "cpu")
+    install(monkeypatch, backend)
+
+    def wait_for(*_):
+        if backend.runs:
+            raise error
+
+    monkeypatch.setattr(known_answers, "wait_for", wait_for)
+    with pytest.raises(RuntimeError, match=f"{error}. This process has lost the GPU"):
+        nv.gemm(ones, ones)
+    as_a_new_process()
+    with pytest.warns(nv.PerformanceWarning, match=f"fatal_16x8 failed .*{error}"):
+        assert (nv.gemm(ones, ones) == 64).all()
+    assert backend.runs == 1
+
+
+def test_an_earlier_fault_is_not_blamed_on_a_kernel(untested_gpu, fresh, monkeypatch):
+    install(monkeypatch, Faulty("right", lambda out: None))
+    monkeypatch.setattr(known_answers, "wait_for", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        nv.gemm(filled((2, 64), "cpu"), filled((2, 64), "cpu"))
+    assert not list(fresh.glob("verdicts/*"))
 
 
 def test_a_kernel_that_raises_is_passed_over_but_not_for_good(untested_gpu, fresh, monkeypatch):
@@ -228,13 +305,13 @@ def test_a_verdict_lasts_until_an_upgrade(untested_gpu, monkeypatch, upgraded):
     as_a_new_process()
     backend.runs = 0
     nv.gemm(ones, ones)
-    assert backend.runs == (3 if upgraded else 1)
+    assert backend.runs == (4 if upgraded else 1)
 
 
 def test_a_damaged_verdict_is_checked_again(untested_gpu, fresh, monkeypatch):
     right = Faulty("right", lambda out: None)
     install(monkeypatch, right)
-    for runs in (3, 6):
+    for runs in (4, 8):
         nv.gemm(filled((2, 64), "cpu"), filled((2, 64), "cpu"))
         assert right.runs == runs
         (verdict,) = (fresh / "verdicts").iterdir()
@@ -275,9 +352,16 @@ def test_the_check_covers_gates_groups_and_layers(
 ):
     w, x = filled((2, 64, 64), "cpu"), torch.ones(130, 64).bfloat16()
     a, ids = filled((130, 64), "cpu"), torch.zeros(130, 1).int()
-    pretend(100)
+    gpu = pretend(100, sm_count=2)
     monkeypatch.setattr(first_use, "TESTED_ARCHS", set())
     right = pretend_gpu.HELPERS[broken]
+    first = next(selection.ranked(Problem(130, 64, 64, 1, "nvfp4"), gpu.gpu))
+    choices = [
+        selection.Choice("small_batch", "16x8_warps4"),
+        selection.Choice("reference", "torch"),
+    ]
+    # Every configuration that uses the helper would fail in turn, which takes long here.
+    monkeypatch.setattr(selection, "ranked", lambda p, _: [first] * (not p.groups) + choices)
 
     def wrong(args):
         setattr(args, size, 1)

@@ -42,6 +42,8 @@ class BuildSpec:
     @property
     def oldest_nvcc(self) -> toolchain.Version:
         number = int(self._arch.rstrip("af"))
+        if number == 110:
+            return (13, 0)
         return (12, 9) if number >= 100 else (12, 5) if number == 90 else (12, 0)
 
     @property

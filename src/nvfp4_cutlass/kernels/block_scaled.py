@@ -1,10 +1,11 @@
 """What the backends on Blackwell's FP4 tensor cores share."""
 
+import itertools
 from dataclasses import replace
 
 from ..formats import scale_layout
 from ..formats.codes import BLOCK
-from ..formats.matrix import Matrix
+from ..formats.matrix import ALL, Matrix
 from ..runtime.device import Gpu
 from ..runtime.kernel import Kernel
 from ..runtime.memory import ceil_div
@@ -14,6 +15,10 @@ from .adapter import Config
 from .backend import Rank
 from .call import Call, Problem
 from .fusion import Unfused
+
+# CUTLASS's grid has a block for each tile and split, and CUDA limits its second and third sides.
+_GRID_SIDE = 65535
+_MOST_ROWS = 2**21  # of either operand, in one launch
 
 
 def with_blocked_scales(steps: Steps, matrix: Matrix) -> Matrix:
@@ -39,7 +44,8 @@ class BlockScaled(Unfused[Config]):
     def __init__(self, arch: int, outputs_per_clock: int, configs: list[Config]) -> None:
         """`outputs_per_clock` is an SM's rate, for 256 values of K."""
         super().__init__(f"sm{arch}", configs)
-        self.archs, self.hardware = range(arch, arch + 10), f"a GPU of the sm_{arch} family"
+        self.archs = [each for each in range(arch, arch + 10) if Gpu(each, 1).has_cutlass_fp4]
+        self.hardware = f"a GPU of the sm_{arch} family"
         self._outputs_per_clock = outputs_per_clock
 
     def refusal(self, problem: Problem, gpu: Gpu | None) -> str | None:
@@ -80,11 +86,13 @@ class BlockScaled(Unfused[Config]):
         return adapter.kernel(self.name, config, problem.out_dtype, gigabytes=6)
 
     def add_plain_steps(self, steps: Steps, call: Call, config: Config) -> None:
-        problem = call.problem
-        if problem.batch > 1 and call.b.data.stride(0) == 0:  # see adapter.launch
-            for index in range(problem.batch):
-                self.add_plain_steps(steps, call.part(slice(index, index + 1)), config)
-            return
-        call = call.aligned(steps, code_bytes=16, scale_bytes=1)
-        a, b = with_blocked_scales(steps, call.a), with_blocked_scales(steps, call.b)
-        adapter.launch(steps, self._kernel(config, problem), replace(call, a=a, b=b), config)
+        problem, shares_weights = call.problem, call.b.data.stride(0) == 0  # see adapter.launch
+        most = (1 if shares_weights else _GRID_SIDE // config.splits, _MOST_ROWS, _MOST_ROWS)
+        sides = [
+            [ALL] if size <= step else [slice(at, at + step) for at in range(0, size, step)]
+            for size, step in zip(call.out.shape, most, strict=True)
+        ]
+        for piece in itertools.product(*sides):
+            part = call.part(*piece).aligned(steps, code_bytes=16, scale_bytes=1)
+            a, b = with_blocked_scales(steps, part.a), with_blocked_scales(steps, part.b)
+            adapter.launch(steps, self._kernel(config, problem), replace(part, a=a, b=b), config)

@@ -22,7 +22,10 @@ class ScaledMm(Unfused[Config]):
     n_multiple = 16
 
     def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
-        return Rank.LIBRARY if problem.activations == "nvfp4" else None
+        if problem.activations != "nvfp4":
+            return None
+        is_only_fp4_mma = problem.m > 8 and not gpu.has_cutlass_fp4
+        return Rank.FIRST if is_only_fp4_mma else Rank.LIBRARY
 
     def add_plain_steps(self, steps: Steps, call: Call, config: Config) -> None:
         call = call.aligned(steps, code_bytes=16, scale_bytes=1)

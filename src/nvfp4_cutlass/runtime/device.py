@@ -11,7 +11,11 @@ from .memory import contiguous_strides
 from .torch_private import current_device, empty_on_current_gpu
 
 # The architectures that have a build target, with the SM count of a common card of each.
-TYPICAL_SM_COUNT = {80: 108, 86: 84, 89: 128, 90: 132, 100: 148, 103: 148, 120: 170, 121: 48}
+TYPICAL_SM_COUNT = {
+    80: 108, 86: 84, 87: 16, 89: 128, 90: 132, 100: 148, 103: 148, 110: 20, 120: 170, 121: 48
+}  # fmt: skip
+# CUDA 12's number for sm_110. It is not of sm_100's family, and CUDA 13 has no target for it.
+_OLD_THOR = 101
 OLDEST_ARCH = 80
 
 
@@ -26,10 +30,15 @@ class Gpu:
         """The nvcc target. Plain sm_100 and sm_120 lack the FP4 instructions."""
         if self.arch == 90:
             return "sm_90a"
-        if self.arch // 10 in (10, 12):
+        if self.arch // 10 in (10, 11, 12) and self.arch != _OLD_THOR:
             return f"sm_{self.arch // 10 * 10}f"
         # What we do not know gets PTX, which the driver compiles for any later GPU.
         return f"sm_{self.arch}" if self.arch in TYPICAL_SM_COUNT else "compute_80"
+
+    @property
+    def has_cutlass_fp4(self) -> bool:
+        """Whether our block-scaled CUTLASS kernels are built for it."""
+        return self.target in ("sm_100f", "sm_120f")
 
 
 def named_gpu(arch: str, sm_count: int | None = None) -> Gpu:

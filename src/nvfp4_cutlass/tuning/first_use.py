@@ -7,6 +7,7 @@ import ctypes
 import functools
 import hashlib
 import json
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -111,16 +112,38 @@ def _stored_or_new(
         failure = stored["failure"]
     except (OSError, ValueError, KeyError, TypeError):
         _refuse_during_capture(name, device)
+        known_answers.wait_for(device, math.inf)  # or an earlier fault would count as this one's
         try:
             failure = check()
         except (BuildError, torch.OutOfMemoryError):
             raise  # says nothing about the kernel
         except Exception as error:  # Triton and cuBLAS have many ways to refuse
-            # The cause may pass, so the next process checks again.
-            return f"{failed}: {type(error).__name__}: {str(error).strip()[:300]}."
-        with contextlib.suppress(OSError):  # likewise
-            cache.write_text(path, json.dumps({"version": _FORMAT_VERSION, "failure": failure}))
+            cause = f"{type(error).__name__}: {str(error).strip()[:300]}"
+            if not isinstance(error, TimeoutError) and _still_works(device):
+                return f"{failed}: {cause}."  # the cause may pass, so the next process checks again
+            later = "Later ones will pass it over" if _store(path, cause) else "Name another config"
+            raise RuntimeError(
+                f"{failed}: {cause}. This process has lost the GPU. {later}. Please report this."
+            ) from error
+        _store(path, failure)
     return failure and f"{failed}: {failure}. Please report this. To check again, delete {path}."
+
+
+def _store(path: Path, failure: str | None) -> bool:
+    try:
+        cache.write_text(path, json.dumps({"version": _FORMAT_VERSION, "failure": failure}))
+    except OSError:
+        return False
+    return True
+
+
+def _still_works(device: torch.device) -> bool:
+    """A fault in a kernel spoils CUDA's context for good."""
+    try:
+        known_answers.wait_for(device)
+    except (RuntimeError, TimeoutError):
+        return False
+    return True
 
 
 def _refuse_during_capture(name: str, device: torch.device) -> None:

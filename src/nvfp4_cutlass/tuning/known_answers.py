@@ -1,6 +1,8 @@
 """Small problems with known answers, for first_use. A check gives what was wrong, or None."""
 
 import functools
+import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,7 +17,7 @@ from ..kernels import experts, reference
 from ..kernels.activation import NAMED
 from ..kernels.backend import Backend
 from ..kernels.call import Call, Epilogue, Groups, Problem, Projection
-from ..kernels.config import Config
+from ..kernels.config import Config, Tiled
 from ..kernels.expert_layer import Layer, compute_in_pytorch
 from ..kernels.small_batch import SMALL_BATCH
 from ..runtime.device import Gpu
@@ -23,27 +25,60 @@ from ..runtime.steps import Steps, plan_for
 
 # More steps than any kernel has stages, also when split four ways, with a ragged last one.
 _K = 4 * 12 * 256 + 96
+# With many tiles, a few steps will do: one for each of four splits, and a ragged one.
+_SHORT_K = 4 * 256 + 96
+_TILES_OF_AN_SM = 3  # so that it goes through both its accumulators, and comes back to the first
+_PATIENCE = 60  # seconds, for work that takes milliseconds
 _CPU = torch.device("cpu")
 _GATED = frozenset(["gate", "activation"])
+
+
+def wait_for(device: torch.device, seconds: float = _PATIENCE) -> None:
+    """Raises TimeoutError if a kernel hangs, and torch's RuntimeError if one faults."""
+    deadline = time.monotonic() + seconds
+    while device.type == "cuda" and not torch.cuda.current_stream(device).query():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"it had not finished after {seconds} s")
+        time.sleep(1e-4)
 
 
 def check_product(
     backend: Backend[Any], config: Config, like: Problem, gpu: Gpu, device: torch.device
 ) -> str | None:
+    def count_wrong(call: Call, expected: torch.Tensor) -> str | None:
+        backend.bind(call, config)(call)
+        wait_for(device)
+        wrong = int((call.out.to(expected.device) != expected).sum())
+        return f"{wrong} of {expected.numel()} elements were wrong" if wrong else None
+
     tokens, rows = config.reach
     # Several tiles and clusters each way, and ragged edges.
     m, n = tokens + tokens // 2 + 3, max(rows + 48, 176)
-    k = _K + -_K % backend.k_multiple
-    for problem in _variants(replace(like, m=m, n=n, k=k)):
+    for problem in _variants(replace(like, m=m, n=n, k=_K + -_K % backend.k_multiple)):
         if backend.refusal(problem, gpu):
             continue
-        expected = _known_answer(problem)
         for layout in LAYOUTS[:1] if problem.groups else LAYOUTS:
-            call = _known_problem(problem, layout, device)
-            backend.bind(call, config)(call)
-            if wrong := int((call.out.cpu() != expected).sum()):
-                return f"{wrong} of {expected.numel()} elements were wrong"
-    return None
+            call = _known_problem(problem, layout, _Source(device))
+            if failure := count_wrong(call, _known_answer(problem)):
+                return failure
+
+    short = replace(next(_variants(like)), k=_SHORT_K + -_SHORT_K % backend.k_multiple, batch=1)
+    problem = _in_waves(config, short, gpu)
+    if problem.is_fused or backend.refusal(problem, gpu):  # fusing does not change the schedule
+        return None
+    call = _known_problem(problem, LAYOUTS[not problem.groups], _Source(device, drawn_on=device))
+    expected = torch.empty_like(call.out)
+    reference.compute(replace(call, out=expected))
+    return count_wrong(call, expected)
+
+
+def _in_waves(config: Config, like: Problem, gpu: Gpu) -> Problem:
+    """As in a real prompt, blocks take tile after tile, in the scheduler's swizzled order, and the
+    SMs that no whole cluster fits run smaller ones. It is too large for the CPU to judge.
+    """
+    tokens, rows = (config.tokens, config.rows) if isinstance(config, Tiled) else config.reach
+    side = math.isqrt(_TILES_OF_AN_SM * gpu.sm_count) + 1
+    return replace(like, m=side * tokens + 3, n=side * rows + 16)
 
 
 def _variants(like: Problem) -> Iterator[Problem]:
@@ -58,22 +93,23 @@ def _variants(like: Problem) -> Iterator[Problem]:
 
 @functools.lru_cache(maxsize=4)  # configurations with one tile share a problem
 def _known_answer(problem: Problem) -> torch.Tensor:
-    call = _known_problem(problem, "linear", _CPU)
+    call = _known_problem(problem, "linear", _Source(_CPU))
     reference.compute(call)
     return call.out
 
 
 class _Source:
-    """The same small whole numbers on every device."""
+    """Small whole numbers. Those drawn on the CPU are the same for every device."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._generator = device, torch.Generator().manual_seed(0)
+    def __init__(self, device: torch.device, drawn_on: torch.device = _CPU) -> None:
+        self.device, self._generator = device, torch.Generator(drawn_on).manual_seed(0)
 
     def integers(
         self, low: int, high: int, shape: tuple[int, ...], dtype: torch.dtype
     ) -> torch.Tensor:
-        values = torch.randint(low, high, shape, generator=self._generator, device=_CPU)
-        return values.to(self._device, dtype)
+        generator = self._generator
+        values = torch.randint(low, high, shape, generator=generator, device=generator.device)
+        return values.to(self.device, dtype)
 
     def packed(self, batch: int, rows: int, k: int, layout: str = "linear") -> Matrix:
         data = self.integers(0, 256, (batch, rows, k // 2), torch.uint8)
@@ -86,9 +122,9 @@ class _Source:
         return Projection(self.packed(batch, rows, k, layout), bias, 2 * unit)
 
 
-def _known_problem(p: Problem, layout: str, device: torch.device) -> Call:
+def _known_problem(p: Problem, layout: str, source: _Source) -> Call:
     """Its sums are exact in float32, so any right kernel gives the same bits."""
-    source, shape, gated = _Source(device), (p.batch, p.m, p.n), "gate" in p.features
+    device, shape, gated = source.device, (p.batch, p.m, p.n), "gate" in p.features
     if p.activations == "nvfp4":
         a = source.packed(p.batch, p.m, p.k, layout)
     else:
@@ -122,6 +158,7 @@ def check_layer(dtype: torch.dtype, device: torch.device) -> str | None:
     for add_steps in ways:
         layer = _known_layer(dtype, device)
         plan_for(layer, layer.out.device, add_steps)(layer, None)
+        wait_for(device)
         if wrong := int((~((layer.out.cpu().float() - known.out).abs() <= allowed)).sum()):
             return f"{wrong} of {known.out.numel()} elements were wrong"
     return None

@@ -103,14 +103,17 @@ def usable(problem: Problem, device: torch.device, backend: str, config: str | N
         if fault := first_use.fault(choice.backend, choice.config, problem, device):
             raise RuntimeError(fault)
         return choice
-    passed_over = None
+    faults = []
     for choice in ranked(problem, gpu):
-        if choice.backend == passed_over or not can_be_built(choice, problem, device):
+        if not can_be_built(choice, problem, device):
             continue
         if fault := first_use.fault(choice.backend, choice.config, problem, device):
-            warnings.warn(f"{fault} Using another backend.", PerformanceWarning, stacklevel=2)
-            passed_over = choice.backend
+            faults.append(fault)
             continue
+        if faults:
+            others = f" So did {len(faults) - 1} more." * (len(faults) > 1)
+            message = f"{faults[0]}{others} Using {choice.backend} {choice.config}."
+            warnings.warn(message, PerformanceWarning, stacklevel=2)
         if choice.note and device.type == "cuda":
             message = f"using the slower backend {choice.backend}, because {choice.note}"
             warnings.warn(message, PerformanceWarning, stacklevel=2)

@@ -81,7 +81,9 @@ class _Fuser:
 
     def fuse_residuals(self) -> None:
         for node in self._graph.find_nodes(op="call_function", target=aten.add.Tensor):
-            values: list[Any] = [arg.meta.get("val") if isinstance(arg, Node) else None for arg in node.args]
+            values: list[Any] = [
+                arg.meta.get("val") if isinstance(arg, Node) else None for arg in node.args
+            ]
             if node.kwargs or any(value is None for value in values):
                 continue
             products = [arg for arg in node.args if _feeds_only_one(arg)]
