@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.bench import expert_cases, expert_report, experts, plot, report
+from nvfp4_cutlass.bench import expert_cases, expert_report, experts, peers, plot, report
 from nvfp4_cutlass.bench.measure import Measurement
 from nvfp4_cutlass.cli import main
 from nvfp4_cutlass.jit import toolchain
@@ -100,12 +100,19 @@ def test_the_benchmark_s_check_can_fail():
     assert expected.count_wrong(result) == 2
 
 
+def test_torch_s_scaled_mm_is_given_the_same_problem(pretend, monkeypatch, layout):
+    a, b = (samples.random_nvfp4((rows, 96), layout, torch.device("cpu")) for rows in (5, 144))
+    expected = samples.Expected(a, b)
+    monkeypatch.setattr(peers, "nvfp4_scaled_mm", pretend(100).cublaslt)
+    assert expected.count_wrong(peers.ScaledMm(b, 2).contenders(a)["scaled_mm"](1)) == 0
+
+
 def test_the_report_and_the_plot(tmp_path):
     times = {"ours": 10.0, "read_only": 8.0, "cublas": 40.0}
     few, many = (
         Measurement(Problem(m, 1000, 1600, 1, "bf16"), "sm90", "tile", times) for m in (1, 2500)
     )
-    assert report.row(few).split()[4:] == ["10.0", "91", "0.3", "1.25", "0.25", "-", "-"]
+    assert report.row(few).split()[4:] == ["10.0", "91", "0.3", "1.25", "0.25", "-", "-", "-"]
     assert plot.speed_ups(few) == {"limit": 5.0, "ours": 4.0}
     assert plot.speed_ups(many)["limit"] == pytest.approx(4.0)
     plot.draw([few, many], "A GPU", tmp_path / "plot.svg")

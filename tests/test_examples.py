@@ -1,6 +1,7 @@
 """Runs the examples on the CPU, as a user would."""
 
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -36,6 +37,27 @@ def test_expert_layer():
 
 def test_gpu_mode():
     assert "c [128, 256, 2] matches" in output_of("examples/gpu_mode.py")
+
+
+def test_the_benchmark_of_the_tasks_checks_them():
+    tasks = runpy.run_path(ROOT / "benchmarks" / "gpumode.py")
+    for make, rows in ((tasks["dual"], (130,)), (tasks["group"], (40, 130))):
+        data, exact = make((rows, 128, 256), torch.device("cpu"))
+        tasks["check"]((data, exact))
+        with pytest.raises(AssertionError):
+            tasks["check"]((data, lambda exact=exact: [each * 1.01 for each in exact()]))
+
+
+def test_a_report_is_one_file_and_goes_on_after_a_failure(tmp_path):
+    python = tmp_path / "python"
+    python.write_text('#!/bin/sh\necho "ran $*"\ncase "$*" in *pytest*) exit 1; esac\n')
+    python.chmod(0o755)
+    command = [ROOT / "scripts" / "report.sh", python, "sm_100"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 1
+    (report,) = (tmp_path / "report").iterdir()
+    summary, _, steps = report.read_text().partition("##")
+    assert "- tests: FAILED" in summary and "- tuning: passed" in summary
+    assert "--require-arch sm_100" in steps and "nvfp4_cutlass tune" in steps
 
 
 def test_generate(tmp_path):

@@ -11,7 +11,9 @@ from ..formats.codes import BYTES_PER_VALUE
 from ..formats.dtypes import DTYPES
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.call import Problem
+from ..kernels.scaled_mm import SCALED_MM
 from ..ops.gemm import gemm, gemv
+from ..runtime.device import gpu_of
 from ..tuning import samples, selection, timer
 from . import peers
 
@@ -35,7 +37,7 @@ class Measurement:
     problem: Problem
     backend: str
     config: str
-    microseconds: dict[str, float]  # "ours", "read_only", "cublas", and perhaps Humming's
+    microseconds: dict[str, float]  # "ours", "read_only", "cublas", and any other peers'
 
     @property
     def gigabytes_per_second(self) -> float:
@@ -79,6 +81,8 @@ def _measure_layer(
             libraries.append(peers.Humming(original, copies, dtype, [p.m for p in problems]))
         except Exception as error:  # it refuses some shapes, with assertions among other things
             print(f"Humming cannot run {first.n}x{first.k}: {error!r}", file=sys.stderr)
+    has_scaled_mm = not lead and SCALED_MM.refusal(first, gpu_of(device)) is None
+    scaled_mm = peers.ScaledMm(original, copies) if has_scaled_mm else None
 
     for problem in problems:
         a = samples.random_operand(
@@ -88,6 +92,8 @@ def _measure_layer(
         contenders = {"ours": _ours(a, weights, settings)}
         for library in libraries:
             contenders.update(library.contenders(x))
+        if scaled_mm and isinstance(a, NVFP4Tensor):
+            contenders.update(scaled_mm.contenders(a))
         _check(problem, contenders, samples.Expected(a, original))
         contenders["read_only"] = read_only
         choice = selection.usable(problem, device, settings.backend, settings.config)

@@ -2,16 +2,19 @@
 
 import importlib.util
 import json
+import sys
 from collections.abc import Callable, Sequence
 from ctypes import c_int64, c_void_p
 from typing import Any
 
 import torch
 
+from ..formats.scale_layout import to_blocked
 from ..formats.tensor import NVFP4Tensor
 from ..runtime.kernel import Kernel, Queue, Struct
 from ..runtime.placeholders import address_of
 from ..runtime.steps import Steps
+from ..runtime.torch_private import nvfp4_scaled_mm
 
 Contender = Callable[[int], torch.Tensor]
 
@@ -49,6 +52,35 @@ class Cublas:
 
     def contenders(self, x: torch.Tensor) -> dict[str, Contender]:
         return {"cublas": lambda copy: x @ self._weights[copy % len(self._weights)].mT}
+
+
+class ScaledMm:
+    """torch's NVFP4 x NVFP4, on blocked scales with the global scales folded in beforehand."""
+
+    def __init__(self, weights: NVFP4Tensor, copies: int) -> None:
+        self._weights = [self._operand(weights.clone()) for _ in range(copies)]
+
+    @staticmethod
+    def _operand(tensor: NVFP4Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        scales = tensor.to_layout("linear").scales.view(torch.float8_e4m3fn).float()
+        folded = (scales * torch.as_tensor(tensor.global_scale)).to(torch.float8_e4m3fn)
+        return tensor.data.view(torch.float4_e2m1fn_x2), to_blocked(folded)
+
+    def contenders(self, a: NVFP4Tensor) -> dict[str, Contender]:
+        codes, scales = self._operand(a)
+        out = codes.new_empty(len(codes), len(self._weights[0][0]), dtype=torch.bfloat16)
+
+        def multiply(copy: int) -> torch.Tensor:
+            weights, weight_scales = self._weights[copy]
+            nvfp4_scaled_mm(codes, weights.t(), scales, weight_scales, out)
+            return out
+
+        try:
+            multiply(0)
+        except RuntimeError as error:
+            print(f"scaled_mm cannot run {list(a.shape)}: {error}", file=sys.stderr)
+            return {}
+        return {"scaled_mm": multiply}
 
 
 class Humming:
