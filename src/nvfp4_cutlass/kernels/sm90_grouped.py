@@ -27,7 +27,6 @@ _TILES = {
     (64, 8, 4): (1, 0.59, 0.0089),
     (64, 8, 2): (2, 0.51, 0.0089),
     (128, 8, 1): (2, 0.53, 0.0089),
-    (64, 16, 2): (2, 0.55, 0.0089),
     (128, 32, 1): (2, 0.55, 0.0090),
     (256, 64, 1): (1, 0.73, 0.0095),
     (256, 96, 1): (1, 0.73, 0.0082),
@@ -67,7 +66,7 @@ def _microseconds(config: Config, p: Problem, gpu: Gpu, gathers: bool = False) -
     blocks, decoding, per_token = _TILES[config.rows, config.tokens, config.teams]
     token_tiles, step = routing.expected_tiles(p, config.tokens), 8 if config.tokens <= 64 else 16
     width, share = min(config.tokens, max(step, p.m / token_tiles + step / 2)), config.rows / 128
-    chunk = share * (decoding**3 + (per_token * width) ** 3) ** (1 / 3)
+    chunk: float = share * (decoding**3 + (per_token * width) ** 3) ** (1 / 3)
     if gathers and config.tokens > 64:  # narrower tiles hide it
         chunk += width * (0.0017 if config.rows == 256 else 0.0047)
     chunks = p.k / CHUNK + 0.56 * (config.teams - 1)
