@@ -1,84 +1,80 @@
-"""Checks a real llm-compressor checkpoint: its text, and its perplexity against float32.
+"""What each way of quantizing costs, against the 16-bit model, on text that calibration never saw.
 
-If the folder does not exist, the model is quantized into it, which needs llmcompressor.
+A CPU computes in float32, so that only quantizing makes a difference; a GPU in bfloat16.
 """
 
 import argparse
-import math
+import copy
 from pathlib import Path
-from pydoc_data.topics import topics
 
+import texts
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nvfp4_cutlass as nv
 
-SEQUENCES, LENGTH = 8, 512
-TOLERANCE = 0.01
-QUESTION = "What is the capital of France?"
-MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+def log_probabilities(model: torch.nn.Module, tokens: torch.Tensor) -> torch.Tensor:
+    """A sequence at a time, since 4-bit activations may fit their scale to the whole call."""
+    rows = tokens.to(model.device).split(1)
+    return torch.cat([model(row).logits.float().log_softmax(-1) for row in rows])
 
 
-def make_checkpoint(name: str, folder: Path) -> None:
-    from llmcompressor import oneshot
-    from llmcompressor.modifiers.quantization import QuantizationModifier
-
-    model = AutoModelForCausalLM.from_pretrained(name)
-    recipe = QuantizationModifier(targets="Linear", scheme="NVFP4A16", ignore=["lm_head"])
-    oneshot(model=model, recipe=recipe)
-    model.save_pretrained(folder, save_compressed=True)
-
-
-def decoded_model(name: str, folder: Path) -> torch.nn.Module:
-    """The checkpoint in float32, decoded without the library under test."""
-    stored = {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
-    for key, parameter in model.named_parameters():
-        if key in stored:
-            parameter.copy_(stored[key])
-            continue
-        packed = stored[f"{key}_packed"].long()
-        codes = torch.stack([packed % 16, packed // 16], dim=-1).flatten(1)
-        scales = stored[f"{key}_scale"].float() / stored[f"{key}_global_scale"]
-        values = torch.cat([MAGNITUDES, -MAGNITUDES])[codes]
-        parameter.copy_(values * scales.repeat_interleave(16, dim=1))
-    return model
+def weight_error(model: torch.nn.Module, original: torch.nn.Module) -> float:
+    """The mean squared error of the quantized weights, over their mean square."""
+    error = total = 0.0
+    for name, layer in model.named_modules():
+        if isinstance(layer, nv.NVFP4Linear):
+            wanted = original.get_submodule(name).weight.float()
+            error += float((layer.weight.dequantize() - wanted).square().sum())
+            total += float(wanted.square().sum())
+    return error / total if total else 0.0
 
 
 @torch.no_grad()
-def perplexity(model: torch.nn.Module, tokens: torch.Tensor) -> float:
-    rows = tokens.to(model.device).split(1)
-    return math.exp(sum(model(row, labels=row).loss.item() for row in rows) / len(rows))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="the NVFP4 checkpoint")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("checkpoints", nargs="*", type=Path, help="of the same model, to compare")
+    parser.add_argument("--model", default=texts.MODEL)
+    parser.add_argument("--text", type=Path, default=texts.LICENCE, help="besides Python's help")
+    parser.add_argument("--only-checkpoints", action="store_true")
     options = parser.parse_args()
-    if not options.folder.exists():
-        make_checkpoint(options.model, options.folder)
-
+    on_gpu = torch.cuda.is_available()
+    device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    text = "\n".join(topics[topic] for topic in sorted(topics))
-    tokens = tokenizer(text, truncation=True, max_length=SEQUENCES * LENGTH, return_tensors="pt")
-    tokens = tokens.input_ids.view(SEQUENCES, LENGTH)
+    sets = texts.for_evaluation(tokenizer, options.text)
+    original = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(device)
+    expected = {name: log_probabilities(original, tokens) for name, tokens in sets.items()}
 
-    model = nv.from_pretrained(options.folder)
-    chat = [{"role": "user", "content": QUESTION}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    reply = model.generate(**prompt.to(model.device), max_new_tokens=24, do_sample=False)
-    answer = tokenizer.decode(reply[0, prompt.input_ids.shape[1] :], skip_special_tokens=True)
-    print(f"{QUESTION}\n{answer}")
+    def report(label: str, model: torch.nn.Module) -> None:
+        perplexities, divergences = [], []
+        for name, tokens in sets.items():
+            wanted = expected[name]
+            got = wanted if model is original else log_probabilities(model, tokens)
+            chosen = got[:, :-1].gather(-1, tokens[:, 1:, None].to(device))
+            perplexities.append(f"{(-chosen.mean()).exp():.2f}")
+            divergences.append((wanted.exp() * (wanted - got)).sum(-1).flatten())
+        kl = [f"{each.mean():.3f}" for each in (*divergences, torch.cat(divergences))]
+        print("", label, *perplexities, *kl, f"{weight_error(model, original):.4f}", "", sep=" | ")
 
-    ours = perplexity(model, tokens)
-    expected = perplexity(decoded_model(options.model, options.folder).to(model.device), tokens)
-    print(f"Perplexity on {SEQUENCES} x {LENGTH} tokens of Python's help topics, on {model.device}")
-    print(f"  decoded to float32: {expected:.3f}")
-    print(f"  NVFP4 with {model.dtype} activations: {ours:.3f} ({ours / expected - 1:+.2%})")
-    if not abs(ours / expected - 1) <= TOLERANCE:
-        raise SystemExit(f"They differ by more than {TOLERANCE:.0%}.")
+    columns = [f"{kind}, {name}" for kind in ("Perplexity", "KL") for name in sets]
+    print("", "Model", *columns, "KL, both", "Weight MSE", "", sep=" | ")
+    report("16-bit", original)
+    ways = {
+        "max": {},
+        "search": {"method": "search"},
+        "search, calibrated": {"method": "search", "calibration": texts.for_calibration(tokenizer)},
+    }
+    for label, keywords in {} if options.only_checkpoints else ways.items():
+        model = nv.quantize_model(copy.deepcopy(original), **keywords)
+        report(f"{label}, W4A16", model)
+        for layer in model.modules():
+            if isinstance(layer, nv.NVFP4Linear):
+                layer.activations = "nvfp4"
+        report(f"{label}, W4A4", model)
+    for folder in options.checkpoints:
+        model = nv.from_pretrained(folder, device=device, dtype=dtype, activations="checkpoint")
+        report(folder.name, model)
 
 
 if __name__ == "__main__":

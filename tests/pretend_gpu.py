@@ -23,7 +23,7 @@ from pretend_memory import (
 )
 
 from nvfp4_cutlass import jit
-from nvfp4_cutlass.formats import quantize
+from nvfp4_cutlass.formats import scaling
 from nvfp4_cutlass.kernels import dense, scaled_mm
 from nvfp4_cutlass.runtime import device, planner
 from nvfp4_cutlass.runtime.kernel import Kernel
@@ -127,9 +127,11 @@ def run_quantize(args):
     if args.fitted:
         memory(args.maxima, (128 * 4,)).fill_(0xFF)
         scale = memory(args.fitted, (), dtype=torch.float32).copy_(
-            quantize._fitting_global_scale(x)
+            scaling.global_scale_for(scaling.largest_of(x))
         )
-    data, bits = quantize._encode_rows(x, scale.expand(batch * rows, 1))
+    values = x.float().unflatten(-1, (-1, 16))
+    bits = scaling.max_scales(values, scale)
+    data = scaling.encode_blocks(values, bits, scale)
     memory(args.codes, data.shape).copy_(data)
     raw, index = scale_places(args.x.scales, batch, args.padded_rows, args.padded_blocks)
     raw[index] = 0

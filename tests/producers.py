@@ -5,7 +5,7 @@ import re
 
 import torch
 from oracle import CODE_VALUES, values_of
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import nvfp4_cutlass as nv
 
@@ -174,3 +174,27 @@ class Made:
         model = nv.from_pretrained(self.write(folder), device=device, dtype=dtype, **keywords)
         self.assert_same(model)
         return model
+
+
+def as_a_server_reads(folder, float_model):
+    """A compressed-tensors checkpoint decoded by vLLM's rule: one global scale for a fused set."""
+    import transformers
+
+    stored = {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+    divisors = {k: stored.pop(k) for k in [*stored] if k.endswith(".weight_global_scale")}
+    for key in divisors:
+        fused = re.sub(r"\.[qkv]_proj\.", ".[qkv]_proj.", key)
+        fused = re.sub(r"\.(gate|up)_proj\.", ".(gate|up)_proj.", fused)
+        fused = re.sub(r"\.w[13]\.", ".w[13].", fused)
+        fused = re.sub(r"\.(q_a_proj|kv_a_proj_with_mqa)\.", r".(q|kv)_a_proj\\w*.", fused)
+        divisor = max(value for other, value in divisors.items() if re.fullmatch(fused, other))
+        name = key.removesuffix("_global_scale")
+        bits = stored.pop(f"{name}_scale").view(torch.uint8)
+        stored[name] = values_of(stored.pop(f"{name}_packed"), bits).float() / divisor
+    config = transformers.AutoConfig.for_model(**float_model.config.to_dict())
+    vars(config).pop("quantization_config", None)
+    model, report = type(float_model).from_pretrained(
+        None, config=config, state_dict=stored, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    return model

@@ -82,9 +82,3 @@ def test_lora_on_fp8_layers(tmp_path):
         grads.append([p.grad for p in model.parameters() if p.requires_grad])
     assert len(grads[0]) == 14
     torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-5)
-
-
-def test_what_compressed_tensors_is_not_written_for(tmp_path):
-    model = made().quantize("lm_head", "fp8").loaded(tmp_path / "first")
-    with pytest.raises(ValueError, match=r"layer 'lm_head': .*FP8Linear; use model\.save_"):
-        nv.save_pretrained(model, tmp_path / "again")

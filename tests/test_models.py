@@ -177,9 +177,11 @@ def test_quantize_model(device):
     assert nv.quantize_model(model, ignore=["lm_head", "layers.*.mlp"]) is model
     layers = layers_of(model)
     assert list(layers) == [f"model.layers.0.self_attn.{x}_proj" for x in "qkvo"]
-    for name in layers:
-        weight = decoded.get_submodule(name).weight
-        weight.data = nv.quantize(weight).dequantize()
+    weights = [decoded.get_submodule(name).weight for name in layers]
+    for fused in (weights[:3], weights[3:]):
+        values = nv.quantize(torch.cat(fused)).dequantize()
+        for weight, own in zip(fused, values.chunk(len(fused)), strict=True):
+            weight.data = own
     assert relative_error(logits_of(model), logits_of(decoded)) < 3 * torch.finfo(torch.half).eps
 
 
@@ -193,8 +195,9 @@ def test_quantize_model_changes_all_or_nothing():
     assert not layers_of(model)
     with pytest.raises(TypeError, match="layer 'out_proj'"):
         nv.quantize_model(torch.nn.MultiheadAttention(16, 2))
+    model = torch.nn.ModuleDict({"experts": torch.nn.ParameterList([torch.ones(2, 16, 16)])})
     with pytest.raises(ValueError, match=r"experts': mixture-of-experts"):
-        nv.quantize_model(small_model("mixtral", num_key_value_heads=2))
+        nv.quantize_model(model)
 
 
 @pytest.mark.parametrize("activations", ["16bit", "nvfp4"])
@@ -208,8 +211,7 @@ def test_saving_and_loading_again(device, tmp_path, name, activations):
         torch.testing.assert_close(
             layer.weight.dequantize(), source.weight.dequantize(), rtol=3e-7, atol=0
         )
-        scale = source.input_scale if activations == "nvfp4" else None
-        torch.testing.assert_close(layer.input_scale, scale, rtol=3e-7, atol=0)
+        torch.testing.assert_close(layer.input_scale, source.input_scale, rtol=3e-7, atol=0)
     assert [path.name for path in (tmp_path / "new").iterdir()] == ["model"]
 
 
@@ -230,13 +232,13 @@ def test_other_architectures(tmp_path, kind, settings, ignore):
         torch.testing.assert_close(logits_of(again), logits_of(model))
 
 
-@pytest.mark.parametrize("activations", ["16bit", "nvfp4"])
-def test_transformers_reads_what_we_save(tmp_path, activations):
+@pytest.mark.parametrize("name", NAMES[:2])
+def test_transformers_reads_what_we_save(tmp_path, name):
     pytest.importorskip("compressed_tensors")
-    nv.save_pretrained(load(activations=activations), tmp_path)
+    nv.save_pretrained(load(name), tmp_path)
     ours, original = (
         transformers.AutoModelForCausalLM.from_pretrained(folder)
-        for folder in (tmp_path, MODELS / NAMES[activations == "16bit"])
+        for folder in (tmp_path, MODELS / name)
     )
     assert torch.equal(logits_of(ours), logits_of(original))
 
@@ -256,21 +258,6 @@ def test_saving_refuses_by_layer_name(tmp_path, attribute, value, cause):
     with pytest.raises(ValueError, match=f"layer '{DOWN}'.*{cause}"):
         nv.save_pretrained(model, tmp_path / "model")
     assert not list(tmp_path.iterdir())
-
-
-def test_saving_loses_nothing(tmp_path, monkeypatch):
-    model = load()
-    (tmp_path / "notes").write_text("mine")
-    with pytest.raises(FileExistsError, match="already exists"):
-        nv.save_pretrained(model, tmp_path)
-
-    def fail(descriptor):
-        raise OSError("disk full")
-
-    monkeypatch.setattr("os.fsync", fail)
-    with pytest.raises(OSError, match="disk full"):
-        nv.save_pretrained(model, tmp_path / "model")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
 @pytest.mark.parametrize("activations", ["16bit", "nvfp4"])

@@ -17,7 +17,7 @@ SOURCES = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE]
 # Each may import those before it.
 LAYERS = [
     "errors", "jit", "runtime", "formats", "kernels", "tuning", "ops", "nn", "checkpoint",
-    "integrations", "bench", "cli",
+    "integrations", "conversion", "bench", "cli",
 ]  # fmt: skip
 
 

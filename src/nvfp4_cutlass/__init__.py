@@ -7,7 +7,10 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from .checkpoint.layers import load_layers
-from .checkpoint.save import save_pretrained
+from .conversion.dequantize import dequantize_model
+from .conversion.merge import merge_adapters
+from .conversion.quantize import quantize_model
+from .conversion.save import save_pretrained
 from .errors import BuildError, PerformanceWarning
 from .formats.indexing import cat, stack
 from .formats.mxfp4 import from_mxfp4
@@ -16,7 +19,6 @@ from .formats.scale_layout import from_blocked, to_blocked
 from .formats.tensor import NVFP4Tensor
 from .integrations import from_pretrained, register_transformers
 from .kernels.activation import ClampedSwiGLU
-from .nn.convert import quantize_model
 from .nn.experts import NVFP4Experts
 from .nn.linear import NVFP4Linear
 from .nn.warmup import warmup
@@ -42,6 +44,7 @@ __all__ = [
     "RowwiseParallel",
     "cat",
     "configs",
+    "dequantize_model",
     "explain",
     "from_blocked",
     "from_mxfp4",
@@ -51,6 +54,7 @@ __all__ = [
     "gemv",
     "grouped_gemm",
     "load_layers",
+    "merge_adapters",
     "moe",
     "quantize",
     "quantize_model",
@@ -65,7 +69,9 @@ __all__ = [
 
 def _keep_path(name: str, *members: Any) -> None:
     """A module of 0.1.0, by which programs and pickles may name these."""
-    module = globals()[name] = types.ModuleType(f"{__name__}.{name}")
+    module = types.ModuleType(f"{__name__}.{name}")
+    parent, _, leaf = module.__name__.rpartition(".")
+    setattr(sys.modules[parent], leaf, module)
     vars(module).update({member.__name__: member for member in members})
     sys.modules[module.__name__] = module
 
@@ -73,6 +79,8 @@ def _keep_path(name: str, *members: Any) -> None:
 _keep_path("functional", gemm, gemv)
 _keep_path("planning", configs, explain, warmup)
 _keep_path("checkpoint.pretrained", from_pretrained)
+_keep_path("checkpoint.save", save_pretrained)
+_keep_path("nn.convert", quantize_model)
 _keep_path("autotune", tune, _autotune.Tuned)
 
 

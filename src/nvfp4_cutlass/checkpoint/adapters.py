@@ -30,6 +30,7 @@ class Parts(NamedTuple):
     pre_quant_scale: torch.Tensor | None = None
     bias: torch.Tensor | None = None
     rounding: float = 0.0  # the largest change of a value
+    is_meant_to_quantize: bool = False  # its input
 
 
 class Source:

@@ -14,8 +14,6 @@ from .reader import Reader
 from .refusals import some_of
 from .survey import Stored
 
-Side = tuple[Weight, torch.Tensor | None]  # [E, N, K], and its bias
-
 _ROLES = {
     "gate_up": "gate_up",
     **dict.fromkeys(("gate", "w1", "fc1"), "gate"),
@@ -52,6 +50,12 @@ class Architecture(NamedTuple):
         if role == "down":
             return self.hidden, self.inner
         return self.inner * (2 if role == "gate_up" else 1), self.hidden
+
+    def halves(self) -> dict[str, slice]:
+        """The rows of gate_up that are the gate's, and those that are up's."""
+        if self.stacking.is_interleaved:
+            return {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
+        return {"gate": slice(self.inner), "up": slice(self.inner, None)}
 
 
 class StoredExperts:
@@ -116,39 +120,51 @@ class StoredExperts:
             by_role.setdefault(slot.role, []).append((slot, stored))
         return by_role
 
-    def read(self, reader: Reader, device: torch.device) -> dict[str, Side]:
+    def read(self, reader: Reader, device: torch.device) -> dict[str, Parts]:
         """By "gate", "up" and "down". Each is contiguous, and shares no memory with another."""
-        sides: dict[str, Side] = {}
+        sides: dict[str, Parts] = {}
         for role, given in self._by_role().items():
             pieces = [reader.read(stored, self.stacking(slot, stored)) for slot, stored in given]
-            is_stacked = given[0][0].expert is None
-            weight, bias = (pieces[0].weight, pieces[0].bias) if is_stacked else _stacked(pieces)
+            parts = pieces[0] if given[0][0].expert is None else _stacked(pieces)
             del pieces
-            sides |= self._halves(weight, bias) if role == "gate_up" else {role: (weight, bias)}
+            sides |= self._halves(parts) if role == "gate_up" else {role: parts}
         return {
-            name: (weight.to(device), None if bias is None else bias.to(device))
-            for name, (weight, bias) in sides.items()
+            name: parts._replace(
+                weight=parts.weight.to(device),
+                bias=None if parts.bias is None else parts.bias.to(device),
+            )
+            for name, parts in sides.items()
         }
 
-    def _halves(self, weight: Weight, bias: torch.Tensor | None) -> dict[str, Side]:
-        inner, sides = self.architecture.inner, {}
-        for at, name in enumerate(("gate", "up")):
-            rows = slice(at * inner, (at + 1) * inner)
-            if self.architecture.stacking.is_interleaved:
-                rows = slice(at, None, 2)
+    def _halves(self, parts: Parts) -> dict[str, Parts]:
+        weight, bias, sides = parts.weight, parts.bias, {}
+        for name, rows in self.architecture.halves().items():
             half = (
                 weight[:, rows].clone()
                 if isinstance(weight, NVFP4Tensor)
-                else weight.rows(torch.arange(2 * inner, device=weight.device)[rows])
+                else weight.rows(torch.arange(weight.shape[1], device=weight.device)[rows])
             )
-            sides[name] = (half, None if bias is None else bias[:, rows].clone())
+            own_bias = None if bias is None else bias[:, rows].clone()
+            sides[name] = parts._replace(weight=half, bias=own_bias)
         return sides
 
 
-def _stacked(pieces: list[Parts]) -> Side:
-    biases = [parts.bias for parts in pieces if parts.bias is not None]
-    bias = torch.stack(biases) if biases else None
+def _stacked(pieces: list[Parts]) -> Parts:
+    weight: Weight
     if fp8 := [parts.weight for parts in pieces if isinstance(parts.weight, FP8Tensor)]:
-        data, scale = torch.stack([w.data for w in fp8]), torch.stack([w.scale for w in fp8])
-        return FP8Tensor(data, scale), bias
-    return stack(parts.weight for parts in pieces if isinstance(parts.weight, NVFP4Tensor)), bias
+        weight = FP8Tensor(torch.stack([w.data for w in fp8]), torch.stack([w.scale for w in fp8]))
+    else:
+        weight = stack(parts.weight for parts in pieces if isinstance(parts.weight, NVFP4Tensor))
+    biases = [parts.bias for parts in pieces if parts.bias is not None]
+    input_scale = None
+    if known := [parts.input_scale for parts in pieces if parts.input_scale is not None]:
+        largest = torch.stack(known).amax(0)  # for an expert that calibration never reached
+        input_scale = torch.cat(
+            [largest if p.input_scale is None else p.input_scale for p in pieces]
+        )
+    return Parts(
+        weight,
+        input_scale,
+        bias=torch.stack(biases) if biases else None,
+        is_meant_to_quantize=any(parts.is_meant_to_quantize for parts in pieces),
+    )

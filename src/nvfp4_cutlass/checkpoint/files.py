@@ -26,6 +26,7 @@ class Entry(NamedTuple):
 
     file: Path
     start: int
+    nbytes: int
     dtype: str  # as safetensors names it: "U8", "BF16", "F8_E4M3"
     shape: tuple[int, ...]  # as torch counts it
 
@@ -74,9 +75,8 @@ class Checkpoint:
             shape = info["shape"]
             if info["dtype"] == "F4":  # two to a byte
                 shape[-1] //= 2
-            self.entries[key] = Entry(
-                file, start + info["data_offsets"][0], info["dtype"], tuple(shape)
-            )
+            first, end = info["data_offsets"]
+            self.entries[key] = Entry(file, start + first, end - first, info["dtype"], tuple(shape))
         if absent := set(promised).difference(header):
             raise ValueError(f"{file}: lacks {min(absent)!r}, which the index places there")
 

@@ -31,6 +31,26 @@ def load_layers(
     dialect.check_choices(format, layout)
     checkpoint = Checkpoint(path)
     weights = survey(checkpoint)
+    reader = checked_reader(checkpoint, weights, format, layout)
+    layers = {}
+    left_out = defaultdict(list)
+    for stored in weights:
+        if reason := _why_left_out(stored):
+            left_out[reason].append(stored.name)
+            continue
+        parts = reader.read(stored)
+        layers[stored.name] = cast(NVFP4Linear, linear_of(parts, parts.bias, torch.device(device)))
+    reader.warn()
+    warn_of_cache_calibration(checkpoint, checkpoint.entries)
+    for reason, names in left_out.items():
+        warnings.warn(f"{checkpoint.path}: left out {some_of(names)}: {reason}", stacklevel=2)
+    return layers
+
+
+def checked_reader(
+    checkpoint: Checkpoint, weights: list[Stored], format: str = "auto", layout: str = "auto"
+) -> Reader:
+    """Raises ValueError with every cause that the headers show."""
     if not weights:
         raise ValueError(
             f"{checkpoint.path}: holds no NVFP4 layer. Load a 16-bit model as usual, then call "
@@ -42,7 +62,8 @@ def load_layers(
     refusals = Refusals(checkpoint.folder)
     refusals.add(*settings.unsupported(declared))
     try:
-        reader = Reader(checkpoint, dialect.detect(checkpoint, declared, wanted, format, layout))
+        spoken = dialect.detect(checkpoint, declared, wanted, format, layout)
+        reader = Reader(checkpoint, spoken, declared)
     except ValueError as error:
         refusals.add(str(error))
         refusals.raise_if_any()
@@ -53,20 +74,7 @@ def load_layers(
         except ValueError as error:
             refusals.add_layer(stored.where, error)
     refusals.raise_if_any()
-
-    layers = {}
-    for stored in wanted:
-        parts = reader.read(stored)
-        layers[stored.name] = cast(NVFP4Linear, linear_of(parts, parts.bias, torch.device(device)))
-    reader.warn()
-    warn_of_cache_calibration(checkpoint, checkpoint.entries)
-    left_out = defaultdict(list)
-    for stored in weights:
-        if reason := _why_left_out(stored):
-            left_out[reason].append(stored.name)
-    for reason, names in left_out.items():
-        warnings.warn(f"{checkpoint.path}: left out {some_of(names)}: {reason}", stacklevel=2)
-    return layers
+    return reader
 
 
 def _why_left_out(stored: Stored) -> str | None:

@@ -1,7 +1,7 @@
 """Checks a stored weight from its headers, and later reads it."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,14 +17,18 @@ from .adapters import BY_DATA_PART, BY_KIND, Parts, Source, Stacking
 from .dialect import Dialect
 from .files import Checkpoint, Entry
 from .refusals import some_of
+from .settings import quantized_inputs
 from .survey import KINDS, Stored, is_calibration
 
 _UNSTACKED = Stacking()
 
 
 class Reader:
-    def __init__(self, checkpoint: Checkpoint, dialect: Dialect) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, dialect: Dialect, declared: Mapping[str, Any]
+    ) -> None:
         self._checkpoint, self._dialect = checkpoint, dialect
+        self._said = quantized_inputs(declared)
         self._outlines: dict[Any, Parts] = {}
         self._uncalibrated: list[str] = []
         self._rounding = 0.0
@@ -45,14 +49,16 @@ class Reader:
         except ValueError as error:
             raise ValueError(f"{self._checkpoint.folder / stored.where}: {error}") from None
         self._rounding = max(self._rounding, parts.rounding)
-        if parts.input_scale is None or len(stored.shape) != 2:
-            return parts._replace(input_scale=None)
-        try:
-            checks.check_input_scale(parts.input_scale)
-        except ValueError:  # calibration saw only zeros here, or never came
-            self._uncalibrated.append(stored.name)
-            return parts._replace(input_scale=None)
-        return parts
+        parts = parts._replace(is_meant_to_quantize=stored.is_meant_to_quantize(self._said))
+        if (scale := parts.input_scale) is None:
+            return parts
+        count, scale = parts.weight.shape[:-2].numel(), scale.float().flatten()
+        if len(scale) == 2 * count and parts.weight.data.ndim == 3:  # for the gate, and for up
+            scale = scale.view(count, 2).amax(1)
+        if len(scale) in (1, count) and (scale.isfinite() & (scale > 0)).all():
+            return parts._replace(input_scale=scale.expand(count).clone())
+        self._uncalibrated.append(stored.name)  # calibration saw only zeros here, or never came
+        return parts._replace(input_scale=None)
 
     def warn(self) -> None:
         """Of what reading has met, once for all the weights."""
@@ -117,12 +123,11 @@ def linear_of(parts: Parts, bias: torch.Tensor | None, device: torch.device) -> 
         None if tensor is None else tensor.detach().to(device)
         for tensor in (bias, parts.input_scale, parts.pre_quant_scale)
     )
+    layer: FP8Linear | NVFP4Linear
     if isinstance(weight, FP8Tensor):
-        return FP8Linear(
-            weight,
-            None if bias is None else torch.nn.Parameter(bias),
-            None if input_scale is None else input_scale.float().flatten(),
-        )
-    layer = NVFP4Linear(weight, bias, input_scale=input_scale, pre_quant_scale=pre_quant_scale)
-    sharing.note_owned(layer)
+        layer = FP8Linear(weight, None if bias is None else torch.nn.Parameter(bias), input_scale)
+    else:
+        layer = NVFP4Linear(weight, bias, input_scale=input_scale, pre_quant_scale=pre_quant_scale)
+        sharing.note_owned(layer)
+    layer.is_meant_to_quantize = parts.is_meant_to_quantize
     return layer

@@ -1,4 +1,4 @@
-"""All the reasons why a checkpoint cannot be loaded, in one error."""
+"""All the reasons why a checkpoint cannot be loaded, or a model saved, in one error."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,8 +14,8 @@ def some_of(names: Iterable[str], shown: int = 3) -> str:
 
 
 class Refusals:
-    def __init__(self, folder: Path | str) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path | str, verb: str = "load") -> None:
+        self._heading = f"cannot {verb} {folder}:"
         self._general: list[str] = []
         self._layers: dict[str, list[str]] = defaultdict(list)  # by cause
 
@@ -33,4 +33,4 @@ class Refusals:
         if len(lines) > _MOST_CAUSES:
             lines[_MOST_CAUSES:] = [f"and {len(lines) - _MOST_CAUSES} more"]
         if lines:
-            raise ValueError("\n  ".join([f"cannot load {self._folder}:", *lines])) from None
+            raise ValueError("\n  ".join([self._heading, *lines])) from None

@@ -29,7 +29,7 @@ def declarations(folder: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
     for name in ("hf_quant_config.json", "quantization_config.json", "quantize_config.json"):
         if (folder / name).is_file():
             found[name] = read_json(folder / name)
-    for key in ("quantization_config", "_quantization_metadata"):
+    for key in ("quantization_config", "_quantization_metadata", OWN_METHOD):
         try:
             found[f"the header's {key}"] = json.loads(metadata.get(key, "{}"))
         except ValueError as error:
@@ -107,6 +107,25 @@ def is_by_modelopt(declared: Mapping[str, Any]) -> bool:
         key == "quant_method" and str(value).startswith("modelopt")
         for key, value in _walk(declared)
     )
+
+
+def quantized_inputs(declared: Mapping[str, Any]) -> dict[str, bool]:
+    """Whether inputs are meant to be quantized, by layer or kind of weight, where it is said."""
+    said: dict[str, bool] = {}
+    by_bits: dict[str, bool] = {}
+    for key, value in _walk(declared):
+        if not isinstance(value, dict):
+            continue
+        if isinstance(value.get("weights"), dict):  # a group of compressed-tensors
+            bits, inputs = value["weights"].get("num_bits"), value.get("input_activations")
+            is_alike = isinstance(inputs, dict) and inputs.get("num_bits") == bits
+            by_bits[str(bits)] = by_bits.get(str(bits), False) or is_alike
+        if re.search(r"A16|W4A8|_WO$", str(value.get("quant_algo"))):  # ModelOpt's
+            said["NVFP4" if key in (*SECTIONS, "quantization") else key] = False
+        if isinstance(value.get("quantized_inputs"), dict):  # ours
+            said |= value["quantized_inputs"]
+    kinds = {"4": "NVFP4", "8": "FP8"}
+    return {kind: False for bits, kind in kinds.items() if by_bits.get(bits) is False} | said
 
 
 def mentions_fp4(settings: Mapping[str, Any]) -> bool:

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from .files import Checkpoint, Entry
@@ -17,11 +17,14 @@ _SCALE_PARTS = (
     "weight_scale", "weight_scale_2", "weight_scale_inv", "weight_global_scale", "weight_scales",
     "_weight_scale", "_weight_per_tensor_scale",
 )  # fmt: skip
+_INPUT_SCALE_PARTS = ("input_scale", "input_global_scale", "_weight_act_per_tensor_scale")
 _FOREIGN_PARTS = {"qweight": "GPTQ or AWQ", "weight.absmax": "bitsandbytes"}
 
 # Stacked experts are parameters, not modules, so an underscore joins them to their parts.
 _STACKED = re.compile(r"(.*\.(?:gate_up|gate|up|down)_proj)(?:_(\w+))?")
-_OWN_STACKED = re.compile(r"((?:.*\.)?(?:gate|up|down))_(data|scales|global_scale|bias)")
+_OWN_STACKED = re.compile(
+    r"((?:.*\.)?(?:gate|up|down))_(data|scales|global_scale|bias|input_scale)"
+)
 _CACHE_CALIBRATION = re.compile(
     r"(^|\.)(([qkv]|kv|prob)_(scale|bias|zero_point)|\w+_bmm_quantizer\.\w+)$"
 )
@@ -50,6 +53,12 @@ class Stored:
     def where(self) -> str:
         return f"{self.entries[self.main_part].file.name}: layer {self.name!r}"
 
+    def is_meant_to_quantize(self, said: Mapping[str, bool]) -> bool:
+        """Its input. `said` is from the settings; where they are silent, a stored scale tells."""
+        has_scale = any(part in self.keys for part in _INPUT_SCALE_PARTS)
+        is_usual = has_scale or self.kind == "FP8"  # FP8's may be fitted in each call
+        return said.get(self.name, said.get(self.kind, is_usual))
+
 
 def survey(checkpoint: Checkpoint) -> list[Stored]:
     groups: dict[str, dict[str, str]] = defaultdict(dict)
@@ -74,7 +83,7 @@ def _split(key: str) -> tuple[str, str]:
     if match := _STACKED.fullmatch(key):
         return match[1], match[2] or "weight"
     if match := _OWN_STACKED.fullmatch(key):
-        return match[1], "bias" if match[2] == "bias" else f"weight_{match[2]}"
+        return match[1], match[2] if match[2] in ("bias", "input_scale") else f"weight_{match[2]}"
     name, is_nested, rest = key.rpartition(".weight.")
     if is_nested:
         return name, f"weight.{rest}"

@@ -5,9 +5,16 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import bench, build, doctor, tune
+from . import bench, build, doctor, inspect, quantize, tune
 
-_COMMANDS = {"doctor": doctor, "build": build, "bench": bench, "tune": tune}
+_COMMANDS = {
+    "doctor": doctor,
+    "build": build,
+    "bench": bench,
+    "tune": tune,
+    "quantize": quantize,
+    "inspect": inspect,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return int(_COMMANDS[arguments.command].run(arguments))
-    except (RuntimeError, ValueError, OSError) as error:
+    except (RuntimeError, ValueError, OSError, ImportError) as error:
         print(f"nvfp4-cutlass {arguments.command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""Floats to NVFP4 by the rule of NVIDIA's ModelOpt, as a CUDA kernel and in plain PyTorch."""
+"""Floats to NVFP4. ModelOpt's rule is a CUDA kernel and plain PyTorch; the search is the latter."""
 
 import math
 from ctypes import c_float, c_void_p
@@ -12,7 +12,7 @@ from ..runtime.operator import Operator
 from ..runtime.placeholders import address_of
 from ..runtime.plan import Result
 from ..runtime.steps import Steps
-from . import codes
+from . import codes, scaling
 from .dtypes import FLOAT_TYPES, KERNEL_DTYPES, kind_of
 from .matrix import Matrix, Operand, batched_shape, narrowed, per_row, pieces, scale_shape
 from .scale_layout import check_layout, tile_counts, to_blocked
@@ -37,14 +37,25 @@ _MAXIMA = 128  # kMaxima in the kernel
 
 
 def quantize(
-    x: torch.Tensor, global_scale: GlobalScale = None, *, layout: str = "linear"
+    x: torch.Tensor,
+    global_scale: GlobalScale = None,
+    *,
+    layout: str = "linear",
+    method: str = "max",
+    importance: torch.Tensor | None = None,
 ) -> NVFP4Tensor:
     """Quantizes fp16, bf16 or fp32 values [..., K] in blocks of 16 along K.
 
-    The default `global_scale` is max|x| / (6 x 448), so that nothing saturates. A block that
-    holds NaN or infinity gets a NaN scale. The result carries no gradient.
+    A block that holds NaN or infinity gets a NaN scale. The result carries no gradient.
+
+    Args:
+        global_scale: by default max|x| / (6 x 448), or / (6 x 256) for the search.
+        method: "max" scales each block by its largest value. "search" takes the best of nine
+            scales around that one; it is for weights, since it is many times slower.
+        importance: [K], the weight of each input channel's squared error in the search.
     """
     check_layout(layout)
+    scaling.check_method(method)
     if not isinstance(x, torch.Tensor) or x.dtype not in KERNEL_DTYPES:
         raise TypeError(f"x must be a float16, bfloat16 or float32 tensor, got {kind_of(x)}")
     if x.ndim == 0 or x.shape[-1] % codes.BLOCK or x.shape[-1] > LARGEST_K:
@@ -56,11 +67,61 @@ def quantize(
         global_scale = check_multiplier("global_scale", global_scale, x.shape[:-1], x.device)
     if isinstance(global_scale, float) and not 0 < global_scale < math.inf:
         raise ValueError(f"global_scale must be positive and finite, got {global_scale}")
+    if importance is not None:
+        _check_importance(importance, x, method)
+    if method == "search":
+        return _searched(x.detach(), global_scale, importance).to_layout(layout)
     array = global_scale.detach() if isinstance(global_scale, torch.Tensor) else None
     number = global_scale if isinstance(global_scale, float) else None
     data, bits, fitted = _QUANTIZE.call((x.detach(), array), number, (layout,))
     scales = bits.view(torch.float8_e4m3fn)
     return NVFP4Tensor(data, scales, fitted if global_scale is None else global_scale, layout)
+
+
+def _check_importance(importance: object, x: torch.Tensor, method: str) -> None:
+    if method != "search":
+        raise ValueError(f"importance needs method='search', got method={method!r}")
+    if not isinstance(importance, torch.Tensor) or not importance.is_floating_point():
+        raise TypeError(f"importance must be a float tensor, got {kind_of(importance)}")
+    if importance.shape != x.shape[-1:] or importance.device != x.device:
+        raise ValueError(
+            f"importance must have shape [{x.shape[-1]}] and be on {x.device}, got "
+            f"{list(importance.shape)} on {importance.device}"
+        )
+    # Looking would wait for a GPU, so there such a value gives NaN scales.
+    if x.device.type == "cpu" and not _is_usable(importance):
+        raise ValueError("importance must be finite and not negative")
+
+
+def _is_usable(importance: torch.Tensor) -> torch.Tensor:
+    return (importance.isfinite() & (importance >= 0)).all()
+
+
+def _searched(
+    x: torch.Tensor, global_scale: GlobalScale, importance: torch.Tensor | None
+) -> NVFP4Tensor:
+    if global_scale is None:
+        global_scale = scaling.global_scale_for(scaling.largest_of(x), "search")
+    *lead, k = x.shape
+    data, bits = (x.new_empty(*lead, k // n, dtype=torch.uint8) for n in (2, codes.BLOCK))
+    if x.numel():
+        multiplier = (
+            global_scale.detach().float()
+            if isinstance(global_scale, torch.Tensor)
+            else x.new_full((), global_scale, dtype=torch.float32)
+        )
+        if importance is not None:
+            multiplier = torch.where(_is_usable(importance), multiplier, torch.nan)
+            importance = importance.detach().double()
+            importance = (importance / importance.max()).nan_to_num().float().view(-1, codes.BLOCK)
+        multiplier = per_row(multiplier, lead).reshape(-1, 1)
+        step = max(1, scaling.piece_values(x.device) // k)
+        rows = (x.reshape(-1, k), multiplier, data.view(-1, k // 2), bits.view(len(multiplier), -1))
+        for values, scale, own_data, own_bits in zip(*(r.split(step) for r in rows), strict=True):
+            blocks = values.float().unflatten(-1, (-1, codes.BLOCK))
+            own_bits.copy_(scaling.searched_scales(blocks, scale, importance))
+            own_data.copy_(scaling.encode_blocks(blocks, own_bits, scale))
+    return NVFP4Tensor(data, bits.view(torch.float8_e4m3fn), global_scale)
 
 
 class Operands(NamedTuple):
@@ -142,31 +203,13 @@ def _run_pytorch(
     elif number is not None:
         multiplier = x.new_full((1, 1), number, dtype=torch.float32)
     else:
-        multiplier = fitted.copy_(_fitting_global_scale(x))
+        multiplier = fitted.copy_(scaling.global_scale_for(scaling.largest_of(x)))
     multiplier = multiplier.expand(batch * rows, 1)
     bits = x.new_empty(batch * rows, k // codes.BLOCK, dtype=torch.uint8)
     for _, piece in pieces(1, batch * rows, k, codes.PIECE_VALUES):
-        data.view(batch * rows, -1)[piece], bits[piece] = _encode_rows(x[piece], multiplier[piece])
+        blocks, scale = x[piece].float().unflatten(-1, (-1, codes.BLOCK)), multiplier[piece]
+        bits[piece] = scaling.max_scales(blocks, scale)
+        data.view(batch * rows, -1)[piece] = scaling.encode_blocks(blocks, bits[piece], scale)
     bits = bits.view(batch, rows, -1)
     assert values.scales is not None
     values.scales.copy_(to_blocked(bits) if values.layout == "blocked" else bits)
-
-
-def _fitting_global_scale(x: torch.Tensor) -> torch.Tensor:
-    low, high = torch.aminmax(x)
-    largest = torch.maximum(-low, high).float()
-    # On a GPU, dividing by a Python number multiplies by its reciprocal, which rounds differently.
-    scale = largest / torch.full_like(largest, codes.LARGEST_CODE * codes.LARGEST_SCALE)
-    return torch.where(scale == 0, 1.0, scale)
-
-
-def _encode_rows(x: torch.Tensor, multiplier: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    blocks = x.float().reshape(x.shape[0], -1, codes.BLOCK)
-    largest = blocks.abs().amax(dim=-1)
-    wanted = largest / (codes.LARGEST_CODE * multiplier)
-    is_zero = (wanted == 0) | (largest == 0)  # under a global scale of 0, that was 0 / 0
-    wanted = torch.where(is_zero, 1.0, wanted.clamp(codes.SMALLEST_SCALE, codes.LARGEST_SCALE))
-    usable = largest.isfinite() & multiplier.isfinite() & (multiplier >= 0)
-    scales = torch.where(usable, wanted, torch.nan).to(torch.float8_e4m3fn)
-    steps = scales.float() * multiplier
-    return codes.encode((blocks / steps.unsqueeze(-1)).flatten(-2)), scales.view(torch.uint8)

@@ -7,7 +7,6 @@ import torch
 
 from ..checkpoint.files import PathLike
 from ..checkpoint.layers import Device
-from ..nn import convert
 
 
 def from_pretrained(
@@ -25,10 +24,11 @@ def from_pretrained(
         device: without this or a `device_map`, the current GPU, or else the CPU.
         dtype: of the activations and the unquantized weights. By default, or with "auto", the
             checkpoint's, but bf16 in place of fp32 on a GPU.
-        activations: "16bit", or "nvfp4" to quantize the input of each NVFP4 layer too.
+        activations: "16bit"; "nvfp4" to quantize the input of each NVFP4 layer too; or
+            "checkpoint" for each layer as its producer meant it.
         keywords: those of transformers' from_pretrained.
     """
-    _require_transformers("from_pretrained")
+    require_transformers("from_pretrained")
     from .pretrained import load
 
     return load(name_or_path, device, dtype, activations, keywords)
@@ -36,25 +36,38 @@ def from_pretrained(
 
 def register_transformers() -> None:
     """From now on, transformers loads FP4 checkpoints through us, and others as before."""
-    _require_transformers("register_transformers")
+    require_transformers("register_transformers")
     from .registration import register
 
     register()
 
 
-def _require_transformers(function: str) -> None:
+def require_transformers(function: str) -> None:
     if importlib.util.find_spec("transformers") is None:
         raise ImportError(
             f"{function} needs transformers: pip install 'nvfp4-cutlass[transformers]'"
         )
 
 
-def _after_quantizing(model: torch.nn.Module) -> None:
-    is_known = any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
-    if is_known and getattr(model, "hf_quantizer", None) is None:
-        from .quantizer import adopt
+def transformers_models(model: torch.nn.Module) -> dict[str, Any]:
+    """By name, those within `model` or itself, outer ones first. Does not import transformers."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+    }
 
-        adopt(model)
+
+def is_peft(module: torch.nn.Module) -> bool:
+    return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
 
 
-convert.AFTER_QUANTIZING.append(_after_quantizing)
+def unwrapped(model: Any) -> Any:
+    """Less what torch.compile and data parallelism put around a model."""
+    while True:
+        if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif "_orig_mod" in getattr(model, "_modules", ()):
+            model = model._orig_mod
+        else:
+            return model

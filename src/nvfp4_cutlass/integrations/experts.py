@@ -17,29 +17,68 @@ from ..formats.tensor import NVFP4Tensor
 from ..kernels.activation import NAMED, ClampedSwiGLU, as_options, from_options
 from ..nn import sharing
 from ..nn.experts import NVFP4Experts
+from ..nn.frozen import FrozenLayer
 from ..nn.unfused import UnfusedExperts
-from .sites import Site
+from .sites import Site, mode_of
 
 _INTERFACE = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 
 
-def _is_llama4(module: torch.nn.Module) -> bool:
+def is_llama4(module: torch.nn.Module) -> bool:
     return type(module).__name__ == "Llama4TextExperts"
 
 
 def is_experts(module: torch.nn.Module) -> bool:
-    return _is_llama4(module) or all(hasattr(module, name) for name in _INTERFACE)
+    return is_llama4(module) or all(hasattr(module, name) for name in _INTERFACE)
 
 
-def _architecture(module: Any) -> Architecture:
+def architecture_of(module: Any, down_shape: torch.Size | None = None) -> Architecture:
+    """`down_shape` is for a module that has given up its weights."""
     has_gate, has_bias, is_transposed, is_concatenated = (
-        (True, False, True, True)
-        if _is_llama4(module)
-        else (getattr(module, n) for n in _INTERFACE)
+        (True, False, True, True) if is_llama4(module) else (getattr(module, n) for n in _INTERFACE)
     )
-    count, hidden, inner = (module.down_proj.mT if is_transposed else module.down_proj).shape
+    if down_shape is None:
+        down_shape = (module.down_proj.mT if is_transposed else module.down_proj).shape
+    count, hidden, inner = down_shape
     stacking = Stacking(is_transposed, not is_concatenated)
     return Architecture(count, hidden, inner, has_gate, has_bias, stacking)
+
+
+def parameter_names(architecture: Architecture) -> list[str]:
+    weights = ["gate_up_proj" if architecture.has_gate else "up_proj", "down_proj"]
+    return [f"{name}_bias" for name in weights if architecture.has_bias] + weights
+
+
+def check_parameters(module: torch.nn.Module) -> None:
+    own = {name for name, _ in module.named_parameters(recurse=False)}
+    if others := own.difference(parameter_names(architecture_of(module))):
+        raise ValueError(f"experts that have a {min(others)} are not supported")
+
+
+def float_sides(
+    module: Any, architecture: Architecture
+) -> dict[str, tuple[torch.Tensor, torch.Tensor | None]]:
+    """Views of the weight [E, N, K] and the bias of "gate", "up" and "down"."""
+    whole = slice(None)
+    sources = {"up": ("up_proj", whole)}
+    if architecture.has_gate:
+        sources = {side: ("gate_up_proj", rows) for side, rows in architecture.halves().items()}
+    sides = {}
+    for side, (name, rows) in (sources | {"down": ("down_proj", whole)}).items():
+        weight = getattr(module, name).detach()
+        weight = weight.mT if architecture.stacking.is_transposed else weight
+        bias = getattr(module, f"{name}_bias").detach()[:, rows] if architecture.has_bias else None
+        sides[side] = (weight[:, rows], bias)
+    return sides
+
+
+def adapt_block(model: Any, name: str, module: torch.nn.Module, is_ours: bool = True) -> None:
+    """Llama 4's block calls its own experts in another way than ours are called."""
+    if is_llama4(module):
+        from .llama4 import SparseLlama4Moe
+
+        block = model.get_submodule(name.rpartition(".")[0])
+        block.__class__ = SparseLlama4Moe if is_ours else SparseLlama4Moe.__base__
 
 
 class OwnFunctions:
@@ -50,7 +89,7 @@ class OwnFunctions:
 
     def activation(self, first: torch.Tensor, up: torch.Tensor | None = None) -> torch.Tensor:
         module = self._module
-        if up is None or _is_llama4(module):
+        if up is None or is_llama4(module):
             result = module.act_fn(first) * (1 if up is None else up)
         elif self._is_interleaved:
             result = module._apply_gate(torch.stack((first, up), -1).flatten(-2))
@@ -65,11 +104,8 @@ class OwnFunctions:
 class ExpertsSite(Site):
     def __init__(self, model: Any, name: str) -> None:
         super().__init__(model, name)
-        self._stored = StoredExperts(_architecture(self.module))
-        wanted = self._stored.architecture
-        self.weights = []
-        self.replaces = ["gate_up_proj" if wanted.has_gate else "up_proj", "down_proj"]
-        self.replaces[:0] = [f"{name}_bias" for name in self.replaces if wanted.has_bias]
+        self._stored = StoredExperts(architecture_of(self.module))
+        self.weights, self.replaces = [], parameter_names(self._stored.architecture)
 
     def add(self, slot: Slot, stored: Stored) -> None:
         self._stored.weights.append((slot, stored))
@@ -84,10 +120,7 @@ class ExpertsSite(Site):
                 refusals.add_layer(stored.where, error)
                 is_sound = False
         try:
-            if others := {n for n, _ in self.module.named_parameters(recurse=False)} - {
-                *self.replaces
-            }:
-                raise ValueError(f"experts that have a {min(others)} are not supported")
+            check_parameters(self.module)
             if is_sound:
                 self.nbytes = self._stored.check(reader)
         except ValueError as error:
@@ -95,10 +128,7 @@ class ExpertsSite(Site):
 
     def vacate(self, reserves_room: bool) -> None:
         super().vacate(reserves_room)
-        if _is_llama4(self.module):
-            from .llama4 import SparseLlama4Moe
-
-            self.model.get_submodule(self.name.rpartition(".")[0]).__class__ = SparseLlama4Moe
+        adapt_block(self.model, self.name, self.module)
 
     def fill(self, reader: Reader, activations: str, shared: dict[Any, Parts]) -> None:
         super().fill(reader, activations, shared)
@@ -109,24 +139,33 @@ class ExpertsSite(Site):
     def build(
         self, reader: Reader, device: torch.device, activations: str, shared: dict[Any, Parts]
     ) -> torch.nn.Module:
-        sides, module = self._stored.read(reader, device), self.module
-        own = OwnFunctions(module, self._stored.architecture)
-        has_norm = getattr(module, "has_post_expert_norm", False)
-        fp4 = {name: w for name, (w, _) in sides.items() if isinstance(w, NVFP4Tensor)}
-        is_plain = len(fp4) == len(sides) and not has_norm and not module.state_dict()
-        if is_plain and (activation := self._fused_activation(own)):
-            layer = NVFP4Experts(
-                fp4.get("gate"),
-                fp4["up"],
-                fp4["down"],
-                activation=activation,
-                activations=activations,
-                gate_bias=sides["gate"][1] if "gate" in sides else None,
-                up_bias=sides["up"][1],
-                down_bias=sides["down"][1],
-            )
-            sharing.note_owned(layer)
-            return layer
+        sides = self._stored.read(reader, device)
+        mode = mode_of(activations, *sides.values())
+        return experts_of(self.module, self._stored.architecture, sides, mode)
+
+
+def experts_of(
+    module: Any, architecture: Architecture, sides: dict[str, Parts], activations: str
+) -> torch.nn.Module:
+    """Our layer for `module`, which has given up its weights."""
+    own, device = OwnFunctions(module, architecture), sides["up"].weight.device
+    has_norm = getattr(module, "has_post_expert_norm", False)
+    fp4 = {name: p.weight for name, p in sides.items() if isinstance(p.weight, NVFP4Tensor)}
+    is_plain = len(fp4) == len(sides) and not has_norm and not module.state_dict()
+    layer: NVFP4Experts | UnfusedExperts
+    if is_plain and (activation := _fused_activation(module, architecture, own)):
+        layer = NVFP4Experts(
+            fp4.get("gate"),
+            fp4["up"],
+            fp4["down"],
+            activation=activation,
+            activations=activations,
+            gate_bias=sides["gate"].bias if "gate" in sides else None,
+            up_bias=sides["up"].bias,
+            down_bias=sides["down"].bias,
+        )
+        sharing.note_owned(layer)
+    else:
         if device.type == "cuda" or activations != "16bit":
             warnings.warn(
                 f"no fused kernel runs these {type(module).__name__}: they take a launch for each "
@@ -134,26 +173,55 @@ class ExpertsSite(Site):
                 PerformanceWarning,
                 stacklevel=1,
             )
-        return UnfusedExperts(sides, own.activation, own.norm if has_norm else None)
+        pairs = {name: (parts.weight, parts.bias) for name, parts in sides.items()}
+        layer = UnfusedExperts(pairs, own.activation, own.norm if has_norm else None)
+    for side, parts in sides.items():
+        holder, prefix = _holder(layer, side)
+        holder.is_meant_to_quantize = parts.is_meant_to_quantize
+        if parts.input_scale is not None:  # for saving: our kernels fit their own in each call
+            holder.register_buffer(f"{prefix}input_scale", parts.input_scale.to(device, copy=True))
+    return layer
 
-    def _fused_activation(self, own: OwnFunctions) -> str | ClampedSwiGLU | None:
-        """Found by what the module computes: its class and its settings' names prove nothing."""
-        wanted = self._stored.architecture
-        candidates: list[str | ClampedSwiGLU] = [*NAMED]
-        alpha, limit = (
-            getattr(self.module, name, None) or getattr(self.module, f"swiglu_{name}", None)
-            for name in ("alpha", "limit")
-        )
-        if wanted.has_gate and alpha and limit:
-            candidates.append(ClampedSwiGLU(alpha, limit))
-        # Large values show a clamp, and small ones tell the two GELUs apart.
-        sizes = torch.tensor([0.3, 1, 2.2, 4, 60, 6e4], dtype=torch.float32, device="cpu")
-        pairs = torch.cartesian_prod(*[torch.cat((sizes, -sizes))] * 2)
-        inputs = pairs.T[: 1 + wanted.has_gate, :, None].repeat(1, 1, wanted.inner)
-        expected = own.activation(*inputs.clone())
-        # Far below zero, fp32 has few digits of the gate's share, and `up` magnifies the error.
-        allowed = 1e-5 * expected.abs() + 1e-6 * inputs[-1].abs() ** wanted.has_gate
-        for each in candidates:
-            if ((from_options(*as_options(each))(*inputs) - expected).abs() <= allowed).all():
-                return each
-        return None
+
+def sides_of(layer: NVFP4Experts | UnfusedExperts) -> dict[str, Parts]:
+    """The reverse of experts_of."""
+    sides = {}
+    for side in ("gate", "up", "down"):
+        if getattr(layer, side, None) is not None:
+            holder, prefix = _holder(layer, side)
+            sides[side] = Parts(
+                getattr(holder, side if holder is layer else "weight"),
+                getattr(holder, f"{prefix}input_scale", None),
+                bias=getattr(holder, f"{prefix}bias"),
+                is_meant_to_quantize=holder.is_meant_to_quantize,
+            )
+    return sides
+
+
+def _holder(layer: NVFP4Experts | UnfusedExperts, side: str) -> tuple[FrozenLayer, str]:
+    """The module that has a side's buffers, and how their names start."""
+    return (layer, f"{side}_") if isinstance(layer, NVFP4Experts) else (getattr(layer, side), "")
+
+
+def _fused_activation(
+    module: Any, wanted: Architecture, own: OwnFunctions
+) -> str | ClampedSwiGLU | None:
+    """Found by what the module computes: its class and its settings' names prove nothing."""
+    candidates: list[str | ClampedSwiGLU] = [*NAMED]
+    alpha, limit = (
+        getattr(module, name, None) or getattr(module, f"swiglu_{name}", None)
+        for name in ("alpha", "limit")
+    )
+    if wanted.has_gate and alpha and limit:
+        candidates.append(ClampedSwiGLU(alpha, limit))
+    # Large values show a clamp, and small ones tell the two GELUs apart.
+    sizes = torch.tensor([0.3, 1, 2.2, 4, 60, 6e4], dtype=torch.float32, device="cpu")
+    pairs = torch.cartesian_prod(*[torch.cat((sizes, -sizes))] * 2)
+    inputs = pairs.T[: 1 + wanted.has_gate, :, None].repeat(1, 1, wanted.inner)
+    expected = own.activation(*inputs.clone())
+    # Far below zero, fp32 has few digits of the gate's share, and `up` magnifies the error.
+    allowed = 1e-5 * expected.abs() + 1e-6 * inputs[-1].abs() ** wanted.has_gate
+    for each in candidates:
+        if ((from_options(*as_options(each))(*inputs) - expected).abs() <= allowed).all():
+            return each
+    return None

@@ -12,6 +12,11 @@ from huggingface_hub import errors
 from ..checkpoint.files import PathLike, indexed_files
 
 OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
+# The tokenizer, the processor, the other settings and the licence.
+_COMPANIONS = (
+    "*.json", "*.txt", "*.model", "*.model.v*", "*.spm", "*.tiktoken", "*.jinja", "LICENSE*",
+    "NOTICE*", "additional_chat_templates/*.jinja",
+)  # fmt: skip
 
 
 class ModelFiles:
@@ -63,6 +68,16 @@ class ModelFiles:
         if not variant:
             return self.folder
         return self.folder / (index if (self.folder / index).is_file() else single)
+
+    def companions(self) -> list[Path]:
+        """The files that stay the same whatever the weights' format."""
+        self._download(_COMPANIONS)
+        found = {file for pattern in _COMPANIONS for file in self.folder.glob(pattern)}
+        return sorted(
+            file
+            for file in found
+            if file.is_file() and file.name != "config.json" and ".index." not in file.name
+        )
 
     def has_adapter(self) -> bool:
         return (self.folder / "adapter_config.json").is_file()

@@ -1,15 +1,29 @@
-"""From a checkpoint's names to a transformers model's, by transformers' own rules."""
+"""From a checkpoint's names to a transformers model's and back, by transformers' own rules."""
 
 import copy
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from types import SimpleNamespace
 from typing import Any
 
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 DIVERTED = "nvfp4_cutlass.reads.this"
 _DRAFT_LAYER_COUNTS = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_hidden_layers")
+_EXPERT_NAMES = (
+    {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"},
+    {"gate": "w1", "up": "w3", "down": "w2"},
+    {"gate": "fc1", "up": "fc3", "down": "fc2"},
+)
 
 
 class Diversion(WeightRenaming):
@@ -77,3 +91,49 @@ class Names:
         layers = "".join(rf"|layers\.{first + n}" for n in range(count))
         draft = re.compile(rf"(^|\.)(mtp\w*{layers})\.")
         return info.missing_keys, {key for key in info.unexpected_keys if not draft.search(key)}
+
+
+class StoredNames:
+    """The names that a model's layers have in a checkpoint, which is where servers look."""
+
+    def __init__(self, model: Any) -> None:
+        known = get_model_conversion_mapping(model, add_legacy=False)
+        used = getattr(model, "_weight_conversions", None)
+        if used is None:  # it was never loaded, and transformers would save it like this
+            used = [rule for rule in known if not isinstance(rule, PrefixChange)]
+        self._model, self._used = model, used
+        self._renamings: list[Any] = [
+            r.reverse_transform() for r in used[::-1] if isinstance(r, WeightRenaming)
+        ]
+        self._converters = [rule for rule in known if isinstance(rule, WeightConverter)]
+        sources = " ".join(p for rule in self._converters for p in rule.source_patterns)
+        spelled = (own for own in _EXPERT_NAMES if re.search(rf"\*\\?\.{own['down']}\b", sources))
+        self._expert_names = next(spelled, _EXPERT_NAMES[0])
+
+    def layer(self, name: str) -> str:
+        return rename_source_key(f"{name}.weight", self._renamings, [])[0].removesuffix(".weight")
+
+    def expert(self, owner: str, number: int, side: str) -> str:
+        return self.layer(f"{owner}.{number}.{self._expert_names[side]}")
+
+    def is_rearranged_in_loading(self, name: str) -> bool:
+        return rename_source_key(f"{name}.weight", [], self._converters)[1] is not None
+
+    def floats(
+        self, state: dict[str, torch.Tensor], quantized: Iterable[str]
+    ) -> dict[str, torch.Tensor]:
+        """As transformers would save them, but apart where it would join one to a quantized one."""
+        keys, plain = [f"{name}.weight" for name in quantized], copy.copy(self._model)
+        plain._weight_conversions = [
+            rule
+            for rule in self._used
+            if isinstance(rule, WeightRenaming) or not _makes_any(rule, keys)
+        ]
+        for key in plain._keys_to_ignore_on_save or ():
+            state.pop(key, None)
+        return revert_weight_conversion(plain, remove_tied_weights_from_state_dict(state, plain))  # type: ignore[no-any-return]
+
+
+def _makes_any(converter: WeightConverter, keys: list[str]) -> bool:
+    reverse = converter.reverse_transform()
+    return any(reverse.rename_source_key(key)[1] is not None for key in keys)

@@ -33,7 +33,9 @@ _MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 class Plan:
     """Making one raises ValueError, with every cause, unless the whole model will be loaded."""
 
-    def __init__(self, model: Any, checkpoint: Checkpoint, conversions: list[Any]) -> None:
+    def __init__(
+        self, model: Any, checkpoint: Checkpoint, conversions: list[Any], needs_fp4: bool = True
+    ) -> None:
         self._model, self._checkpoint = model, checkpoint
         self._names, self._refusals = Names(model, conversions), Refusals(checkpoint.folder)
         self._sites: dict[str, Site] = {}  # by module name
@@ -46,7 +48,7 @@ class Plan:
         declared = settings.declarations(checkpoint.folder, checkpoint.metadata)
         self._refusals.add(*settings.unsupported(declared))
         weights = survey(checkpoint)
-        if not any(stored.kind in FP4_KINDS for stored in weights):
+        if needs_fp4 and not any(stored.kind in FP4_KINDS for stored in weights):
             self._refusals.add(
                 "it holds no NVFP4 layer and no MXFP4 one. Load it with transformers and, if it is "
                 "a 16-bit model, call quantize_model"
@@ -55,7 +57,8 @@ class Plan:
         self._share_tied_weights()
         try:
             placed = [stored for site in self._sites.values() for stored in site.weights]
-            self._reader = Reader(checkpoint, dialect.detect(checkpoint, declared, placed))
+            spoken = dialect.detect(checkpoint, declared, placed)
+            self._reader = Reader(checkpoint, spoken, declared)
         except ValueError as error:
             self._refusals.add(str(error))
         else:

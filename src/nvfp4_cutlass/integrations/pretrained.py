@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ..checkpoint import settings
 from ..checkpoint.files import Checkpoint, Entry, PathLike, read_json
 from ..checkpoint.layers import Device
 from ..checkpoint.refusals import Refusals
 from ..formats.dtypes import activation_dtypes, check_dtype
-from ..ops.arguments import check_mode
 from ..runtime.device import default_device
 from . import hub
+from .plan import Plan
 from .quantizer import Request, claim
 
 # Where `architectures` is of no use, the first of these that knows the config.
@@ -46,7 +47,10 @@ class _Unread(NamedTuple):
 def load(
     name: PathLike, device: Device | None, dtype: Any, activations: str, keywords: dict[str, Any]
 ) -> Any:
-    check_mode(activations)
+    if activations not in ("16bit", "nvfp4", "checkpoint"):
+        raise ValueError(
+            f"activations must be '16bit', 'nvfp4' or 'checkpoint', got {activations!r}"
+        )
     if foreign := [key for key in _FOREIGN_KEYWORDS if keywords.pop(key, None) is not None]:
         raise TypeError(f"from_pretrained does not take {foreign[0]}; transformers' own does")
     if keywords.get("device_map") is None:
@@ -80,10 +84,8 @@ def load(
             dtype=dtype or stored_dtype or torch.bfloat16,
             **keywords,
         )
-    except KeyError as error:  # how transformers meets an unknown activation, for one
-        raise ValueError(
-            f"{files.folder / 'config.json'}: {model_class.__name__} does not know {error}"
-        ) from error
+    except KeyError as error:
+        raise _unknown(files.folder, model_class, error) from error
     model = result[0] if isinstance(result, tuple) else result
     model.name_or_path = model.config.name_or_path = os.fspath(name)
     if given.has_adapter():
@@ -97,6 +99,30 @@ def _dtype(dtype: Any, device: torch.device) -> Any:
     chosen = vars(torch).get(dtype, dtype) if isinstance(dtype, str) else dtype
     check_dtype("dtype", chosen, activation_dtypes(device))
     return chosen
+
+
+def skeleton(folder: Path) -> Any:
+    """The model of a folder's config.json, without weights."""
+    model_class, config, _ = _architecture(folder, {})
+    claim(config, None)
+    del config.quantization_config
+    with torch.device("meta"):
+        try:
+            return model_class(config).eval()
+        except KeyError as error:
+            raise _unknown(folder, model_class, error) from error
+
+
+def check_loadable(checkpoint: Checkpoint) -> str:
+    """Raises what from_pretrained would before it reads a weight. Gives the class's name."""
+    model = skeleton(checkpoint.folder)
+    Plan(model, checkpoint, get_model_conversion_mapping(model))
+    return type(model).__name__
+
+
+def _unknown(folder: Path, model_class: type, error: KeyError) -> ValueError:
+    """A KeyError is how transformers meets an unknown activation, for one."""
+    return ValueError(f"{folder / 'config.json'}: {model_class.__name__} does not know {error}")
 
 
 def _architecture(folder: Path, keywords: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:

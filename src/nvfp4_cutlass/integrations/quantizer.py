@@ -5,6 +5,7 @@ Importing this module registers our own method's name, which no other checkpoint
 
 import copy
 import functools
+import json
 import math
 import warnings
 from typing import Any
@@ -163,7 +164,7 @@ class Quantizer(HfQuantizer):
             state[usual_key] = torch.empty(
                 (1,) * (rank - 1) + (0,), dtype=torch.uint8, device="cpu"
             )
-        return state, {}
+        return state, {OWN_METHOD: json.dumps({"quantized_inputs": _quantized_inputs(model)})}
 
     def is_serializable(self) -> bool:
         return True
@@ -175,6 +176,25 @@ class Quantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def _quantized_inputs(model: torch.nn.Module) -> dict[str, bool]:
+    """By kind of weight, where its layers agree. Elsewhere an input scale tells."""
+    meant: dict[str, set[bool]] = {"NVFP4": set(), "FP8": set()}
+    for layer in model.modules():
+        if isinstance(layer, FrozenLayer) and not isinstance(layer, torch.nn.Embedding):
+            meant["FP8" if hasattr(layer, "weight_fp8") else "NVFP4"].add(
+                layer.is_meant_to_quantize or getattr(layer, "activations", None) == "nvfp4"
+            )
+    return {kind: answers.pop() for kind, answers in meant.items() if len(answers) == 1}
+
+
+def disown(model: Any) -> None:
+    """The reverse of adopt."""
+    if isinstance(getattr(model, "hf_quantizer", None), Quantizer):
+        vars(model.config).pop("quantization_config", None)
+        for name in ("hf_quantizer", "is_quantized", "quantization_method", "num_parameters"):
+            vars(model).pop(name, None)
 
 
 def adopt(model: Any) -> None:

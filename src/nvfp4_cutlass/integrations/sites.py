@@ -12,12 +12,39 @@ from ..checkpoint.adapters import Parts
 from ..checkpoint.reader import Reader, linear_of
 from ..checkpoint.refusals import Refusals
 from ..checkpoint.survey import Stored
+from ..formats.tensor import NVFP4Tensor
 from ..nn.embedding import QuantizedEmbedding
 from ..nn.linear import NVFP4Linear
 
 _ROOM = "quantized_weights"
 # Linear layers whose owner multiplies by their weight, and never calls them.
-_NEVER_CALLED = {("MambaMixer", "dt_proj"), ("FalconMambaMixer", "dt_proj")}
+NEVER_CALLED = {(f"{kind}MambaMixer", "dt_proj") for kind in ("", "Falcon", "Jamba")}
+
+
+def mode_of(activations: str, *weights: Parts) -> str:
+    if activations != "checkpoint":
+        return activations
+    is_w4a4 = all(p.is_meant_to_quantize and isinstance(p.weight, NVFP4Tensor) for p in weights)
+    return "nvfp4" if is_w4a4 else "16bit"
+
+
+def succeed(module: torch.nn.Module, layer: torch.nn.Module) -> None:
+    """Gives `layer` what must outlive `module`, whose weights are gone."""
+    # Such as a norm, which must move and be saved.
+    for name, child in module.named_children():
+        if [*child.parameters(), *child.buffers()]:
+            layer.add_module(name, child)
+    pass_hook(module, layer)
+    if not isinstance(module, torch.nn.Linear):
+        vars(layer)["predecessor"] = module  # for dequantize_model; not as a child
+
+
+def pass_hook(module: torch.nn.Module, layer: torch.nn.Module) -> None:
+    if hook := getattr(module, "_hf_hook", None):  # it brings inputs to this GPU
+        from accelerate.hooks import add_hook_to_module, remove_hook_from_module
+
+        remove_hook_from_module(module)
+        add_hook_to_module(layer, hook)
 
 
 class Site:
@@ -55,14 +82,7 @@ class Site:
         for name in (_ROOM, *self.replaces):
             delattr(self.module, name)
         layer = self.build(reader, device, activations, shared).to(self.dtype).eval()
-        # Such as a norm, which must move and be saved. Added last, since it may be kept in fp32.
-        for name, child in self.module.named_children():
-            if [*child.parameters(), *child.buffers()]:
-                layer.add_module(name, child)
-        if hook := getattr(self.module, "_hf_hook", None):  # it brings inputs to this GPU
-            from accelerate.hooks import add_hook_to_module
-
-            add_hook_to_module(layer, hook)
+        succeed(self.module, layer)  # after the cast, since a norm may be kept in fp32
         self.model.set_submodule(self.name, layer)
 
 
@@ -83,7 +103,7 @@ class DenseSite(Site):
                     "Embedding, which is not supported"
                 )
             path, _, attribute = self.name.rpartition(".")
-            if (owner := type(self.model.get_submodule(path)).__name__, attribute) in _NEVER_CALLED:
+            if (owner := type(self.model.get_submodule(path)).__name__, attribute) in NEVER_CALLED:
                 raise ValueError(f"it is quantized, but {owner} needs its weight as floats")
             if parts.weight.shape != module.weight.shape:
                 shapes = f"{list(parts.weight.shape)}, not {list(module.weight.shape)}"
@@ -106,7 +126,7 @@ class DenseSite(Site):
             return QuantizedEmbedding(parts.weight, module.padding_idx, float(multiplier))
         layer = linear_of(parts, module.bias, device)
         if isinstance(layer, NVFP4Linear):
-            layer.activations = activations
+            layer.activations = mode_of(activations, parts)
         return layer
 
 

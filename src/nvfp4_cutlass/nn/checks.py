@@ -19,12 +19,11 @@ def check_format_version(version: torch.Tensor) -> None:
         )
 
 
-def check_quantizable(linear: torch.nn.Linear) -> None:
-    weight = linear.weight
+def check_quantizable(weight: torch.Tensor) -> None:
     if weight.dtype not in KERNEL_DTYPES:
         raise TypeError(f"the weight must be float16, bfloat16 or float32, got {weight.dtype}")
-    if weight.shape[1] % BLOCK:
-        raise ValueError(f"in_features must be a multiple of 16, got {weight.shape[1]}")
+    if weight.shape[-1] % BLOCK:
+        raise ValueError(f"in_features must be a multiple of 16, got {weight.shape[-1]}")
     check_finite("the weight", weight)
 
 
@@ -68,8 +67,9 @@ def check_state(given: Mapping[str, object], held: Mapping[str, torch.Tensor]) -
             raise ValueError(f"{name} must have shape {shapes}")
     for weight in (name.removesuffix("_data") for name in held if name.endswith("_data")):
         _check_weight(tensors, [weight + part for part in ("_data", "_scales", "_global_scale")])
-    if "input_scale" in tensors:
-        check_input_scale(tensors["input_scale"])
+    for name in (name for name in tensors if name.endswith("input_scale")):
+        for scale in tensors[name].flatten():  # experts have one each
+            check_input_scale(scale)
     if "pre_quant_scale" in tensors:
         check_finite("pre_quant_scale", tensors["pre_quant_scale"])
 

@@ -13,6 +13,8 @@ class FrozenLayer(KernelLayer):
     """Its buffers move but never change type, and its state dict is checked before it loads."""
 
     _buffers: dict[str, Any]
+    # Whether its producer meant its input to be quantized, however we run it. Saving says so again.
+    is_meant_to_quantize = False
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Behind .to(), .half() and the like."""

@@ -9,7 +9,7 @@ from ..formats.fp8 import FP8Tensor
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.call import Problem
 from .frozen import FrozenLayer
-from .weight import LayerWeight
+from .weight import LayerWeight, refuse_peft_merge
 
 Weight = NVFP4Tensor | FP8Tensor
 
@@ -34,6 +34,7 @@ class WeightHolder(FrozenLayer):
 
     @property
     def weight(self) -> LayerWeight | FP8Tensor:
+        refuse_peft_merge()
         held = self._buffers
         if "weight_fp8" in held:
             return FP8Tensor(held["weight_fp8"], held["weight_scale"], self._dtype)

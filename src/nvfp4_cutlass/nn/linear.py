@@ -17,7 +17,7 @@ from ..runtime.device import gpu_of
 from ..runtime.torch_private import may_autocast
 from . import checks, sharing
 from .frozen import FrozenLayer
-from .weight import LayerWeight
+from .weight import LayerWeight, refuse_peft_merge
 
 _FIRST_BLOCKED_ARCH = 100
 # A layer holds its scales in one of these buffers, and None in the other.
@@ -92,7 +92,7 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
         """Quantizes a float layer, which stays as it is."""
         if not isinstance(linear, torch.nn.Linear) or isinstance(linear, NVFP4Linear):
             raise TypeError(f"linear must be a float torch.nn.Linear, got {kind_of(linear)}")
-        checks.check_quantizable(linear)
+        checks.check_quantizable(linear.weight)
         bias = linear.bias
         if bias is not None:
             bias = torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
@@ -129,11 +129,13 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
         )
         fused.split_sizes = tuple(size for part in parts for size in part.split_sizes)
         fused._dtype = first._dtype
+        fused.is_meant_to_quantize = all(part.is_meant_to_quantize for part in parts)
         sharing.note_owned(fused)
         return fused.train(any(part.training for part in parts))
 
     @property
     def weight(self) -> LayerWeight:  # type: ignore[override]
+        refuse_peft_merge()
         buffers = self._buffers  # Module.__getattr__ takes a microsecond for each
         layout = "blocked" if buffers["weight_scales"] is None else "linear"
         data, scales = buffers["weight_data"], buffers[_SCALE_BUFFERS[layout]]

@@ -1,11 +1,21 @@
 """The NVFP4Tensor that a layer shows as its `.weight`."""
 
+import sys
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..errors import PerformanceWarning
 from ..formats.tensor import NVFP4Tensor
 from ..runtime.torch_private import pytree
+
+# What models are known to ask of another module's weight, besides torch's functions.
+_TENSOR_METHODS = (
+    "__matmul__", "__rmatmul__", "__mul__", "__rmul__", "__add__", "__radd__", "t", "transpose",
+    "permute", "reshape", "view", "unsqueeze", "chunk", "split", "contiguous", "float",
+)  # fmt: skip
 
 
 class LayerWeight(NVFP4Tensor):
@@ -37,6 +47,61 @@ class LayerWeight(NVFP4Tensor):
         super().__setstate__(state)
         if isinstance(state, dict):
             self.dtype = state["dtype"]
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), keywords: Any = None
+    ) -> Any:
+        """For a module that multiplies by its layer's weight, and does not call the layer.
+
+        Having this also keeps torch's transformer layers from their fused float kernels.
+        """
+        name, keywords = getattr(function, "__name__", ""), keywords or {}
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        written = [*args[:1], keywords.get("tensor")] if is_in_place else [keywords.get("out")]
+        if any(isinstance(each, cls) for each in written):
+            raise TypeError(f"{name} cannot change an NVFP4 weight, which is frozen")
+        args, keywords = pytree.tree_map(
+            lambda each: each._as_floats() if isinstance(each, cls) else each,
+            (args, keywords),
+            is_leaf=lambda each: isinstance(each, cls),
+        )
+        return function(*args, **keywords)
+
+    def _as_floats(self) -> torch.Tensor:
+        warnings.warn(
+            f"an NVFP4 layer's weight {list(self.shape)} is used as a float tensor, so it is "
+            "decoded for each use. Call the layer, or add it to quantize_model's ignore",
+            PerformanceWarning,
+            stacklevel=1,
+        )
+        return self.dequantize(self.dtype)
+
+    @property
+    def T(self) -> torch.Tensor:
+        return self._as_floats().T
+
+    mT = T
+
+
+def _through_floats(name: str) -> Callable[..., Any]:
+    return lambda weight, *args, **keywords: getattr(weight._as_floats(), name)(*args, **keywords)
+
+
+for _name in _TENSOR_METHODS:
+    setattr(LayerWeight, _name, _through_floats(_name))
+
+
+def refuse_peft_merge() -> None:
+    """For a `weight` property. peft would add floats to the codes, and has no hook to stop it."""
+    if torch.compiler.is_compiling():
+        return
+    caller = sys._getframe(2)
+    if caller.f_code.co_name == "merge" and caller.f_globals["__name__"].startswith("peft."):
+        raise TypeError(
+            "peft cannot merge an adapter into a quantized weight. Use "
+            "nvfp4_cutlass.merge_adapters(model), or call nvfp4_cutlass.dequantize_model first"
+        )
 
 
 pytree.register_pytree_node(

@@ -1,0 +1,81 @@
+"""Say what a checkpoint holds and whether it can be loaded, from its headers alone."""
+
+import argparse
+import math
+from collections import Counter
+from pathlib import Path
+
+from ..checkpoint import settings
+from ..checkpoint.experts import parse
+from ..checkpoint.files import Checkpoint
+from ..checkpoint.layers import checked_reader
+from ..checkpoint.survey import FP4_KINDS, KINDS, Stored, survey
+from ..integrations import require_transformers
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "path", metavar="PATH", type=Path, help="a folder, a safetensors file or an index of shards"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Exits with 1 if it cannot be loaded."""
+    checkpoint = Checkpoint(arguments.path)
+    weights = survey(checkpoint)
+    _print_contents(checkpoint, weights)
+    try:
+        print(f"\n{_way_to_load(checkpoint, weights)}")
+    except (ValueError, ImportError) as error:
+        print(f"\nRefused: {error}")
+        return 1
+    return 0
+
+
+def _print_contents(checkpoint: Checkpoint, weights: list[Stored]) -> None:
+    entries = checkpoint.entries
+    rows: dict[str, Counter[str]] = {}
+    said = settings.quantized_inputs(settings.declarations(checkpoint.folder, checkpoint.metadata))
+    for stored in weights:
+        per_element = 2 if stored.kind in FP4_KINDS else stored.kind in KINDS
+        rows.setdefault(_label(stored, said), Counter()).update(
+            count=1,
+            values=per_element * math.prod(stored.shape),
+            bytes=sum(entry.nbytes for entry in stored.entries.values()),
+        )
+    taken = {key for stored in weights for key in stored.keys.values()}
+    for entry in (entry for key, entry in entries.items() if key not in taken and entry.nbytes):
+        rows.setdefault(f"{entry.dtype}, not quantized", Counter()).update(
+            count=1, values=math.prod(entry.shape), bytes=entry.nbytes
+        )
+    files, size = {e.file for e in entries.values()}, sum(e.nbytes for e in entries.values())
+    print(f"{checkpoint.path}: {size / 1e6:,.1f} MB in {len(files)} file{'s' * (len(files) != 1)}")
+    width = max(map(len, ["Format", *rows])) + 2
+    print(f"\n{'Format':<{width}}{'Tensors':>8}{'Values':>18}{'MB':>12}")
+    for label, row in rows.items():
+        values = f"{row['values']:,}" if row["values"] else "?"
+        print(f"{label:<{width}}{row['count']:>8,}{values:>18}{row['bytes'] / 1e6:>12,.1f}")
+
+
+def _label(stored: Stored, said: dict[str, bool]) -> str:
+    _, slot = parse(stored.name) or ("", None)
+    is_expert = len(stored.shape) > 2 or (slot is not None and slot.expert is not None)
+    label = stored.kind + " experts" * is_expert
+    if stored.kind not in KINDS:
+        return label
+    is_quantized = stored.is_meant_to_quantize(said)
+    bits = 8 if stored.kind == "FP8" else 4
+    return f"{label}, W{bits}A{bits if is_quantized else 16}"
+
+
+def _way_to_load(checkpoint: Checkpoint, weights: list[Stored]) -> str:
+    proviso = "Damaged values show only as they are read."
+    if not (checkpoint.folder / "config.json").is_file() or not checkpoint.path.is_dir():
+        checked_reader(checkpoint, weights)
+        return f"load_layers reads its 4-bit linear layers. {proviso}"
+    if not weights:
+        raise ValueError("it is not quantized; `nvfp4-cutlass quantize` makes a 4-bit checkpoint")
+    require_transformers("inspect")
+    from ..integrations.pretrained import check_loadable
+
+    return f"from_pretrained loads it as a {check_loadable(checkpoint)}. {proviso}"

@@ -1,0 +1,1 @@
+"""Whole models: to 4 bits, back to floats, and into a checkpoint."""

@@ -1,0 +1,82 @@
+"""dequantize_model."""
+
+from typing import Any, TypeVar
+
+import torch
+
+from ..checkpoint.refusals import Refusals
+from ..formats.dtypes import kind_of
+from ..integrations import experts, transformers_models
+from ..integrations.sites import pass_hook
+from .layers import quantized_layers, sides_of
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+@torch.no_grad()
+def dequantize_model(model: Model) -> Model:
+    """Puts float layers with the decoded weights in place of ours, and returns `model`."""
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {kind_of(model)}")
+    layers, refusals = quantized_layers(model), Refusals(type(model).__name__, "dequantize")
+    if model in layers:
+        raise TypeError("model is a single layer; call its weight's dequantize")
+    if not layers:
+        refusals.add("it has no quantized layer")
+    for layer, (name, *_) in layers.items():
+        if getattr(layer, "is_shard", False):
+            refusals.add_layer(f"layer {name!r}", "it is a tensor-parallel shard")
+        elif not isinstance(layer, torch.nn.Linear) and not hasattr(layer, "predecessor"):
+            refusals.add_layer(f"layer {name!r}", "it did not replace a float module")
+    refusals.raise_if_any()
+    # Some models keep a few parameters in fp32.
+    dtypes = (p.dtype for p in model.parameters() if p.is_floating_point())
+    dtype = min(dtypes, key=lambda each: each.itemsize, default=torch.bfloat16)
+    while layers:
+        layer, names = layers.popitem()
+        module = _float_module(layer, dtype).train(layer.training)
+        pass_hook(layer, module)
+        for name in names:
+            model.set_submodule(name, module)
+            experts.adapt_block(model, name, module, is_ours=False)
+    for each in transformers_models(model).values():
+        from ..integrations.quantizer import disown
+
+        disown(each)
+    return model
+
+
+def float_linear(layer: Any, dtype: torch.dtype) -> torch.nn.Linear:
+    """It shares the layer's bias."""
+    parts = sides_of(layer)[""]
+    weight = parts.weight.dequantize()
+    if parts.pre_quant_scale is not None:
+        weight *= parts.pre_quant_scale
+    linear = torch.nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+    linear.weight, linear.bias = torch.nn.Parameter(weight.to(dtype)), layer.bias
+    return linear
+
+
+def _float_module(layer: Any, dtype: torch.dtype) -> torch.nn.Module:
+    if isinstance(layer, torch.nn.Linear):
+        return float_linear(layer, layer.weight.dtype)
+    module: torch.nn.Module = layer.predecessor
+    if isinstance(layer, torch.nn.Embedding):
+        weight: Any = layer.weight
+        module.weight = torch.nn.Parameter(weight.dequantize(weight.dtype))
+        return module.to(weight.device)
+    sides = sides_of(layer)
+    down = sides["down"].weight
+    architecture = experts.architecture_of(module, down.shape)
+    for name in experts.parameter_names(architecture):
+        n, k = architecture.shape(name.partition("_proj")[0])
+        matrix = (k, n) if architecture.stacking.is_transposed else (n, k)
+        shape = (architecture.experts, *((n,) if name.endswith("bias") else matrix))
+        values = torch.empty(shape, dtype=dtype, device=down.device)
+        module.register_parameter(name, torch.nn.Parameter(values))
+    for side, (floats, bias) in experts.float_sides(module, architecture).items():
+        for expert, own in enumerate(floats):
+            own.copy_(sides[side].weight[expert].dequantize())
+        if bias is not None and (stored := sides[side].bias) is not None:
+            bias.copy_(stored)
+    return module

@@ -1,0 +1,189 @@
+"""merge_adapters."""
+
+import copy
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..checkpoint.adapters import Parts
+from ..checkpoint.reader import linear_of
+from ..checkpoint.refusals import Refusals
+from ..formats.codes import LARGEST_CODE, LARGEST_SCALE
+from ..formats.dtypes import kind_of
+from ..formats.feedback import Moments, quantize_with_feedback
+from ..formats.fp8 import FP8Tensor
+from ..formats.scaling import largest_of
+from ..formats.tensor import NVFP4Tensor
+from ..integrations import is_peft, unwrapped
+from ..integrations.sites import pass_hook
+from ..nn.linear import NVFP4Linear
+from .choice import in_fused_sets
+from .dequantize import float_linear
+from .layers import quantized_layers, sides_of
+from .targets import LinearTarget
+
+_LEAST_KEPT = 0.8
+_RANGE = LARGEST_CODE * LARGEST_SCALE * 1.001  # in global scales; with room for rounding
+
+
+@torch.no_grad()
+def merge_adapters(peft_model: torch.nn.Module) -> Any:
+    """Folds the active adapters into the base model, in place, and returns that model.
+
+    Quantized layers are quantized again. A warning says so if that rounds much of the adapters'
+    change away.
+    """
+    wrapper = unwrapped(peft_model)
+    if not isinstance(wrapper, torch.nn.Module):
+        raise TypeError(f"peft_model must be a torch.nn.Module, got {kind_of(wrapper)}")
+    model: Any = getattr(wrapper, "get_base_model", lambda: wrapper)()
+    layers = {names[0]: layer for layer, names in quantized_layers(model).items()}
+    _check(model, layers)
+    linears = [name for name, layer in layers.items() if isinstance(layer, torch.nn.Linear)]
+    merged: dict[str, torch.nn.Module] = {}
+    tally = _Tally()
+    for names in in_fused_sets(model, linears):
+        if any(map(_is_adapted, names)):
+            merged |= _merged_set(model, {name: layers[name] for name in names}, tally)
+
+    for name, layer in merged.items():  # nothing has changed until here
+        pass_hook(layers[name], layer)
+        model.set_submodule(name.removesuffix(".base_layer"), layer)
+    for name, module in list(_peft_modules(model)):
+        if hasattr(module, "unload_and_optionally_merge_module"):
+            plain = module.unload_and_optionally_merge_module(True, True, None)
+        else:
+            plain = _folded(module)
+        model.set_submodule(name, plain)
+    _forget_peft(model)
+    tally.warn()
+    return model
+
+
+class _Tally:
+    """How much of the adapters' change is in the quantized weights, by projection onto it."""
+
+    def __init__(self) -> None:
+        self._kept = self._whole = 0.0
+
+    def add(self, wanted: torch.Tensor, got: torch.Tensor) -> None:
+        self._kept += float((wanted * got).sum())
+        self._whole += float(wanted.square().sum())
+
+    def warn(self) -> None:
+        if self._kept < _LEAST_KEPT * self._whole:
+            warnings.warn(
+                f"only {self._kept / self._whole:.0%} of the adapters' change survived quantizing, "
+                "since it is small beside the steps between codes. Keep them as adapters, or merge "
+                "them into the 16-bit model and quantize that",
+                stacklevel=4,
+            )
+
+
+def _is_adapted(name: str) -> bool:
+    return name.endswith(".base_layer")
+
+
+def _peft_modules(model: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The outermost of those that peft has put in place of the model's own."""
+    for name, child in model.named_children():
+        if is_peft(child):
+            yield prefix + name, child
+        else:
+            yield from _peft_modules(child, f"{prefix}{name}.")
+
+
+def _check(model: torch.nn.Module, layers: dict[str, Any]) -> None:
+    refusals, adapted = Refusals("the adapters", "merge"), list(_peft_modules(model))
+    if not adapted:
+        refusals.add("the model has none that changes a layer's weight")
+    for name, module in adapted:
+        if not all(p.isfinite().all() for p in module.parameters()):
+            refusals.add_layer(f"layer {name!r}", "it holds NaN or infinity")
+    for name, layer in layers.items():
+        if _is_adapted(name) and (
+            not isinstance(layer, torch.nn.Linear) or getattr(layer, "is_shard", False)
+        ):
+            refusals.add_layer(f"layer {name!r}", "it is quantized, but is not a whole Linear")
+    refusals.raise_if_any()
+
+
+def _folded(tuner: Any) -> Any:
+    """peft's own merge, which knows each kind of adapter."""
+    if set(tuner.active_adapters) - set(tuner.merged_adapters):
+        tuner.merge(safe_merge=True)
+    base = tuner.base_layer
+    return _folded(base) if hasattr(base, "base_layer") else base
+
+
+def _merged_set(
+    model: torch.nn.Module, layers: dict[str, Any], tally: _Tally
+) -> dict[str, torch.nn.Module]:
+    floats = {name: float_linear(layer, torch.float32) for name, layer in layers.items()}
+    for name in filter(_is_adapted, layers):
+        twin = copy.copy(model.get_submodule(name.removesuffix(".base_layer")))
+        twin._modules = twin._modules | {"base_layer": floats[name]}
+        vars(twin)["merged_adapters"] = []
+        floats[name].bias = copy.deepcopy(floats[name].bias)
+        _folded(twin)
+    for name, layer in layers.items():
+        if (scale := getattr(layer, "pre_quant_scale", None)) is not None:
+            floats[name].weight.div_(torch.where(scale == 0, 1.0, scale))
+    # The set keeps its global scale. If that is outgrown, a power of two keeps the same grid.
+    needs = [
+        float((floats[name].weight.abs().amax(1) / layer.weight_global_scale).nan_to_num().max())
+        for name, layer in layers.items()
+        if isinstance(layer, NVFP4Linear)
+    ]
+    growth = 2.0 ** math.ceil(math.log2(max([1, *(n / _RANGE for n in needs)])))
+    merged = {}
+    for name, layer in layers.items():
+        if _is_adapted(name) or (growth > 1 and isinstance(layer, NVFP4Linear)):
+            parts, linear = sides_of(layer)[""], floats.pop(name)
+            parts = _requantized(parts, linear.weight.detach(), growth, tally)
+            new: Any = linear_of(parts, None, linear.weight.device).to(layer.weight.dtype)
+            new.bias = linear.bias
+            if isinstance(layer, NVFP4Linear):
+                new.activations, new.split_sizes = layer.activations, layer.split_sizes
+            merged[name] = new.train(layer.training)
+    return merged
+
+
+def _requantized(parts: Parts, floats: torch.Tensor, growth: float, tally: _Tally) -> Parts:
+    old = parts.weight
+    before = old.dequantize()
+    change = floats - before
+    new: NVFP4Tensor | FP8Tensor
+    if isinstance(old, FP8Tensor):
+        new = _as_fp8(floats, old)
+    else:
+        scale = torch.as_tensor(old.global_scale) * growth
+        # Rounding to nearest would undo a small change. So we take the change's own rows for
+        # calibration: errors then go where the adapter does not look.
+        moments = Moments(1, floats.shape[1], LinearTarget.longest_span, floats.device)
+        moments.add(change / largest_of(change).clamp(min=torch.finfo().tiny))
+        moments.tokens[0] = math.inf  # this is no sample, to be doubted
+        new = quantize_with_feedback(floats, scale, moments)
+    tally.add(change, new.dequantize() - before)
+    return parts._replace(weight=new)
+
+
+def _as_fp8(floats: torch.Tensor, like: FP8Tensor) -> FP8Tensor:
+    largest = torch.nn.functional.max_pool2d(floats.abs()[None], like.block, ceil_mode=True)[0]
+    scale = torch.maximum(like.scale, largest / LARGEST_SCALE)
+    ones = torch.ones_like(floats, dtype=torch.float8_e4m3fn).view(torch.uint8)
+    codes = (floats / FP8Tensor(ones, scale).dequantize()).nan_to_num()
+    codes = codes.clamp(-LARGEST_SCALE, LARGEST_SCALE).to(torch.float8_e4m3fn)
+    return FP8Tensor(codes.view(torch.uint8), scale)
+
+
+def _forget_peft(model: Any) -> None:
+    for name in ("peft_config", "_hf_peft_config_loaded"):
+        vars(model).pop(name, None)
+    if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
+        head, table = model.get_output_embeddings(), model.get_input_embeddings()
+        if head is not None and head.weight is not table.weight:  # one was trained as a copy
+            model.config.tie_word_embeddings = False

@@ -1,0 +1,83 @@
+"""quantize_model."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+
+from ..formats.dtypes import kind_of
+from ..formats.scaling import check_method
+from ..integrations import transformers_models
+from ..nn.frozen import FrozenLayer
+from ..ops.arguments import check_mode
+from .calibration import Batch, observe
+from .choice import Choice, Ignore
+from .encoding import encode_set, in_sets, warn_of_unreached
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def quantize_model(
+    model: Model,
+    *,
+    ignore: Ignore = ...,
+    activations: str = "16bit",
+    method: str = "max",
+    calibration: Iterable[Batch] | None = None,
+) -> Model:
+    """Quantizes the Linear layers and the experts of `model`, in place, and returns `model`.
+
+    Layers that servers fuse share their scales. If any layer cannot be quantized, nothing is
+    changed, and the error gives every reason. Routers and peft's adapters always stay float.
+
+    Args:
+        ignore: names, globs or "re:" patterns of modules to leave alone, with all that is inside
+            them. A name may lack its leading parts. `...`, alone or among them, is the heads.
+        activations: "16bit", or "nvfp4" to quantize each layer's input too.
+        method: "max", or "search", which is slower and more accurate; see quantize.
+        calibration: batches, each a tensor of ids or a dict of the model's arguments. They give
+            the input scales, and let the search minimize the error of each layer's output.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {kind_of(model)}")
+    if isinstance(model, torch.nn.Linear):
+        raise TypeError("model is a single layer; use NVFP4Linear.from_linear")
+    check_mode(activations)
+    check_method(method)
+    choice = Choice(model, ignore)
+    if choice.unmatched:
+        warnings.warn(f"ignore: no module matches {choice.unmatched}", stacklevel=2)
+    choice.raise_if_refused(lambda patterns: f"pass ignore=[..., {str(patterns)[1:]}")
+    observed = {}
+    if calibration is not None:
+        observed = observe(model, choice.targets, calibration, wants_moments=method == "search")
+        warn_of_unreached(choice.targets, observed)
+    sets = in_sets(model, choice.targets)[::-1]
+    del choice  # so that each float weight is freed as soon as it is replaced
+    while sets:
+        targets = sets.pop()
+        is_reached = calibration is None or any(t.names[0] in observed for t in targets)
+        encoded = encode_set(targets, method, activations, observed)
+        for target, sides in zip(targets, encoded, strict=True):
+            target.replace(model, sides, activations if is_reached else "16bit")
+    for index, each in enumerate(transformers_models(model).values()):
+        _untie(each)
+        if not index and getattr(each, "hf_quantizer", None) is None:
+            from ..integrations.quantizer import adopt
+
+            adopt(each)
+    return model
+
+
+def _untie(model: Any) -> None:
+    """transformers would otherwise tie a quantized weight to a float one again."""
+    modules = model.named_modules(remove_duplicate=False)
+    ours = {f"{name}.weight" for name, module in modules if isinstance(module, FrozenLayer)}
+    tied = getattr(model, "all_tied_weights_keys", {})
+    for target, source in list(tied.items()):
+        if target in ours or source in ours:
+            del tied[target]
+    if isinstance(model.get_output_embeddings(), FrozenLayer):
+        model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False
