@@ -17,7 +17,7 @@ from .formats.mxfp4 import from_mxfp4
 from .formats.quantize import quantize
 from .formats.scale_layout import from_blocked, to_blocked
 from .formats.tensor import NVFP4Tensor
-from .integrations import from_pretrained, register_transformers
+from .integrations import from_pretrained, optimize, register_transformers
 from .kernels.activation import ClampedSwiGLU
 from .nn.experts import NVFP4Experts
 from .nn.linear import NVFP4Linear
@@ -56,6 +56,7 @@ __all__ = [
     "load_layers",
     "merge_adapters",
     "moe",
+    "optimize",
     "quantize",
     "quantize_model",
     "register_transformers",
