@@ -8,8 +8,8 @@ METHODS = ("max", "search")
 
 # The block scale of the largest value. The search needs room above it.
 _TOP_SCALES = {"max": codes.LARGEST_SCALE, "search": 256.0}
-# In e4m3 steps from max / 6. The last puts the block's largest value near 3.5.
-_NEIGHBOURS = (1, -1, 2, -2, 3, 4, 5, 6)
+# In e4m3 steps from max / 6. The highest puts the block's largest value near 3.5.
+_STEPS_DOWN, _STEPS_UP = 2, 6
 _LARGEST_BITS = 0x7E
 _FLOAT_EXPONENT = 0x7F800000
 
@@ -21,7 +21,7 @@ def check_method(method: object) -> None:
 
 def piece_values(device: torch.device) -> int:
     """For work of many passes: a CPU wants a piece in its cache, and a GPU few launches."""
-    return 1 << 17 if device.type == "cpu" else 1 << 24
+    return 1 << 15 if device.type == "cpu" else 1 << 23
 
 
 def largest_of(x: torch.Tensor) -> torch.Tensor:
@@ -56,24 +56,22 @@ def searched_scales(
     blocks: torch.Tensor, multiplier: torch.Tensor, importance: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Of max_scales and its neighbours, the one with the least weighted squared error."""
-    sizes = blocks.abs()
-
-    def error_of(bits: torch.Tensor) -> torch.Tensor:
-        scales = value_of(bits)
-        wanted = sizes / (scales * multiplier).unsqueeze(-1)
-        errors = nearest(wanted).sub_(wanted).square_()
-        if importance is not None:
-            errors *= importance
-        # Without the global scale, whose square could leave float32's range.
-        return errors.sum(-1) * scales.square()
-
-    best = first = max_scales(blocks, multiplier)
-    least = error_of(first)  # NaN for a NaN scale, which therefore stays
-    for offset in _NEIGHBOURS:
-        bits = (first.to(torch.int16) + offset).clamp_(1, _LARGEST_BITS).to(torch.uint8)
-        error = error_of(bits)
-        best, least = torch.where(error < least, bits, best), torch.minimum(error, least)
-    return best
+    # All candidates at once, since a GPU's time goes to launches. The first is max_scales itself.
+    first = max_scales(blocks, multiplier)
+    steps = torch.arange(-_STEPS_DOWN, _STEPS_UP + 1, dtype=torch.int16, device=blocks.device)
+    steps = steps.roll(-_STEPS_DOWN).view(-1, *[1] * first.ndim)
+    bits = (first + steps).clamp_(1, _LARGEST_BITS).to(torch.uint8)
+    bits[0] = first
+    scales = value_of(bits)
+    wanted = blocks.abs() / (scales * multiplier).unsqueeze(-1)
+    squares = nearest(wanted).sub_(wanted).square_()
+    if importance is not None:
+        squares *= importance
+    # Without the global scale, whose square could leave float32's range.
+    errors = squares.sum(-1) * scales.square()
+    # A NaN never wins, and never loses, so that a NaN scale stays.
+    best = torch.where(errors < errors[0], errors, errors[0]).min(0, keepdim=True).indices
+    return bits.gather(0, best)[0]
 
 
 def power_below(values: torch.Tensor) -> torch.Tensor:
