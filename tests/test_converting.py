@@ -12,7 +12,7 @@ from nvfp4_cutlass.checkpoint.fused import fused_sets
 
 transformers = pytest.importorskip("transformers")
 
-from test_expert_models import SETTINGS, experts_of, made  # noqa: E402
+from test_expert_models import EXPERTS, SETTINGS, experts_of, made  # noqa: E402
 
 BATCHES = torch.randint(3, 64, (4, 8, 32), generator=torch.Generator().manual_seed(0))
 
@@ -134,6 +134,19 @@ def test_experts_to_4_bits_and_back(device, model_type):
     assert relative_error(logits_of(model), logits) < (1e-5 if device.type == "cpu" else 0.01)
     for name, parameter in model.cpu().named_parameters():
         assert (parameter - source.get_parameter(name)).norm() <= 0.15 * parameter.norm()
+
+
+def test_an_expert_s_gate_and_up_are_quantized_as_one(layer_device):
+    model = made("gpt_oss").model.to(layer_device, torch.bfloat16)  # transposed and interleaved
+    floats = model.get_submodule(EXPERTS)
+    gate_up, down = (
+        nv.stack([nv.quantize(each.T.contiguous()) for each in weight]).dequantize()
+        for weight in (floats.gate_up_proj, floats.down_proj)
+    )
+    experts = nv.quantize_model(model).get_submodule(EXPERTS)
+    assert torch.equal(experts.gate.dequantize(), gate_up[:, 0::2])
+    assert torch.equal(experts.up.dequantize(), gate_up[:, 1::2])
+    assert torch.equal(experts.down.dequantize(), down)
 
 
 @pytest.mark.parametrize("case", ["experts", "fp8 experts", "embedding"])
@@ -292,7 +305,7 @@ def with_lora(model, size, **settings):
     tuned = peft.get_peft_model(model, config)
     for name, parameter in tuned.named_parameters():
         if "lora_B" in name:
-            parameter.data.normal_(std=size)
+            parameter.data.copy_(torch.randn(parameter.shape) * size)
     return tuned
 
 

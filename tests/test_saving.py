@@ -1,9 +1,9 @@
 """save_pretrained."""
 
 import json
+import multiprocessing
 import os
-import subprocess
-import sys
+import signal
 from pathlib import Path
 
 import pytest
@@ -210,17 +210,15 @@ def test_a_save_that_fails_changes_nothing(tmp_path, monkeypatch, step, successe
     assert contents(tmp_path) == before
 
 
-KILLED = """
-import os, signal, sys
-from nvfp4_cutlass.checkpoint.staging import staged
-with staged(sys.argv[1], False) as folder:
-    (folder / "1.part").write_text("half")
-    os.kill(os.getpid(), signal.SIGTERM)
-"""
-
-
 def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
-    subprocess.run([sys.executable, "-c", KILLED, tmp_path / "model"], check=False)
+    def die_while_saving():
+        with staged(tmp_path / "model", False) as folder:
+            (folder / "1.part").write_text("half")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    child = multiprocessing.get_context("fork").Process(target=die_while_saving)
+    child.start()
+    child.join()
     (left,) = tmp_path.iterdir()
     with pytest.raises(FileExistsError), staged(tmp_path / "model", False) as slower:
         assert not left.exists()

@@ -77,9 +77,8 @@ def test_bad_arguments(keywords, error, message):
 
 @pytest.mark.parametrize(("k", "span"), [(64, 64), (80, 32), (208, 128)])
 def test_feedback_lessens_the_error_on_inputs_it_never_saw(device, k, span):
-    weight = torch.randn(2, 48, k, device=device)
-    mixing = torch.randn(4, k, device=device)
-    seen, unseen = torch.randn(2, 2000, 4, device=device) @ mixing
+    weight = torch.randn(2, 48, k).to(device)
+    seen, unseen = (torch.randn(2, 2000, 4) @ torch.randn(4, k)).to(device)
     moments = Moments(2, k, span, device)
     moments.add(seen + torch.randn_like(seen) * 0.1)  # the second weight gets no input
     scale = scaling.global_scale_for(weight.abs().amax((1, 2))[:, None], "search")
