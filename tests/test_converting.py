@@ -136,6 +136,7 @@ def test_experts_to_4_bits_and_back(device, model_type):
         assert (parameter - source.get_parameter(name)).norm() <= 0.15 * parameter.norm()
 
 
+@pytest.mark.filterwarnings("error::nvfp4_cutlass.PerformanceWarning")
 def test_an_expert_s_gate_and_up_are_quantized_as_one(layer_device):
     model = made("gpt_oss").model.to(layer_device, torch.bfloat16)  # transposed and interleaved
     floats = model.get_submodule(EXPERTS)

@@ -45,7 +45,7 @@ def encode_set(
             if name in own and (moments := own[name].moments) is not None and floats.numel():
                 weight = quantize_with_feedback(floats, scale, moments)
             else:
-                weight = quantize(floats, scale, method=method)
+                weight = quantize(floats.contiguous(), scale, method=method)
             parts = Parts(weight, bias=bias)
             if inputs := [each[name].largest for each in seen if name in each]:
                 input_scale = global_scale_for(_greatest(inputs, floats.device))
