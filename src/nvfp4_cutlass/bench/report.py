@@ -23,7 +23,7 @@ LEGEND = """\
 Cold L2, CUDA graphs, median. The last columns are our time over another's: below 1 is faster.
 read: a kernel that only reads the weights' bytes. cuBLAS: on 16-bit operands decoded beforehand.
 Humming (16-bit activations): its defaults, then the same with dependent launch.
-torch (Blackwell, NVFP4 activations): torch._scaled_mm, on blocked scales."""
+torch (Blackwell, NVFP4 activations): its scaled_mm, on blocked scales."""
 HEADER = (
     f"{'M x N x K x L':<22}{'input':<7}{'kernel':<30}{'us':>8}{'GB/s':>7}{'TFLOP/s':>9}"
     + "".join(f"{title:>9}" for title in _PEERS.values())

@@ -105,11 +105,11 @@ def trace(
 def _move_constants(traced: torch.fx.GraphModule) -> None:
     """torch.tensor(...) copies from the host, which a CUDA graph cannot capture."""
     known: dict[torch.fx.Node, torch.Tensor] = {}
-    copies = (torch.ops.aten.lift_fresh_copy.default, torch.ops.aten._to_copy.default)
+    copies = ("aten.lift_fresh_copy.default", "aten._to_copy.default")
     for node in [*traced.graph.nodes]:
         if node.op == "get_attr":
             known[node] = getattr(traced, node.target)
-        elif node.target in copies and node.args[0] in known:
+        elif str(node.target) in copies and node.args[0] in known:
             known[node] = node.target(known[node.args[0]], **node.kwargs)
             traced.register_buffer(node.name, known[node])
             with traced.graph.inserting_before(node):
