@@ -12,7 +12,8 @@ work=$(mktemp -d --suffix=" with a space")
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 export NVFP4_CUTLASS_CACHE=$work/cache
-awk '/^```/ { inside = /python/; next } inside' "$checkout/README.md" >example.py
+awk '/^## / { wanted = /Products/ } /^```/ { inside = /python/; next } wanted && inside' \
+  "$checkout/README.md" >example.py
 grep -q nv.gemm example.py
 
 if [ "$kind" = quick ]; then

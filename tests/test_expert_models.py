@@ -76,6 +76,8 @@ def test_experts_load_and_save(device, tmp_path, case):
     source = make()
     model = source.loaded(tmp_path / "first", device)
     (experts,) = experts_of(model)
+    if activation is CLAMPED:  # transformers 5.17 ignores the config's limit
+        activation = nv.ClampedSwiGLU(limit=experts_of(source.model)[0].limit)
     if activation:
         assert (type(experts), experts.activation) == (nv.NVFP4Experts, activation)
     else:

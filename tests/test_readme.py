@@ -5,19 +5,49 @@ from pathlib import Path
 
 import pytest
 
+import nvfp4_cutlass as nv
+from nvfp4_cutlass.cli import main
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "third_party" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def run_code_of(page):
+def run_code_of(page, which=slice(None)):
     names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[which]:
         exec(code, names)
     return names
 
 
-def test_the_readme_s_example():
-    names = run_code_of("README.md")
+@pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
+def test_the_readme_s_model(tmp_path, monkeypatch, capsys):
+    transformers = pytest.importorskip("transformers")
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    monkeypatch.chdir(tmp_path)
+    command = re.search(r"nvfp4-cutlass (quantize .*)", (ROOT / "README.md").read_text())[1].split()
+    # A folder of that name stands before the Hub's model.
+    config = transformers.LlamaConfig(
+        vocab_size=64,
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        eos_token_id=None,
+        num_attention_heads=2,
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(command[1])
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(64)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(command[1])
+    assert main(command) == 0
+    capsys.readouterr()
+    model = run_code_of("README.md", slice(1))["model"]
+    assert isinstance(model.model.layers[0].mlp.up_proj, nv.NVFP4Linear)
+    assert len(capsys.readouterr().out.split()) == 5 + 16
+
+
+def test_the_readme_s_products():
+    names = run_code_of("README.md", slice(1, None))
     exact = names["x"].float() @ names["weights"].dequantize().T
     for name, expected, tolerance in (
         ("y", exact, 0.01),
