@@ -15,7 +15,7 @@ from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
 from nvfp4_cutlass.runtime import planner
 from nvfp4_cutlass.runtime.device import default_device, gpu_of, named_gpu
-from nvfp4_cutlass.tuning import builds, first_use, selection
+from nvfp4_cutlass.tuning import builds, first_use, selection, tables
 
 PORTABLE_BACKENDS = ("gemv", "small_batch")
 # What runs on a pretend GPU, and on which: each way in which a backend makes its steps.
@@ -180,6 +180,17 @@ def ptx(cuda, gpu_without_a_target, monkeypatch):
     monkeypatch.setattr(first_use, "TESTED_ARCHS", {gpu_without_a_target.arch})
     monkeypatch.setattr(planner, "_plans", type(planner._plans)())
     return cuda
+
+
+@pytest.fixture
+def fresh(tmp_path, monkeypatch):
+    """No verdict, table or plan from another test; built kernels stay."""
+    monkeypatch.setattr(tables, "path_for", lambda gpu: tmp_path / "tuning" / "gpu.json")
+    monkeypatch.setattr(first_use, "_folder", lambda: tmp_path / "verdicts")
+    monkeypatch.setattr(first_use, "_verdicts", {})
+    planner.forget_plans()
+    yield tmp_path
+    planner.forget_plans()
 
 
 @pytest.fixture

@@ -121,6 +121,11 @@ def untouched(*shape, dtype=torch.uint8):
     return torch.empty(shape, dtype=dtype)
 
 
+def untouched_operand(batch, rows, k):
+    scales = untouched(batch, blocked_size(rows, k // 16))
+    return nv.NVFP4Tensor(untouched(batch, rows, k // 2), scales, layout="blocked")
+
+
 SWEEP = list(
     itertools.product(
         (2, 9, 17, 64, 65, 128, 200, 513, 1024, 4099),
@@ -140,14 +145,7 @@ def test_cutlass_accepts_what_selection_may_return_and_its_descriptors_are_legal
     for (config, dtype), (m, n, k, batch) in itertools.product(build.uses, SWEEP):
         # A tuning table may name any of these, and the rules choose among them.
         if config in backend.configs_for(Problem(m, n, k, batch, "nvfp4"), build.gpu):
-            a, b = (
-                nv.NVFP4Tensor(
-                    untouched(batch, rows, k // 2),
-                    untouched(batch, blocked_size(rows, k // 16)),
-                    layout="blocked",
-                )
-                for rows in (m, n)
-            )
+            a, b = (untouched_operand(batch, rows, k) for rows in (m, n))
             nv.gemm(a, b, out_dtype=dtype, config=config.name)
             assert not host.broken_rules
             tried += 1
@@ -157,15 +155,8 @@ def test_cutlass_accepts_what_selection_may_return_and_its_descriptors_are_legal
 @each_build
 @pytest.mark.parametrize(("m", "n", "batch"), [(16, 16, 70000), (2**24, 16, 1), (16, 2**24, 1)])
 def test_no_grid_is_too_large_to_launch(host, build, monkeypatch, m, n, batch):
-    host.gpu.computes, k = False, 1024
-    a, b = (
-        nv.NVFP4Tensor(
-            untouched(batch, rows, k // 2),
-            untouched(batch, blocked_size(rows, k // 16)),
-            layout="blocked",
-        )
-        for rows in (m, n)
-    )
+    host.gpu.computes = False
+    a, b = (untouched_operand(batch, rows, 1024) for rows in (m, n))
     for config, dtype in build.uses:
         nv.gemm(a, b, out_dtype=dtype, config=config.name)
     assert host.descriptors >= 2 * 5 * len(build.uses)
