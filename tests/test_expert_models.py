@@ -70,6 +70,16 @@ CASES = {
 }  # fmt: skip
 
 
+@pytest.mark.parametrize("case", ["mixtral's w1", "no gate"])
+def test_floats_that_transformers_renames_get_the_dtype_that_was_asked_for(tmp_path, case):
+    source = CASES[case][0]()
+    model = nv.from_pretrained(source.write(tmp_path / "4"), device="cpu", dtype=torch.float16)
+    source.model.save_pretrained(tmp_path / "float")
+    plain = type(source.model).from_pretrained(tmp_path / "float", dtype=torch.float16).state_dict()
+    ours = {name: tensor.dtype for name, tensor in model.state_dict().items() if name in plain}
+    assert len(ours) > 4 and ours == {name: plain[name].dtype for name in ours}
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_experts_load_and_save(device, tmp_path, case):
     make, activation = CASES[case]

@@ -7,6 +7,7 @@ import copy
 import functools
 import json
 import math
+import re
 import warnings
 from typing import Any
 
@@ -80,6 +81,7 @@ class Quantizer(HfQuantizer):
         self._device_map: Any = None
         self._unplanned: tuple[Any, Checkpoint] | None = None
         self._plan: Plan | None = None
+        self._float_dtypes: dict[str, torch.dtype] = {}
 
     def validate_environment(self, *args: Any, device_map: Any = None, **keywords: Any) -> None:
         """Called with the user's device_map, and again with one that transformers has inferred."""
@@ -120,6 +122,7 @@ class Quantizer(HfQuantizer):
             raise ValueError("a 4-bit model loads from safetensors files, not from a state_dict")
         checkpoint = self._request.checkpoint or Checkpoint(keywords["checkpoint_files"])
         self._unplanned = (model, checkpoint)
+        self._float_dtypes = _float_dtypes(model)
 
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any) -> list[Any]:
         """The first hook that knows how stored names become the model's."""
@@ -131,6 +134,10 @@ class Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **keywords: Any) -> Any:
         assert self._plan is not None
+        # transformers 5.17 takes any tensor that it renames for quantized, and does not cast it.
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point() and name in self._float_dtypes:
+                tensor.data = tensor.data.to(self._float_dtypes[name])
         if self._request.device is not None:
             model.to(self._request.device)
         if self._request.checkpoint is None:
@@ -176,6 +183,19 @@ class Quantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def _float_dtypes(model: Any) -> dict[str, torch.dtype]:
+    """Of a model that is built but not loaded: what transformers gives an unquantized one."""
+    kept = model._get_dtype_plan(model.config.dtype)
+    return {
+        name: next(
+            (dtype for glob, dtype in kept.items() if re.search(glob.replace("*", ".*"), name)),
+            tensor.dtype,
+        )
+        for name, tensor in model.state_dict().items()
+        if tensor.is_floating_point()
+    }
 
 
 def _quantized_inputs(model: torch.nn.Module) -> dict[str, bool]:

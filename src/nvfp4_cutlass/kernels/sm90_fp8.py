@@ -13,11 +13,13 @@ from ..runtime.steps import Steps
 from . import sm90
 from .call import Call, Epilogue, Problem
 
-# As sm90's table.
+# As sm90's table, fitted on an H100 over the layers of benchmarks/fp8.py.
 _CHUNK_TIMES = {
-    64: {8: 0.40, 16: 0.42, 32: 0.48, 64: 0.64, 96: 0.79, 128: 0.89},
-    128: {64: 1.05, 128: 1.52, 160: 1.70, 192: 1.91, 224: 2.12, 256: 2.36},
+    64: {8: 0.54, 16: 0.56, 32: 0.60, 64: 0.73, 96: 0.89, 128: 0.99},
+    128: {64: 1.28, 128: 1.73, 160: 1.92, 192: 2.06, 224: 2.33, 256: 2.53},
 }
+# Stream-K leans on L2, which these weights fill sooner than NVFP4 ones.
+_STREAMED_FACTOR = 1.04
 _BLOCK_ROWS, _BLOCK_COLUMNS = (1, 128), (64, 128, 256)
 
 
@@ -96,7 +98,9 @@ def add_steps(
     (m, k), kind = x.shape, FLOAT_TYPES[x.dtype].name
     problem = Problem(m, out.shape[1], k, 1, kind)
     fitting = [c for c in CONFIGS.values() if c.takes(problem) and name in (None, c.name)]
-    config = min(fitting, key=lambda each: sm90.microseconds(each, problem, gpu))
+    config = min(
+        fitting, key=lambda c: sm90.microseconds(c, problem, gpu) * _STREAMED_FACTOR**c.streamed
+    )
     if not config.kernel(kind).is_usable(steps.device):
         return False
     epilogue = Epilogue(None if bias is None else narrowed(steps, bias)[None])
