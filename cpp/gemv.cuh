@@ -29,7 +29,7 @@ struct Division {
   unsigned block_groups, longer_blocks;
 };
 
-template <class Input, Access kAccess>
+template <class Input, Access kAccess, bool kAdds>
 __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
     kernel(const __grid_constant__ GemmArgs args, const Division division, const Output residual) {
   using Reader = GroupReader<kAccess>;
@@ -71,9 +71,10 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
       const unsigned nearest = min(column(), args.n - 1u);
       const ColumnBits column_bits(args, batch, nearest);
       const TokenBits<Input> token_bits(args, batch, token);
-      const float added = residual.data ? load_element(residual, batch, token, nearest) : -0.0f;
-      const ColumnTerms own = column_bits.terms(args, Dot<Input>::kCorrection);
-      terms[position] = {own.multiplier, own.bias + added};
+      const float added = kAdds ? load_element(residual, batch, token, nearest) : 0;
+      ColumnTerms own = column_bits.terms(args, Dot<Input>::kCorrection);
+      if (kAdds) own.bias += added;
+      terms[position] = own;
       if (position == 0) token_scale = token_bits.scale(args);
     }
     const Dot<Input> dot(activations);
@@ -117,7 +118,10 @@ Status run_with(const Args& args) {
   Grid grid = {blocks * vectors, team_warps * 32,
                team_warps * kMaxBlockGroups * kGroupRows * int{sizeof(float)}};
   grid.thread_rows = teams;
-  return launch(kernel<Input, kAccess>, grid, args.queue, args, division, args.residual);
+  // As a run-time choice, the residual would cost large plain products 2% on an H200.
+  const auto chosen =
+      args.residual.data ? kernel<Input, kAccess, true> : kernel<Input, kAccess, false>;
+  return launch(chosen, grid, args.queue, args, division, args.residual);
 }
 
 template <class Input>

@@ -17,7 +17,7 @@
 // The last two also decode NVFP4 activations. A fourth, kFp8, is kDirect for e4m3 weights, which
 // need no rearranging; see fp8.cuh.
 //
-// A gate and a residual are chosen at run time; see finish.cuh.
+// A gate and a residual are chosen at run time; see Fusing, and finish.cuh.
 //
 // K must be a multiple of 64 (for kFp8, of 16), operands 16-byte aligned, and scales 4-byte
 // aligned.
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(C::kThreads, 1) kernel(const __grid_constant__
     cute::prefetch_tma_descriptor(&maps.weights);
     if (C::has_scale_boxes(maps.scale_route)) cute::prefetch_tma_descriptor(&maps.scales);
     cute::prefetch_tma_descriptor(&maps.activations);
-    if (params.args.is_gated()) cute::prefetch_tma_descriptor(&maps.up_weights);
+    if (is_gated<C>(params.args)) cute::prefetch_tma_descriptor(&maps.up_weights);
   }
   init_barriers<C>(params, shared);
 
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(C::kThreads, 1) kernel(const __grid_constant__
 }
 
 template <class C>
-Status run(const Args& args) {
+Status run_as(const Args& args) {
   constexpr int kSharedBytes = sizeof(typename C::Shared);
   static_assert(kSharedBytes <= 227 * 1024);
   constexpr bool kPrepares = C::kFeed == Feed::kPrepared;
@@ -157,6 +157,16 @@ Status run(const Args& args) {
   }
   return launch(kernel<C>, {params.schedule.blocks, C::kThreads, kSharedBytes, args.split},
                 args.queue, params);
+}
+
+template <class C>
+Status run(const Args& args) {
+  if constexpr (C::kIsFp8) {
+    if (args.b.scales.data) return run_as<WithFp8Blocks<C>>(args);
+  } else {
+    if (args.is_gated() || args.residual.data) return run_as<Fusing<C>>(args);
+  }
+  return run_as<C>(args);
 }
 
 }  // namespace nvfp4::sm90

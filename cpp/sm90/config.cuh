@@ -43,6 +43,7 @@ struct Config {
   using T = MmaType<Input>;
   static constexpr int kRows = kRows_, kTokens = kTokens_, kTeams = kTeams_;
   static constexpr Feed kFeed = kFeed_;
+  static constexpr bool kFuses = false, kHasFp8Blocks = false;
   static constexpr bool kStages = kFeed == Feed::kStaged, kIsFp8 = kFeed == Feed::kFp8;
   static constexpr bool kKeepsOrder = kFeed == Feed::kDirect || kIsFp8;  // of K
   static constexpr bool kDecodes = kStages && kIsNvfp4<Input>, kTransposes = kStages && !kDecodes;
@@ -125,6 +126,18 @@ struct Config {
   using PackedCursor = Cursor<kPackedSlots>;
   using PanelCursor = Cursor<kPanelSlots>;
 };
+
+// A library's second kernel, for a gate or a residual. They double the code, which would cost a
+// plain product up to a microsecond on an H200.
+template <class C>
+struct Fusing : C {
+  static constexpr bool kFuses = true;
+};
+
+template <class C>
+__device__ inline bool is_gated(const FusedArgs& args) {
+  return C::kFuses && args.is_gated();
+}
 
 // How many lanes of a math warp tell the loaders that a chunk of weights is free. One could speak
 // for all, but racecheck orders a cp.async only after threads that have arrived themselves.

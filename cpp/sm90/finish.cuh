@@ -18,7 +18,7 @@ struct TileWriter {
 
   __device__ TileWriter(const FusedArgs& args, const Work& work)
       : first_token_bits(args, work.batch, work.first_token) {
-    const bool gated = args.is_gated();
+    const bool gated = is_gated<C>(args);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int column = work.first_row + thread_row<C>(gated ? 0 : r, gated);
@@ -29,19 +29,19 @@ struct TileWriter {
   __device__ void write(const Params<C>& params, const Work& work, Sums& sums) const {
     const FusedArgs& args = params.args;
     const Output& out = args.out;
-    const int column = work.first_row + (first_thread_row<C>() >> args.is_gated());
+    const int column = work.first_row + (first_thread_row<C>() >> is_gated<C>(args));
     const int token_in_tile = threadIdx.x % 4 * 2, token = work.first_token + token_in_tile;
     const int tokens = min(args.m - work.first_token, int(params.schedule.tile_tokens));
     const int tokens_left = column < args.n ? tokens - token_in_tile : 0;
     apply_terms(args, work.batch, token, sums);
 
     const int64_t index = output_index(out, work.batch, token, column);
-    if (args.is_gated()) {
+    if (is_gated<C>(args)) {
       apply_gate(args.activation, sums);
       store_singles(out, index, tokens_left, sums);
       return;
     }
-    if (args.residual.data) {
+    if (C::kFuses && args.residual.data) {
       const int64_t first = output_index(args.residual, work.batch, token, column);
       add_residual(args.residual, first, tokens_left, sums);
     }
@@ -76,7 +76,7 @@ struct TileWriter {
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const ColumnTerms terms = row_bits[r].terms(args, r && args.is_gated(), C::kCorrection);
+      const ColumnTerms terms = row_bits[r].terms(args, r && is_gated<C>(args), C::kCorrection);
 #pragma unroll
       for (int i = 0; i < kThreadTokens; ++i) {
         float& sum = sums[sum_index(i) + 2 * r];

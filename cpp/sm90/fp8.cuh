@@ -10,8 +10,14 @@
 
 namespace nvfp4::sm90 {
 
+// A library's second kernel, since these scales make each weight a quarter dearer to decode.
+template <class C>
+struct WithFp8Blocks : C {
+  static constexpr bool kHasFp8Blocks = true;
+};
+
 // A float as the sum of two 16-bit ones, so that a weight is in effect rounded only once.
-template <class T>
+template <class T, bool kHasLow>
 struct Fp8Multiplier {
   Pair<T> high, low;
 
@@ -31,7 +37,8 @@ struct Fp8Multiplier {
         : "r"(first), "r"(second), "r"(threadIdx.x % 4 * 0x2222 + 0x9180));
     const auto values =
         bit_cast<Pair<T>>(kIsHalf<T> ? extended << 7 & 0xBF80BF80 : extended << 4 & 0x87F087F0);
-    return bit_cast<uint32_t>(__hfma2(values, high, __hmul2(values, low)));
+    return bit_cast<uint32_t>(kHasLow ? __hfma2(values, high, __hmul2(values, low))
+                                      : __hmul2(values, high));
   }
 
  private:
@@ -46,7 +53,8 @@ struct Fp8Multiplier {
 
 template <class C>
 struct Fp8Weights {
-  Fp8Multiplier<typename C::T> multipliers[2];
+  using Multiplier = Fp8Multiplier<typename C::T, C::kHasFp8Blocks>;
+  Multiplier multipliers[2];
   static constexpr int kStepOfLastLoad = 15;
 
   template <class Places>
@@ -55,9 +63,8 @@ struct Fp8Weights {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if (step % 4 == 0) {
-        const float scale =
-            places.has_scales ? bit_cast<float>(places.group(chunk, r, step / 4)) : 1;
-        multipliers[r] = Fp8Multiplier<typename C::T>(scale);
+        multipliers[r] =
+            Multiplier(C::kHasFp8Blocks ? bit_cast<float>(places.group(chunk, r, step / 4)) : 1);
       }
       const uint4 bytes = places.unit(chunk, r, step % 8, step / 8);
       fragment[r] = multipliers[r].decode(bytes.x, bytes.y);

@@ -52,7 +52,7 @@ __device__ inline void gather(const Params<C>& params, typename C::Shared& share
       }
       if (of_weights) {
         constexpr int kHalf = C::kRows / 2;
-        const bool gated = args.is_gated();
+        const bool gated = is_gated<C>(args);
         shared.packed_ring.wait_empty(packed);
 #pragma unroll 1
         for (int half = 0; half < 2; ++half) {

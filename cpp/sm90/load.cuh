@@ -54,7 +54,7 @@ __device__ inline void load_weights(const Params<C>& params, typename C::Shared&
     if constexpr (C::kFeed == Feed::kPrepared) return;
     codes(work, work.first_chunk, false).prefetch();
     if (with_scales) scales(work, work.first_chunk, false).prefetch();
-    if (args.is_gated()) codes(work, work.first_chunk, true).prefetch();
+    if (is_gated<C>(args)) codes(work, work.first_chunk, true).prefetch();
     wait_for_predecessor();
   };
   typename C::PackedCursor at;
@@ -82,7 +82,7 @@ __device__ inline void load_weights(const Params<C>& params, typename C::Shared&
         }
       };
       load_codes(false);
-      if (args.is_gated()) {
+      if (is_gated<C>(args)) {
         if (with_scales) scales(work, chunk, true).load(slot.scales + C::kRows / 2, full);
         load_codes(true);
       }

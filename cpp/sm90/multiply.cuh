@@ -25,16 +25,14 @@ __device__ inline int thread_row(int r, bool gated) {
 template <class C>
 struct RowPlaces {
   uint32_t codes[2], scales[2], group_stride;
-  bool has_scales;
 
-  __device__ RowPlaces(const Params<C>& params, const Work& work)
-      : has_scales(params.maps.scale_route != ScaleRoute::kAbsent) {
+  __device__ RowPlaces(const Params<C>& params, const Work& work) {
     const bool blocked = !C::kIsFp8 && params.maps.scale_route == ScaleRoute::kBlockedBox;
     const int quarter = C::kKeepsOrder ? 0 : threadIdx.x % 4;
     group_stride = blocked ? 512 : 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const unsigned row = thread_row<C>(r, params.args.is_gated()),
+      const unsigned row = thread_row<C>(r, is_gated<C>(params.args)),
                      in_band = (work.first_row + row) % 128;
       codes[r] = swizzled(row, 2 * quarter) * 16;
       scales[r] =

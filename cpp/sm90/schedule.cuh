@@ -107,7 +107,8 @@ struct Schedule {
     const unsigned band = in_batch / band_tiles, in_band = in_batch % band_tiles;
     const bool full = band < full_bands;
     work.batch = tile / batch_tiles;
-    work.first_row = (full ? in_band / kBand : in_band / last_band) * columns;
+    work.first_row =
+        (full ? in_band / kBand : in_band / last_band) * (C::kFuses ? columns : C::kRows);
     work.first_token =
         (band * kBand + (full ? in_band % kBand : in_band % last_band)) * tile_tokens;
     return work;
