@@ -12,7 +12,7 @@ from ..formats.quantize import quantize
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.call import Problem
 from ..ops.arguments import check_mode
-from ..ops.linear import LINEAR
+from ..ops.linear import LINEAR, check_features
 from ..runtime.device import gpu_of
 from ..runtime.torch_private import may_autocast
 from . import checks, sharing
@@ -180,14 +180,13 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
     def _prepared(self, x: torch.Tensor) -> torch.Tensor:
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"input must be a float tensor, got {kind_of(x)}")
-        if x.ndim == 0 or x.shape[-1] != self.in_features:
-            raise ValueError(
-                f"input must have shape [..., {self.in_features}], got {list(x.shape)}"
-            )
         if may_autocast() and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         scale = self._buffers["pre_quant_scale"]
-        return x if scale is None else (x * scale).to(x.dtype)
+        if scale is None:
+            return x  # whose shape the operator checks, once for each plan
+        check_features(x, self.in_features)
+        return (x * scale).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activations={self.activations!r}"

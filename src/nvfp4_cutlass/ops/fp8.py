@@ -15,6 +15,7 @@ from ..runtime.planner import Bytes
 from ..runtime.steps import Steps
 from ..runtime.torch_private import may_autocast
 from . import weights
+from .linear import check_features
 
 _PIECE_VALUES = 1 << 23
 
@@ -45,8 +46,7 @@ class Fp8Linear(NamedTuple):
 
 def _describe(p: Fp8Linear) -> list[Result]:
     n, k = p.weight.shape
-    if p.input.ndim == 0 or p.input.shape[-1] != k:
-        raise ValueError(f"input must have shape [..., {k}], got {list(p.input.shape)}")
+    check_features(p.input, k)
     if p.weight_scale.dtype != torch.float32:
         raise TypeError(f"weight_scale must be float32, got {kind_of(p.weight_scale)}")
     FP8Tensor(p.weight, p.weight_scale).check_shapes()

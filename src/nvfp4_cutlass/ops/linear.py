@@ -33,8 +33,14 @@ def _as_product(given: Linear) -> Product:
     return Product(given.input, None, None, *weight, bias=given.bias, b_layout=given.layout)
 
 
+def check_features(x: torch.Tensor, count: int) -> None:
+    if x.ndim == 0 or x.shape[-1] != count:
+        raise ValueError(f"input must have shape [..., {count}], got {list(x.shape)}")
+
+
 def _describe(given: Linear) -> list[Result]:
     x = given.input
+    check_features(x, given.weight.shape[-1] * 2)
     if x.dtype not in (KERNEL_DTYPES if given.quantizes else activation_dtypes(x.device)):
         raise TypeError(
             "input must be a float16 or bfloat16 tensor (on the CPU, or with NVFP4 activations, "

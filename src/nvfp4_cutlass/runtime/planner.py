@@ -75,9 +75,14 @@ class Planner(Generic[Table]):
             else:
                 address = tensor.data_ptr()
                 addresses.append(address)
+                strides = tensor.is_contiguous() or tensor.stride()  # the first is the cheaper
                 signature += (
-                    tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % ALIGNMENT
-                )  # fmt: skip
+                    tensor.shape,
+                    strides,
+                    tensor.dtype,
+                    tensor.device,
+                    address % ALIGNMENT,
+                )
         key = tuple(signature)
         plan, guard = _plans.get(key) or self._add_plan(key, tensors, number, options)
         if guard:
