@@ -345,7 +345,7 @@ def test_a_second_thread_does_not_disturb_the_first(counts):
 
 def test_the_benchmark_s_check_can_fail(counts, monkeypatch):
     measure = runpy.run_path(str(MODELS.parents[2] / "benchmarks" / "decode.py"))["measure"]
-    monkeypatch.setitem(measure.__globals__, "DEVICE", torch.device("cpu"))
+    monkeypatch.setitem(measure.__wrapped__.__globals__, "DEVICE", torch.device("cpu"))
     assert measure("nvfp4", "tiny", 2)["generate(), tokens/s"] > 0
     monkeypatch.setattr(fusion, "_activation", lambda node: "silu" in str(node) and "gelu")
     with pytest.raises(SystemExit, match="wrong"):
