@@ -18,7 +18,7 @@ Encoder = ctypes.CFUNCTYPE(
 )
 PACKED_FP4 = 13  # CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN8B
 ELEMENT_BITS = {0: 8, 1: 16, 6: 16, 7: 32, 9: 16, PACKED_FP4: 4}
-SWIZZLE_BYTES = {0: None, 1: 32, 2: 64, 3: 128}
+SWIZZLE_BYTES = {0: None, 1: 32, 2: 64, 3: 128, 4: 128}  # 4 is 128 bytes in atoms of 32
 
 
 def broken_tma_rules(where, kind, address, sizes, strides, box, steps, interleave, swizzle):
