@@ -23,6 +23,10 @@ constexpr int kMaxWarps = kAccess == Access::kAny ? 16 : 32;
 constexpr int kSmWarps = 32;  // that fit, at 64 registers a thread
 constexpr int kMaxBlockGroups = 64, kWarpValues = 32 * kPieceValues;
 
+// On Blackwell, keeping what an output's index needs through the main loop would spill a register.
+// So there it waits in shared memory.
+constexpr bool kParksIndex = NVFP4_ARCH >= 100;
+
 // The grid is [batch, token, block]. The first `longer_blocks` of a token have one group more.
 struct Division {
   Divisor blocks, tokens;
@@ -36,6 +40,7 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
   extern __shared__ float partial[][kMaxBlockGroups * kGroupRows];  // for each warp of a team
   __shared__ ColumnTerms terms[kMaxBlockGroups * kGroupRows];
   __shared__ float token_scale;
+  __shared__ int64_t indices[kMaxBlockGroups * kGroupRows];  // -1 past the last column
   const unsigned lane = threadIdx.x % 32, team = threadIdx.y, teams = blockDim.y;
   const unsigned block = blockIdx.x % division.blocks, vector = blockIdx.x / division.blocks;
   const unsigned token = vector % division.tokens, batch = vector / division.tokens;
@@ -75,6 +80,9 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
       ColumnTerms own = column_bits.terms(args, Dot<Input>::kCorrection);
       if (kAdds) own.bias += added;
       terms[position] = own;
+      if constexpr (kParksIndex) {
+        indices[position] = column() < args.n ? output_index(args.out, batch, token, nearest) : -1;
+      }
       if (position == 0) token_scale = token_bits.scale(args);
     }
     const Dot<Input> dot(activations);
@@ -91,13 +99,15 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
     if (kAccess != Access::kAny || first_piece * kPieceValues >= args.k) break;
   }
   __syncthreads();
-  if (position >= groups * kGroupRows || column() >= args.n) return;
+  // Unlike `position`, the compiler cannot keep this from before the loop.
+  const unsigned again = kParksIndex ? min(position, groups * kGroupRows) : position;
+  if (again >= groups * kGroupRows || (kParksIndex ? indices[again] < 0 : column() >= args.n))
+    return;
   float sum = 0;
 #pragma unroll 8
-  for (int w = 0; w < blockDim.x / 32; ++w) sum += partial[w][position];
-  // On Blackwell, keeping this address through the main loop would spill a register.
-  const unsigned again = NVFP4_ARCH >= 100 ? min(position, groups * kGroupRows) : position;
-  store_output(args.out, output_index(args.out, batch, token, column()),
+  for (int w = 0; w < blockDim.x / 32; ++w) sum += partial[w][again];
+  store_output(args.out,
+               kParksIndex ? indices[again] : output_index(args.out, batch, token, column()),
                terms[again].apply(sum, token_scale));
 }
 

@@ -73,6 +73,9 @@ def test_an_unknown_setting():
 
 def test_batch_invariance(monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    # vLLM would replace torch's products for the rest of the process.
+    starter = "vllm.model_executor.determinism.batch_invariant.init_batch_invariance"
+    monkeypatch.setattr(starter, lambda: None)
     refused("llama-ct-nvfp4", "qkv_proj: .*unset VLLM_BATCH_INVARIANT")
 
 

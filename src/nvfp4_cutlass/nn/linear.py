@@ -182,7 +182,7 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
             raise TypeError(f"input must be a float tensor, got {kind_of(x)}")
         if may_autocast() and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        scale = self._buffers["pre_quant_scale"]
+        scale: torch.Tensor | None = self._buffers["pre_quant_scale"]
         if scale is None:
             return x  # whose shape the operator checks, once for each plan
         check_features(x, self.in_features)
