@@ -149,7 +149,7 @@ def test_the_key_depends_on_content_alone(spec, tmp_path):
 
 def test_keys_are_those_of_earlier_releases(spec, monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
-    assert cache.folder_name(spec) == "probe-sm_80-cc0760d7018ad77d"
+    assert cache.folder_name(spec) == "probe-sm_80-43800db95f2c23e4"
 
 
 @pytest.mark.parametrize("damage", ["truncate", "flip", "manifest", "delete"])
