@@ -4,7 +4,7 @@
 // done, so that may be read before the wait.
 #pragma once
 
-#include "common/few_pairs.cuh"
+#include "common/epilogue.cuh"
 #include "common/launch.cuh"
 
 namespace nvfp4::combine {
@@ -12,7 +12,6 @@ namespace nvfp4::combine {
 struct Args {
   const uint4* rows;               // contiguous, of out's 16-bit type
   const int32_t* rows_of_pairs;    // [tokens, top_k]; -1 adds nothing
-  Ids ids;                         // in place of that, for few_pairs.cuh
   Floats weights;                  // a batch for each token
   Output out;                      // contiguous along H, and 16-byte aligned
   int32_t tokens, top_k, vectors;  // of eight values, in a row
@@ -27,8 +26,6 @@ __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Args 
   const unsigned across = ceil_div(args.vectors, kThreads);
   const int token = blockIdx.x / across, vector = blockIdx.x % across * kThreads + threadIdx.x;
   let_successor_start();
-  const int pairs = args.tokens * args.top_k;
-  const int lane_row = args.ids.data ? SortedPair(args.ids, pairs, kFewPairs).row() : 0;
   float sums[8] = {};
   for (int first = 0; first < args.top_k; first += kSlots) {
     int rows[kSlots];
@@ -38,7 +35,7 @@ __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Args 
     for (int s = 0; s < kSlots; ++s) {
       const int slot = min(first + s, args.top_k - 1);
       const int pair = token * args.top_k + slot;
-      rows[s] = args.ids.data ? __shfl_sync(~0u, lane_row, pair) : args.rows_of_pairs[pair];
+      rows[s] = args.rows_of_pairs[pair];
       if (first + s >= args.top_k || vector >= args.vectors) rows[s] = -1;
       weights[s] = fetch_bits(args.weights, token, slot);
     }

@@ -12,7 +12,7 @@
 
 namespace nvfp4::gemv {
 
-// Of what FusedArgs adds, only the residual.
+// Of what FusedArgs adds, either the residual, or the gate with its activation.
 struct Args : FusedArgs {
   int32_t warps;  // of a block, at most
 };
@@ -23,20 +23,20 @@ constexpr int kMaxWarps = kAccess == Access::kAny ? 16 : 32;
 constexpr int kSmWarps = 32;  // that fit, at 64 registers a thread
 constexpr int kMaxBlockGroups = 64, kWarpValues = 32 * kPieceValues;
 
-// On Blackwell, keeping what an output's index needs through the main loop would spill a register.
-// So there it waits in shared memory.
-constexpr bool kParksIndex = NVFP4_ARCH >= 100;
-
 // The grid is [batch, token, block]. The first `longer_blocks` of a token have one group more.
 struct Division {
   Divisor blocks, tokens;
   unsigned block_groups, longer_blocks;
 };
 
-template <class Input, Access kAccess, bool kAdds>
+template <class Input, Access kAccess, bool kAdds, bool kGated>
 __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
-    kernel(const __grid_constant__ GemmArgs args, const Division division, const Output residual) {
-  using Reader = GroupReader<kAccess>;
+    kernel(const __grid_constant__ typename GroupReader<kAccess, kGated>::Args args,
+           const Division division, const Output residual) {
+  using Reader = GroupReader<kAccess, kGated>;
+  // On Blackwell or under a gate, keeping what an output's index needs through the main loop would
+  // spill a register. So there it waits in shared memory.
+  constexpr bool kParksIndex = NVFP4_ARCH >= 100 || kGated;
   extern __shared__ float partial[][kMaxBlockGroups * kGroupRows];  // for each warp of a team
   __shared__ ColumnTerms terms[kMaxBlockGroups * kGroupRows];
   __shared__ float token_scale;
@@ -44,8 +44,9 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
   const unsigned lane = threadIdx.x % 32, team = threadIdx.y, teams = blockDim.y;
   const unsigned block = blockIdx.x % division.blocks, vector = blockIdx.x / division.blocks;
   const unsigned token = vector % division.tokens, batch = vector / division.tokens;
-  const unsigned first_group = block * division.block_groups + min(block, division.longer_blocks);
-  const unsigned groups = division.block_groups + (block < division.longer_blocks);
+  const unsigned first_group = (block * division.block_groups + min(block, division.longer_blocks))
+                               << kGated;
+  const unsigned groups = (division.block_groups + (block < division.longer_blocks)) << kGated;
   // Thread `position` finishes the output at that position in the block's groups.
   const unsigned position = team * blockDim.x + threadIdx.x;
   auto column = [&] {
@@ -74,10 +75,21 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
     const auto activations = token_reader.template load<false>(args.a, piece, args.k);
     if (is_first && position < groups * kGroupRows) {
       const unsigned nearest = min(column(), args.n - 1u);
-      const ColumnBits column_bits(args, batch, nearest);
+      const bool of_up = position / kGroupRows % 2;
+      const auto column_bits = [&] {
+        if constexpr (kGated)
+          return RowBits(args, batch, nearest, of_up);
+        else
+          return ColumnBits(args, batch, nearest);
+      }();
       const TokenBits<Input> token_bits(args, batch, token);
       const float added = kAdds ? load_element(residual, batch, token, nearest) : 0;
-      ColumnTerms own = column_bits.terms(args, Dot<Input>::kCorrection);
+      ColumnTerms own;
+      if constexpr (kGated) {
+        own = column_bits.terms(args, of_up, Dot<Input>::kCorrection);
+      } else {
+        own = column_bits.terms(args, Dot<Input>::kCorrection);
+      }
       if (kAdds) own.bias += added;
       terms[position] = own;
       if constexpr (kParksIndex) {
@@ -103,12 +115,19 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
   const unsigned again = kParksIndex ? min(position, groups * kGroupRows) : position;
   if (again >= groups * kGroupRows || (kParksIndex ? indices[again] < 0 : column() >= args.n))
     return;
-  float sum = 0;
+  if (kGated && again / kGroupRows % 2) return;
+  float sum = 0, up = 0;
 #pragma unroll 8
-  for (int w = 0; w < blockDim.x / 32; ++w) sum += partial[w][again];
+  for (int w = 0; w < blockDim.x / 32; ++w) {
+    sum += partial[w][again];
+    if (kGated) up += partial[w][again + kGroupRows];
+  }
+  float value = terms[again].apply(sum, token_scale);
+  if constexpr (kGated)
+    value = activated(args, value, terms[again + kGroupRows].apply(up, token_scale));
   store_output(args.out,
                kParksIndex ? indices[again] : output_index(args.out, batch, token, column()),
-               terms[again].apply(sum, token_scale));
+               value);
 }
 
 // A block has as many teams as fit in its warps, and the grid fills every SM once.
@@ -119,8 +138,9 @@ Status run_with(const Args& args) {
   const int teams = std::max(1, std::min(args.warps, kMaxWarps<kAccess>) / team_warps);
   const int blocks_per_sm = std::max(1, kSmWarps / (teams * team_warps));
   const int64_t vectors = int64_t{args.batch} * args.m;
-  const int64_t groups = GroupReader<kAccess>::count(args.n);
-  const int64_t most_groups = std::min(kMaxBlockGroups, teams * team_warps * 32 / kGroupRows);
+  const int64_t groups = GroupReader<kAccess, false>::count(args.n);
+  const int64_t most_groups =
+      std::min(kMaxBlockGroups, teams * team_warps * 32 / kGroupRows) >> args.is_gated();
   const int64_t blocks = std::clamp(args.queue.sm_count * blocks_per_sm / vectors,
                                     ceil_div(groups, most_groups), groups);
   const Division division = {Divisor(blocks), Divisor(args.m), unsigned(groups / blocks),
@@ -128,9 +148,13 @@ Status run_with(const Args& args) {
   Grid grid = {blocks * vectors, team_warps * 32,
                team_warps * kMaxBlockGroups * kGroupRows * int{sizeof(float)}};
   grid.thread_rows = teams;
+  if (args.is_gated()) {
+    return launch(kernel<Input, kAccess, false, true>, grid, args.queue, GatedArgs(args), division,
+                  {});
+  }
   // As a run-time choice, the residual would cost large plain products 2% on an H200.
-  const auto chosen =
-      args.residual.data ? kernel<Input, kAccess, true> : kernel<Input, kAccess, false>;
+  const auto chosen = args.residual.data ? kernel<Input, kAccess, true, false>
+                                         : kernel<Input, kAccess, false, false>;
   return launch(chosen, grid, args.queue, args, division, args.residual);
 }
 

@@ -11,7 +11,7 @@
 
 #include "common/arrange.cuh"
 #include "common/fusion.cuh"
-#include "common/launch.cuh"
+#include "common/overlap.cuh"
 
 namespace nvfp4::routing {
 
@@ -31,6 +31,9 @@ struct Args {
   Ids ids;
   int32_t *tokens_of_rows, *rows_of_pairs;
   int32_t top_k;
+  // If not null: the groups of the first table's last `late_tiles` are late.
+  Overlap* overlap;
+  int32_t late_tiles, reports;
   Arrangement arrangement;
   Queue queue;
 };
@@ -149,6 +152,10 @@ __device__ inline void from_ids(const Args& args, int blocks) {
     __syncthreads();
   }
   if (blockIdx.x < 2) close_table(table, tiles);
+  if (blockIdx.x == 0 && threadIdx.x == 0 && args.overlap) {
+    const int early_tiles = tiles - args.late_tiles;
+    *args.overlap = {early_tiles > 0 ? table.tiles[early_tiles].group : 0, args.reports};
+  }
 }
 
 __global__ void __launch_bounds__(kThreads, 1)

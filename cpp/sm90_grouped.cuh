@@ -3,8 +3,7 @@
 // As in sm90.cuh, TMA fills rings in shared memory, and math warpgroups decode weights into
 // registers. What differs is that only the device knows the tiles:
 //
-//   - One thread reads them from routing.cuh's table, queues them, and loads their weights. For a
-//     few tokens, its warp makes the table from their ids.
+//   - One thread reads them from routing.cuh's table, queues them, and loads their weights.
 //   - Each is multiplied at its own width, so a group costs what its tokens do.
 //   - Tokens may lie anywhere, and are then gathered by cp.async.
 //
@@ -60,7 +59,13 @@ __device__ __forceinline__ void compute(const Params& params, typename C::Shared
   Multiplier<C> multiplier(params, shared, team);
   TileWriter<C> writer(params);
   bool follows_tile = false;
+  Overlap* overlap = params.args.overlap;
+  int reports_at = team == 0 && overlap && !params.args.is_second ? overlap->late_group : INT32_MAX;
   for_each_queued<C>(shared, [&](const Work& work) __attribute__((always_inline)) {
+    if (work.group >= reports_at) {
+      overlap->report();
+      reports_at = INT32_MAX;
+    }
     if (team == 0) writer.fetch(work);
     float4 kept[C::kTokens / 8];  // in local memory
     at_width_for<C>(work.tokens, [&](auto width) __attribute__((always_inline)) {
@@ -77,6 +82,7 @@ __device__ __forceinline__ void compute(const Params& params, typename C::Shared
     if (team == 0 && !params.has_usual_output) writer.write_any(work, kept);
     follows_tile = true;
   });
+  if (reports_at != INT32_MAX) overlap->report();
 }
 
 template <class C>
@@ -94,9 +100,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     if (!params.args.gathers()) cute::prefetch_tma_descriptor(&params.activations);
   }
   init_barriers<C>(params, shared);
-  // In this order; see loads_weights_early.
+  // In this order; see Args::is_second.
   auto start = [&](bool waits) {
-    if (waits) wait_for_predecessor();
+    if (waits && !params.args.overlaps_predecessor()) wait_for_predecessor();
     let_successor_start();
   };
 
@@ -106,12 +112,13 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     compute<C>(params, shared, C::kTeams == 1 ? 0 : (warp + C::kMathGroups * 4) / C::kTeamWarps);
   } else {
     set_register_count<C, C::kLoadRegisters>();
-    start(warp != 0 || !params.args.loads_weights_early);
+    if (warp == 0 && cute::elect_one_sync()) prefetch_guess<C>(params);
+    start(warp != 0 || !params.args.is_second);
     if (warp == 0) {
-      if (sorts_for_itself<C>(params)) sort_few_pairs<C>(params.args.groups, shared);
       if (cute::elect_one_sync()) load_weights<C>(params, shared);
     } else if (warp == 1) {
       deliver_tokens<C>(params, shared);
+      wait_for_predecessor();  // so that this kernel never ends before it
     } else if (params.args.gathers()) {
       gather_tokens<C>(params, shared, threadIdx.x % kGatherers);
     }
@@ -128,6 +135,10 @@ inline void describe_weights(WeightMaps& maps, const Operand& weights, const Arg
         args.k / 2,   weights.batch_stride,          weights.row_stride, rows,
         128}
       .describe(maps.codes, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  Boxes{weights.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, args.batch,         args.n,
+        args.k / 2,   weights.batch_stride,          weights.row_stride, rows,
+        128}
+      .describe(maps.edges, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE);
   const Scales& scales = weights.scales;
   const int64_t together = ragged ? 4 : 1, before = uintptr_t(scales.data) % 16;
   const int64_t row_bytes = before + (together - 1) * scales.row_stride_1 + args.k / 16;
@@ -140,7 +151,8 @@ inline void describe_weights(WeightMaps& maps, const Operand& weights, const Arg
         together * std::max(scales.row_stride_1, args.n == 1 ? 16u : 0),
         cuuint32_t(rows / together),
         ragged ? 32u : 16u}
-      .describe(maps.scales, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+      .describe(maps.scales, CU_TENSOR_MAP_SWIZZLE_NONE,
+                CUtensorMapL2promotion(args.scale_promotion));
 }
 
 template <class C>
@@ -150,8 +162,6 @@ Status run(const Args& args) {
   const int64_t row_tiles = ceil_div(args.n, tile_columns<C>(args));
   const int64_t most_items = row_tiles * args.groups.most_tiles;
   if (most_items > INT32_MAX) return "the problem has more than 2^31 - 1 tiles";
-  if (args.groups.ids.data && (!C::kTakesIds || args.groups.most_tiles > kFewPairs))
-    return "this tile cannot sort these ids";
   if (Status failure = allow_shared_bytes<kernel<C>>(kSharedBytes)) return failure;
 
   const bool ragged = has_ragged_scales(args.b) || has_ragged_scales(args.up);
@@ -181,7 +191,7 @@ Status run(const Args& args) {
                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
   }
   if (Status failure = take_tma_failure()) return failure;
-  const int64_t blocks = std::min<int64_t>(most_items, args.queue.sm_count * C::kBlocksPerSm);
+  const int blocks = args.queue.sm_count * C::kBlocksPerSm;
   return launch(kernel<C>, {blocks, C::kThreads, kSharedBytes}, args.queue, params);
 }
 

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32, kAligned ? 0 :
   const int warps = blockDim.x / 32, warp = threadIdx.x / 32;
   const int quad = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;
   const int gated = args.is_gated();
-  // In this order; see down_and_sum.cuh.
+  // In this order; see combine.cuh.
   if (args.groups.exist()) wait_for_predecessor();
   let_successor_start();
   const BlockTile tile = tiling.of_this_block(args);

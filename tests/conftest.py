@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import signal
 import subprocess
 import sys
@@ -120,6 +121,9 @@ def build_meanwhile(request):
 
 
 def pytest_sessionstart(session):
+    # Compilers and other workers have the other cores, and torch's threads would spin for them.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
     if arch := session.config.getoption("require_arch"):
         gpu = gpu_of(default_device())
         if gpu is None or gpu.arch != named_gpu(arch).arch:
@@ -313,7 +317,7 @@ def gpu_grouped_config_route(request):
 
 
 @pytest.fixture(
-    params=["cpu", 90, 80, *(pytest.param(k, marks=pytest.mark.gpu) for k in ("cuda", "ptx"))]
+    params=["cpu", 90, 100, *(pytest.param(k, marks=pytest.mark.gpu) for k in ("cuda", "ptx"))]
 )
 def layer_device(request):
     """A device for each way in which an expert layer runs."""

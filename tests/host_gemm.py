@@ -1,4 +1,4 @@
-"""Runs a block-scaled kernel's launch code on the host: see host_gemm.cuh."""
+"""Runs a block-scaled kernel's launch code on the host: see host_gemm.cuh and host_grouped.cuh."""
 
 import ctypes
 import dataclasses
@@ -43,7 +43,8 @@ def broken_tma_rules(where, kind, address, sizes, strides, box, steps, interleav
 def spec_for(kernel, gpu):
     """The product's own source and flags, followed by the host functions."""
     spec = kernel.spec(gpu.target)
-    extra = Path(__file__).with_suffix(".cuh").read_text()
+    own = "host_grouped.cuh" if "grouped" in kernel.name else "host_gemm.cuh"
+    extra = Path(__file__).with_name(own).read_text()
     source = f"{spec.source}using Built = {kernel.entry.removesuffix('::run')};\n{extra}"
     return dataclasses.replace(spec, name=f"host-{spec.name}", source=source)
 
@@ -55,6 +56,7 @@ class HostGemm:
         self.library.host_launch.restype = ctypes.c_char_p
         self.library.host_launch.argtypes = [ctypes.c_char_p, Encoder, ctypes.c_bool]
         self.descriptors, self.broken_rules = 0, []
+        self._is_grouped = "grouped" in kernel.name
 
     def launch(self, packed, computes):
         return self.library.host_launch(packed, Encoder(self._encode), computes)
@@ -62,6 +64,8 @@ class HostGemm:
     def _encode(self, where, kind, rank, address, sizes, strides, box, steps, *modes):
         self.broken_rules = ["the check itself raised"]  # ctypes would swallow the exception
         arrays = (sizes[:rank], strides[: rank - 1], box[:rank], steps[:rank])
+        if self._is_grouped and not address:  # the kernel puts in each group's own
+            address = 16
         self.broken_rules = broken_tma_rules(where, kind, address, *arrays, *modes[:2])
         self.descriptors += not self.broken_rules
         return 1 if self.broken_rules else 0
@@ -70,3 +74,19 @@ class HostGemm:
         offsets = torch.empty(2, *shape, dtype=torch.int64)
         self.library.host_scale_offsets(*shape, ctypes.c_void_p(offsets.data_ptr()))
         return offsets
+
+
+def on_the_host(build, pretend):
+    """On a pretend GPU, the build's own launch code takes the place of its stand-in."""
+    host, gpu = HostGemm(build.kernel, build.gpu), pretend(build.gpu.arch)
+    stand_in = gpu.enter
+
+    def enter(kernel, packed):
+        if kernel == build.kernel:
+            return host.launch(packed, gpu.computes)
+        # Only a layer's other product may need another build.
+        assert "grouped" in build.family or not kernel.name.startswith(build.family)
+        return stand_in(kernel, packed)
+
+    gpu.enter, host.gpu = enter, gpu
+    return host

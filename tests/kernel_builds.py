@@ -21,20 +21,13 @@ from nvfp4_cutlass.kernels import BACKENDS, experts, finish_sums, fusion, sm90_f
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS
 from nvfp4_cutlass.runtime.device import TYPICAL_SM_COUNT, named_gpu
 from nvfp4_cutlass.runtime.kernel import Kernel
-from nvfp4_cutlass.tuning import builds, known_answers, selection
+from nvfp4_cutlass.tuning import builds, selection
 
 RECORD = Path(__file__).parent / "data" / "compiled.json"
 SCOPES = ("sample", "changed", "all")
 HELPERS = (*CONVERSION_KERNELS, finish_sums.KERNEL, fusion.KERNEL, READ_ONLY)
-OF_EXPERTS = tuple(
-    dict.fromkeys(
-        kernel
-        for dtype in HALF_DTYPES
-        for kernel in experts.kernels(dtype, known_answers.LAYER_CONFIG)
-        if not kernel.name.startswith("small_batch")
-    )
-)
-BLACKWELL = ("sm100", "sm120")
+OF_EXPERTS = tuple(dict.fromkeys(k for dtype in HALF_DTYPES for k in experts.kernels(dtype)))
+BLACKWELL = ("sm100", "sm120", "sm100_grouped", "sm120_grouped")
 # One GPU for each target.
 GPUS = {gpu.target: gpu for gpu in (named_gpu(f"sm_{a}") for a in reversed(TYPICAL_SM_COUNT))}
 
@@ -42,7 +35,7 @@ GPUS = {gpu.target: gpu for gpu in (named_gpu(f"sm_{a}") for a in reversed(TYPIC
 # and number of teams. A family that is not named here gives its first build.
 SAMPLE = """
     quantize-sm_80 dequantize-sm_100f scale_layout-sm_89 finish_sums-sm_120f read_only-sm_86
-    finish_fusion-sm_87 routing-sm_90a combine-sm_110f down_and_sum-bf16-sm_89
+    finish_fusion-sm_87 routing-sm_90a combine-sm_110f expert_gemv-bf16-sm_89
     gemv-nvfp4-sm_80 gemv-fp16-sm_100f gemv-bf16-sm_90a gemv-nvfp4-sm_120f
     small_batch-nvfp4-16x8-sm_100f small_batch-fp16-32x8-sm_89 small_batch-bf16-32x32-sm_80
     sm90-nvfp4-64x8-sm_90a sm90-bf16-128x16-sm_90a sm90-fp16-128x64-sm_90a sm90-bf16-64x64-sm_90a
@@ -51,6 +44,7 @@ SAMPLE = """
     sm90_fp8-bf16-128x256-sm_90a
     dense-bf16-bf16-128x64x64-swapped-split-sm_90a
     sm100-bf16-128x64x256-swapped-split-sm_100f sm120-bf16-128x128x128-sm_120f
+    sm100_grouped-fp32-128x64x256-swapped-sm_100f sm120_grouped-bf16-128x128x128-sm_120f
 """.split()  # noqa: SIM905
 
 

@@ -53,6 +53,9 @@ def run_routing(args):
         experts = experts_of(args.ids, args.rows)
         for table in (args.first, args.second):
             write_table(table, experts[experts >= 0].bincount().tolist())
+        if args.overlap:
+            assert args.late_tiles > 0
+            integers(args.overlap, 2)[1] = args.reports
         rows = integers(args.rows_of_pairs, args.rows).copy_(rows_when_sorted(experts))
         (pairs,) = (rows >= 0).nonzero(as_tuple=True)
         integers(args.tokens_of_rows, args.rows)[rows[pairs].long()] = (pairs // args.top_k).int()
@@ -75,11 +78,7 @@ def run_routing(args):
 def run_combine(args):
     pairs, width = args.tokens * args.top_k, args.vectors * 8
     assert (args.out.data | args.out.row_stride * 2) % 16 == 0 and args.out.column_stride == 1
-    if args.ids.data:
-        assert pairs <= 32
-        places = rows_when_sorted(experts_of(args.ids, pairs))
-    else:
-        places = integers(args.rows_of_pairs, pairs).long()
+    places = integers(args.rows_of_pairs, pairs).long()
     rows = memory(args.rows, (pairs, width), dtype=FLOAT_TYPES[args.out.type])
     add_slots(args, args.tokens, args.top_k, rows[places].double(), places >= 0)
 
@@ -112,7 +111,7 @@ def run_finish_fusion(args):
     store(args, activated(args, *memory(args.workspace, shape, dtype=torch.float32)))
 
 
-def check_for_sm90_grouped(name, args):
+def check_for_sm90_grouped(args):
     assert args.k % 64 == 0 and not args.residual.data and args.a.scales.data is None
     assert_aligned(args.a, 16)
     for weights in (args.b, args.up):
@@ -120,11 +119,44 @@ def check_for_sm90_grouped(name, args):
         scales = weights.scales
         assert scales.batch_stride % 16 == 0 and scales.group_stride in (0, 4)
         assert args.n % 4 == 0 or ((scales.data or 0) | scales.row_stride_1) % 16 == 0
-    if args.groups.ids.data:
-        assert args.groups.most_tiles <= 32 and tile_tokens(name) <= 16
+
+
+def check_for_expert_gemv(args):
+    slots = args.groups.top_k if args.weights.data else 1
+    assert args.k % 32 == 0 and args.n % 4 == 0 and slots * -(-args.k // 128) <= 256
+    assert args.groups.most_tiles <= 32 and args.b.scales.group_stride == 4
+    for operand in (args.a, args.b, args.up):
+        assert_aligned(operand, 16, 2)
+    assert_one_set_of_strides(args)
+
+
+def assert_one_set_of_strides(args):
+    assert not args.up.data or all(
+        getattr(of_b, name) == getattr(of_up, name)
+        for of_b, of_up in ((args.b, args.up), (args.b.scales, args.up.scales))
+        for name, _ in of_b._fields_
+        if "stride" in name
+    )
+
+
+def check_for_cutlass_groups(args):
+    out, size = args.out, FLOAT_TYPES[args.out.type].itemsize
+    assert out.column_stride == 1 and args.n % 8 == 0 and args.k % 32 == 0
+    assert (out.data | out.row_stride * size | out.batch_stride * size) % 16 == 0
+    assert not args.activation.curve and not args.residual.data and args.groups.tiles
+    assert_aligned(args.a, 16)
+    for weights in (args.b, args.up):
+        assert_aligned(weights, 16, 16)
+        assert not weights.data or weights.scales.group_stride == 512
+
+
+def is_cutlass(name):
+    return name.startswith(("sm100", "sm120"))
 
 
 def tile_tokens(name):
+    if is_cutlass(name):
+        return 128
     return int(re.search(r"\dx(\d+)", name)[1])
 
 
@@ -134,10 +166,7 @@ def grouped_rows(name, args):
     if groups.ids.data:
         experts = experts_of(groups.ids, groups.most_tiles)
         (pairs,) = (experts >= 0).nonzero(as_tuple=True)
-        if name.startswith("sm90_grouped"):
-            rows = rows_when_sorted(experts)[pairs]
-            return experts[pairs], rows, pairs // groups.top_k if args.takes_raw_tokens else rows
-        return experts[pairs], pairs, pairs // (groups.top_k if "small_batch" in name else 1)
+        return experts[pairs], pairs, pairs // (1 if args.weights.data else groups.top_k)
     table, size = integers(groups.tiles, groups.most_tiles + 1, 4), tile_tokens(name)
     assert not table[-1].any()
     found = [
@@ -149,8 +178,17 @@ def grouped_rows(name, args):
     return experts, rows, integers(groups.gather, args.m)[rows].long() if groups.gather else rows
 
 
+def report_or_wait(name, args):
+    due = integers(args.overlap, 2)[1:]
+    if not args.is_second:
+        rows, tokens = map(int, re.search(r"(\d+)x(\d+)", name).groups())
+        due -= args.queue.sm_count * (2 if tokens <= 32 else 1) * rows // 16
+    assert not due, "the second product would wait for ever"
+
+
 def multiply(name, args):
-    kind, alpha = name.split("-")[1], floats(args.alpha, 1, 1, 1)
+    kind = "nvfp4" if is_cutlass(name) else name.split("-")[1]
+    alpha = floats(args.alpha, 1, 1, 1)
     sides = [
         (
             values(b, "nvfp4", args.batch, args.n, args.k),
@@ -168,26 +206,32 @@ def multiply(name, args):
         scale = floats(args.a.global_scale, batch, rows, 1)[..., None]
         return values(args.a, kind, batch, rows, args.k) * scale
 
-    def product(a, group=slice(None)):
-        return activated(
-            args, *((a @ b[group].mT * s[group] + bias[group]).float() for b, s, bias in sides)
-        )
+    def products(a, group=slice(None)):
+        return [(a @ b[group].mT * s[group] + bias[group]).float() for b, s, bias in sides]
 
     if not args.groups.most_tiles:
-        store(args, product(tokens(args.batch, args.m)))
+        store(args, activated(args, *products(tokens(args.batch, args.m))))
         return
     experts, rows, sources = grouped_rows(name, args)
     a = tokens(1, max(sources.tolist(), default=0) + 1)[0]
-    if name.startswith("sm90_grouped") and not args.takes_raw_tokens:
+    if name.startswith("sm90_grouped"):
         a = a[:, arranged_positions(args.k)]
-    results = torch.empty(len(rows), args.n)
+    each = torch.empty(len(sides), len(rows), args.n)
     for group in experts.unique():
-        results[experts == group] = product(a[sources[experts == group]], group)
-    if name.startswith("down_and_sum"):
+        each[:, experts == group] = torch.stack(products(a[sources[experts == group]], group))
+    if is_cutlass(name):
+        output(args.out, (len(sides), args.m, args.n))[:, rows] = each.to(
+            FLOAT_TYPES[args.out.type]
+        )
+        return
+    results = activated(args, *each)
+    if name.startswith("expert_gemv") and args.weights.data:
         by_pair = torch.zeros(args.groups.most_tiles, args.n).index_copy_(0, rows, results)
         has_expert = experts_of(args.groups.ids, len(by_pair)) >= 0
         add_slots(args, args.m, args.groups.top_k, by_pair, has_expert)
         return
+    if getattr(args, "overlap", None):
+        report_or_wait(name, args)
     if getattr(args, "arranges_output", False):
         results[:, arranged_positions(args.n)] = results.clone()
     output(args.out, (1, args.m, args.n))[0, rows] = results.to(FLOAT_TYPES[args.out.type])

@@ -62,7 +62,13 @@ def check_product(name, args):
         check_for_cutlass(args, family)
         return args.splits > 1
     if family == "sm90_grouped":
-        pretend_fusion.check_for_sm90_grouped(name, args)
+        pretend_fusion.check_for_sm90_grouped(args)
+        return False
+    if family.endswith("_grouped"):
+        pretend_fusion.check_for_cutlass_groups(args)
+        return True
+    if family == "expert_gemv":
+        pretend_fusion.check_for_expert_gemv(args)
         return False
     for operand in (args.a, args.b, getattr(args, "up", args.b)):
         assert_aligned(operand, *((16, 4) if family.startswith("sm90") else (8, 1)))
@@ -70,7 +76,9 @@ def check_product(name, args):
         assert args.k % (16 if family == "sm90_fp8" else 64) == 0
         assert 1 <= args.split <= math.ceil(args.k / 256)
         return args.streamed or name.endswith("prepared")
-    assert family == "down_and_sum" or args.warps in (4, 8, 16, 32)
+    if family == "gemv":
+        pretend_fusion.assert_one_set_of_strides(args)
+    assert args.warps in (4, 8, 16, 32)
     return False
 
 
@@ -139,6 +147,25 @@ def run_quantize(args):
     raw[index[:, :rows, :blocks]] = bits.view(batch, rows, blocks)
 
 
+def run_gate_and_quantize(args):
+    given, size = args.values, FLOAT_TYPES[args.values.type].itemsize
+    assert (given.data | given.row_stride * size | given.batch_stride * size) % 16 == 0
+    assert given.column_stride == 1 and args.to.data % 8 == 0
+    assert size == 4 or not (args.is_gated or args.activation.curve)
+    products = output(given, (1 + args.is_gated, args.rows, args.blocks * 16)).float()
+    x = pretend_fusion.activated(args, *products)
+    scale = floats(args.to.global_scale, 1, 1, args.host_scale).float()
+    if args.fitted:
+        scale = memory(args.fitted, (args.rows, 1), dtype=torch.float32)
+        scale.copy_(x.abs().amax(1, keepdim=True) * (1 / 2688))
+    bits = scaling.max_scales(x.unflatten(-1, (-1, 16)), scale)
+    data = scaling.encode_blocks(x.unflatten(-1, (-1, 16)), bits, scale)
+    rows_of(args.to, 1, *data.shape).copy_(data)
+    raw, index = scale_places(args.to.scales, 1, args.padded_rows, args.padded_blocks)
+    raw[index] = 0
+    raw[index[0, : args.rows, : args.blocks]] = bits
+
+
 def run_scale_layout(args):
     assert args.blocked % 16 == 0
     shape = (args.batch, args.rows, args.columns)
@@ -157,6 +184,7 @@ HELPERS = {
     "combine": pretend_fusion.run_combine,
     "dequantize": run_dequantize,
     "quantize": run_quantize,
+    "gate_and_quantize": run_gate_and_quantize,
     "scale_layout": run_scale_layout,
 }
 

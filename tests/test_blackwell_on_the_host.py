@@ -8,7 +8,7 @@ import re
 
 import pytest
 import torch
-from host_gemm import HostGemm, broken_tma_rules
+from host_gemm import broken_tma_rules, on_the_host
 from machine_code import disassemble, spilled_bytes
 from oracle import assert_product, poisoned, random_operand
 
@@ -28,17 +28,7 @@ SHARED_LIMIT = {"sm100": 227 * 1024, "sm120": 99 * 1024}
 
 @pytest.fixture
 def host(build, pretend, monkeypatch):
-    """A pretend GPU on which this build's own launch code takes the place of the stand-in."""
-    host, gpu = HostGemm(build.kernel, build.gpu), pretend(build.gpu.arch)
-    stand_in = gpu.enter
-
-    def enter(kernel, packed):
-        if kernel.name.startswith(build.family):
-            assert kernel == build.kernel
-            return host.launch(packed, gpu.computes)
-        return stand_in(kernel, packed)
-
-    gpu.enter, host.gpu = enter, gpu
+    host = on_the_host(build, pretend)
     # A split of a short K is slow but right, and the host's reference is slow at a long one.
     host.divides = adapter.Config.divides
     monkeypatch.setattr(adapter.Config, "divides", lambda *_: True)

@@ -58,7 +58,7 @@ class Case:
 
     def product(self, name, expert, rows):
         if self.options.get("activations") == "nvfp4":
-            rows = rows.to(torch.bfloat16)
+            rows = rows.float()
             scale = rows.abs().amax(1).float() * (1 / 2688)
             packed = nv.quantize(rows, scale)
             rows = values_of(packed.data, packed.scales.view(torch.uint8)) * scale[:, None]
@@ -243,9 +243,9 @@ def test_empty_sizes(layer_device, tokens, top_k, experts, inner):
 @pytest.mark.parametrize(
     ("arch", "tokens", "families"),
     [
-        (90, 2, ["sm90_grouped", "sm90_grouped", "combine"]),
+        (90, 2, ["expert_gemv", "expert_gemv"]),
         (90, 70, ["routing", "sm90_grouped", "sm90_grouped", "combine"]),
-        (80, 2, ["small_batch", "down_and_sum"]),
+        (80, 2, ["expert_gemv", "expert_gemv"]),
         (100, 70, ["routing", "small_batch", "small_batch", "combine"]),
     ],
 )

@@ -11,6 +11,9 @@ using Group = PackedPiece[kGroupRows];
 // The lanes that are left with a row's sum: lane 9r has row r's.
 __device__ inline bool holds_sum(int lane) { return lane % 9 == 0; }
 
+// The lanes that TensorCoreDot::of_quads leaves with their quad's sums.
+__device__ inline bool holds_quad_sums() { return threadIdx.x % 4 == threadIdx.x % 32 / 8; }
+
 // Adds over the lanes that differ by `first`, `second` and `rest`. The first two steps each halve
 // the rows that a lane keeps, by its bits 4 and 3.
 template <class... Lanes>
@@ -43,6 +46,11 @@ struct TensorCoreDot {
 
   __device__ float operator()(const Group& rows) const {
     float diagonal[kGroupRows];
+    of_quads(rows, diagonal);
+    return add_lanes(diagonal, 18, 9, 4);
+  }
+
+  __device__ void of_quads(const Group& rows, float (&diagonal)[kGroupRows]) const {
 #pragma unroll
     for (int r = 0; r < kGroupRows; r += 2) {
       float sums[4] = {};
@@ -57,7 +65,6 @@ struct TensorCoreDot {
       diagonal[r] = threadIdx.x & 4 ? sums[1] : sums[0];
       diagonal[r + 1] = threadIdx.x & 4 ? sums[3] : sums[2];
     }
-    return add_lanes(diagonal, 18, 9, 4);
   }
 };
 

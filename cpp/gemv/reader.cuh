@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "common/fusion.cuh"
 #include "gemv/dot.cuh"
 
 namespace nvfp4::gemv {
@@ -11,15 +12,29 @@ namespace nvfp4::gemv {
 // blocked layout keeps the scales of such rows together. kAny takes every stride and alignment.
 enum class Access { kLinear, kBlocked, kAny };
 
-inline Access access_for(const GemmArgs& args) {
+inline Access access_for(const FusedArgs& args) {
   const Scales& scales = args.b.scales;
-  if (!has_aligned_pieces(args) || args.b.row_stride > UINT32_MAX) return Access::kAny;
+  if (!has_aligned_pieces(args) || !has_aligned_pieces(args.up) || args.b.row_stride > UINT32_MAX) {
+    return Access::kAny;
+  }
   if (!scales.is_blocked()) return Access::kLinear;
-  return (uintptr_t(scales.data) | scales.batch_stride) % 16 ? Access::kAny : Access::kBlocked;
+  const uintptr_t starts = uintptr_t(scales.data) | uintptr_t(args.up.scales.data);
+  return (starts | scales.batch_stride) % 16 ? Access::kAny : Access::kBlocked;
 }
 
-template <Access kAccess>
+struct GatedArgs : FusedArgs {
+  uint64_t codes_to_up, scales_to_up;  // from b's
+
+  explicit GatedArgs(const FusedArgs& args)
+      : FusedArgs(args),
+        codes_to_up(uintptr_t(up.data) - uintptr_t(b.data)),
+        scales_to_up(uintptr_t(up.scales.data) - uintptr_t(b.scales.data)) {}
+};
+
+// Under a gate, each group of b is followed by the same group of `up`, which must have b's strides.
+template <Access kAccess, bool kGated>
 struct GroupReader {
+  using Args = std::conditional_t<kGated, GatedArgs, GemmArgs>;
   static constexpr bool kAligned = kAccess != Access::kAny;
   static constexpr bool kPrefetchesSlices = kAccess == Access::kBlocked && kBulkPrefetch;
   const uint8_t *codes, *scales;
@@ -30,6 +45,7 @@ struct GroupReader {
     return rows / 128 * 32 + std::min<int64_t>(rows % 128, 32);
   }
   __device__ static unsigned row(unsigned group, unsigned r) {
+    group >>= kGated;
     return kAccess == Access::kLinear ? group * 4 + r : row_of_blocked_group(group, r);
   }
 
@@ -43,19 +59,20 @@ struct GroupReader {
   }
 
   // A row past the edge repeats the last; its sum is never stored.
-  __device__ void load(Group& rows, const GemmArgs& args, unsigned group) const {
+  __device__ void load(Group& rows, const Args& args, unsigned group) const {
+    const GroupReader side = on_side_of(args, group);
 #pragma unroll
     for (int r = 0; r < kGroupRows; ++r) {
       const unsigned index = min(row(group, r), args.n - 1u);
       if constexpr (kAccess == Access::kBlocked) {
-        rows[r].codes = load_once(codes_of(args, index));
+        rows[r].codes = load_once(side.codes_of(args, index));
       } else {
-        rows[r].load<kAligned, true>(codes_of(args, index), scales_of(args, index),
+        rows[r].load<kAligned, true>(side.codes_of(args, index), side.scales_of(args, index),
                                      piece * kPieceValues + 16 < args.k);
       }
     }
     if constexpr (kAccess == Access::kBlocked) {
-      const uint4 words = load_cached<uint4>(scales_of(args, row(group, 0)));
+      const uint4 words = load_cached<uint4>(side.scales_of(args, row(group, 0)));
 #pragma unroll
       for (int r = 0; r < kGroupRows; ++r) rows[r].scales = word_of(words, r) >> piece % 2 * 16;
     }
@@ -63,22 +80,39 @@ struct GroupReader {
 
   // One instruction for the warp: of the eight lanes that share a line of codes, four take a row's
   // codes each, and the others its scales.
-  __device__ void prefetch(const GemmArgs& args, unsigned group) const {
+  __device__ void prefetch(const Args& args, unsigned group) const {
+    const GroupReader side = on_side_of(args, group);
     const unsigned index = min(row(group, threadIdx.x / 2 % 4), args.n - 1u);
     const bool takes_scales = threadIdx.x % 2 && !kPrefetchesSlices;
-    prefetch_to_l2(takes_scales ? scales_of(args, index) : codes_of(args, index));
+    prefetch_to_l2(takes_scales ? side.scales_of(args, index) : side.codes_of(args, index));
   }
 
   // A group's blocked scales lie 512 bytes apart, which memory serves slowly. So each of the 32
   // groups of 128 rows fetches one contiguous slice of all their scales.
-  __device__ static void prefetch_slice(const GemmArgs& args, unsigned batch, unsigned group) {
+  __device__ static void prefetch_slice(const Args& args, unsigned batch, unsigned group) {
     if constexpr (kPrefetchesSlices) {
       const unsigned bytes = ceil_div(unsigned(args.k), 64u) * 16;
-      prefetch_to_l2(args.b.scales.row(batch, group / 32 * 128) + group % 32 * bytes, bytes);
+      const Scales* scales = &args.b.scales;
+      if constexpr (kGated) {
+        if (group % 2) scales = &args.up.scales;
+        group /= 2;
+      }
+      prefetch_to_l2(scales->row(batch, group / 32 * 128) + group % 32 * bytes, bytes);
     }
   }
 
  private:
+  __device__ GroupReader on_side_of(const Args& args, unsigned group) const {
+    GroupReader side = *this;
+    if constexpr (kGated) {
+      // Knowing this to be 0 or 1, the compiler would keep both sides' addresses, and spill.
+      uint32_t of_up = group % 2;
+      asm("" : "+r"(of_up));
+      side.codes += of_up * args.codes_to_up;
+      side.scales += of_up * args.scales_to_up;
+    }
+    return side;
+  }
   __device__ const uint8_t* codes_of(const GemmArgs& args, unsigned index) const {
     return codes + uint64_t{index} * (kAligned ? uint32_t(args.b.row_stride) : args.b.row_stride);
   }

@@ -6,8 +6,7 @@
 #include <algorithm>
 
 #include "common/divisor.cuh"
-#include "common/few_pairs.cuh"
-#include "common/launch.cuh"
+#include "common/overlap.cuh"
 #include "sm90/ring.cuh"
 #include "sm90/tile.cuh"
 
@@ -17,19 +16,21 @@ using namespace sm90;
 
 struct Args : FusedArgs {
   int32_t arranges_output;  // for the next product; see arrange.cuh
-  // With groups.ids, which few_pairs.cuh sorts: `a` has a row for each token, not yet arranged.
-  int32_t takes_raw_tokens;
-  // The predecessor writes only the activations, and lets this kernel start only once all earlier
-  // work is done.
-  int32_t loads_weights_early;
+  int32_t guessed_chunks;   // to prefetch for a first tile, before the table is known
+  // The predecessor is a layer's first product. It writes only the activations, and lets this
+  // kernel start only once all earlier work is done.
+  int32_t is_second;
+  Overlap* overlap;  // if not null, for both products
+  int32_t edges, first_policy, policy, last_policy, scale_policy, scale_promotion;
 
-  __host__ __device__ bool gathers() const { return groups.gather || takes_raw_tokens; }
+  __host__ __device__ bool gathers() const { return groups.gather; }
+  __device__ bool overlaps_predecessor() const { return is_second && overlap; }
 };
 
 // Of gate or `up`. Rows of scales that are not 16-byte aligned are described four to a row. Each of
 // the four then comes in a box of 32 bytes, from the aligned address before it.
 struct WeightMaps {
-  CUtensorMap codes, scales;
+  CUtensorMap codes, scales, edges;
 };
 
 struct Params {
@@ -65,7 +66,6 @@ struct Config {
   static constexpr int kBlocksPerSm = kBlocksPerSm_;
   // A tile is multiplied at its own width, which is a multiple of this.
   static constexpr int kWidthStep = kTokens <= 64 ? 8 : 16;
-  static constexpr bool kTakesIds = kTokens <= 16;
   static_assert(kRows % 64 == 0 && kTokens % kWidthStep == 0);
 
   static constexpr int kTeamThreads = kRows * 2, kTeamWarps = kTeamThreads / 32;
@@ -107,8 +107,6 @@ struct Config {
     Panels panels[kTeams][kPanelSlots];
     float4 team_sums[std::max(1, kTeamVectors)];
     Work queue[kQueueSlots];
-    GroupTile own_tiles[kFewPairs];  // in place of routing.cuh's
-    int32_t own_gather[kFewPairs];
     RingBarriers<kQueueSlots> queue_ring;
     TeamBarriers barriers[kTeams];
   };

@@ -1,11 +1,27 @@
 // The loading warps: global memory into the rings.
 #pragma once
 
-#include "common/arrange.cuh"
 #include "sm90/box.cuh"
 #include "sm90_grouped/schedule.cuh"
 
 namespace nvfp4::sm90_grouped {
+
+// Run by one thread. If the first groups have a tile of tokens each, this is the block's first.
+template <class C>
+__device__ inline void prefetch_guess(const Params& params) {
+  const int group = blockIdx.x / params.row_tiles;
+  const int first_column = blockIdx.x % params.row_tiles * tile_columns<C>(params.args);
+  if (group >= params.args.batch) return;
+#pragma unroll 1
+  for (int side = 0; side <= params.args.is_gated(); ++side) {
+    const WeightMaps& maps = params.weights[side];
+    const int batch = map_batch(params.side(side).batch_stride, group);
+#pragma unroll 1
+    for (int chunk = 0; chunk < params.args.guessed_chunks; ++chunk) {
+      Box{maps.codes, chunk * 128, first_column, batch}.prefetch();
+    }
+  }
+}
 
 // Run by one thread.
 template <class C>
@@ -16,8 +32,12 @@ __device__ inline void load_weights(const Params& params, typename C::Shared& sh
   const bool is_streaming = params.args.m / 4 <= params.args.batch;
   Filler<C, C::kPackedSlots, kChunkPanels> filler;
   queue_each<C>(params, shared, [&](const Work& work, bool is_read_once) {
-    const Eviction eviction =
-        is_read_once && is_streaming ? Eviction::EVICT_FIRST : Eviction::EVICT_NORMAL;
+    auto policy = [&](int p) {
+      return p == 2                                   ? Eviction::EVICT_LAST
+             : p == 1 && is_read_once && is_streaming ? Eviction::EVICT_FIRST
+                                                      : Eviction::EVICT_NORMAL;
+    };
+    const Eviction eviction = policy(params.args.scale_policy);
     filler.for_each_slot(params, [&](int team, const auto& at, int panel) {
       auto& ring = shared.barriers[team].packed;
       auto& slot = shared.packed[team][at.slot];
@@ -40,29 +60,15 @@ __device__ inline void load_weights(const Params& params, typename C::Shared& sh
         } else {
           Box{maps.scales, panel * 4, work.first_column, batch}.load(scales, full, eviction);
         }
-        Box{maps.codes, panel * 32, work.first_column, map_batch(weights.batch_stride, work.group)}
-            .load(slot.codes + side * side_rows * 128, full, eviction);
+        Box{min(panel, params.panels() - 1 - panel) < params.args.edges ? maps.edges : maps.codes,
+            panel * 32, work.first_column, map_batch(weights.batch_stride, work.group)}
+            .load(slot.codes + side * side_rows * 128, full,
+                  policy(panel == 0                     ? params.args.first_policy
+                         : panel + 8 >= params.panels() ? params.args.last_policy
+                                                        : params.args.policy));
       }
     });
   });
-}
-
-// Run by one warp, which takes four tokens at a time.
-template <class C>
-__device__ inline void arrange_in_place(typename C::Panels& slot, int tokens) {
-  const int lane = threadIdx.x % 32;
-#pragma unroll 1
-  for (int first = 0; first < tokens; first += 4) {
-    const unsigned token = first + lane / 2 % 4;
-    uint4* panel = slot.units[token / 8][lane / 8];
-    const int at = swizzled(token % 8, lane % 2);
-    uint4 units[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) units[i] = panel[at ^ 2 * i];
-    arrange_units(units);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) panel[at ^ 2 * i] = units[i];
-  }
 }
 
 // Run by one warp. Tokens that lie together come by TMA. Gathered ones only need a fence before
@@ -70,16 +76,14 @@ __device__ inline void arrange_in_place(typename C::Panels& slot, int tokens) {
 template <class C>
 __device__ inline void deliver_tokens(const Params& params, typename C::Shared& shared) {
   Filler<C, C::kPanelSlots, C::kSlotPanels> filler;
+  int unready_group = params.args.overlaps_predecessor() ? 0 : INT32_MAX;
   for_each_queued<C>(shared, [&](const Work& work) {
+    if (work.group >= unready_group) unready_group = params.args.overlap->wait_for(work.group);
     filler.for_each_slot(params, [&](int team, const auto& at, int panel) {
       auto& barriers = shared.barriers[team];
       Barrier& full = barriers.panels.full[at.slot];
       if (params.args.gathers()) {
         barriers.gathered[at.slot].wait(at.phase);
-        if constexpr (C::kTakesIds) {
-          if (params.args.takes_raw_tokens)
-            arrange_in_place<C>(shared.panels[team][at.slot], work.tokens);
-        }
         fence_async_proxy();
         arrive_as_warp(full);
         return;
@@ -103,7 +107,6 @@ template <class C>
 __device__ inline void gather_tokens(const Params& params, typename C::Shared& shared, int thread) {
   constexpr int kRounds = C::kTokens / 8, kAtOnce = kRounds < 4 ? kRounds : (kRounds % 4 ? 2 : 4);
   const Args& args = params.args;
-  const int32_t* gather = sorts_for_itself<C>(params) ? shared.own_gather : args.groups.gather;
   const int own = thread / 8, unit = thread % 8;
   Filler<C, C::kPanelSlots, C::kSlotPanels> filler;
   for_each_queued<C>(shared, [&](const Work& work) {
@@ -111,7 +114,8 @@ __device__ inline void gather_tokens(const Params& params, typename C::Shared& s
     uint32_t rows[ceil_div(kRounds, 8)];
 #pragma unroll
     for (int i = 0; i < ceil_div(kRounds, 8); ++i) {
-      rows[i] = gather[work.first_token + min(i * 64 + unit * 8 + own, work.tokens - 1)];
+      rows[i] =
+          args.groups.gather[work.first_token + min(i * 64 + unit * 8 + own, work.tokens - 1)];
     }
     filler.for_each_slot(params, [&](int team, const auto& at, int panel) {
       auto& barriers = shared.barriers[team];

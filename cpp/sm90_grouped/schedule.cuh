@@ -24,36 +24,13 @@ __device__ inline Work work_of(const Params& params, unsigned item, const GroupT
   return work;
 }
 
-template <class C>
-__device__ inline bool sorts_for_itself(const Params& params) {
-  return C::kTakesIds && params.args.groups.ids.data;
-}
-
-// Run by one warp.
-template <class C>
-__device__ inline void sort_few_pairs(const Groups& groups, typename C::Shared& shared) {
-  const int lane = threadIdx.x % 32;
-  shared.own_tiles[lane] = {};
-  const SortedPair pair(groups.ids, groups.most_tiles, C::kTokens);
-  __syncwarp();
-  if (pair.expert >= 0) {
-    shared.own_gather[pair.row()] = lane / groups.top_k;
-    const int index = pair.rank / C::kTokens;
-    if (pair.rank % C::kTokens == 0)
-      shared.own_tiles[pair.first_tile + index] = {pair.expert, pair.first_row, pair.count, index};
-  }
-  __syncwarp();
-}
-
 // Tiles differ in cost, so each goes to whichever block asks first. The table's last entry counts
-// them. Without a table, they are dealt in turn.
+// them.
 template <class C, class Body>
 __device__ inline void queue_each(const Params& params, typename C::Shared& shared, Body body) {
   const Groups& groups = params.args.groups;
-  const bool claims = !sorts_for_itself<C>(params);
-  const GroupTile* tiles = sorts_for_itself<C>(params) ? shared.own_tiles : groups.tiles;
   auto band_of = [&](unsigned item) {
-    return item < params.most_items ? tiles[item / params.row_tiles] : GroupTile{};
+    return item < params.most_items ? groups.tiles[item / params.row_tiles] : GroupTile{};
   };
   unsigned item = blockIdx.x;
   GroupTile band = band_of(item);
@@ -65,10 +42,8 @@ __device__ inline void queue_each(const Params& params, typename C::Shared& shar
     shared.queue[at.slot] = work;
     shared.queue_ring.full[at.slot].arrive();
     if (work.tokens == 0) return;
-    if (!claims) band = band_of(item += gridDim.x);
     body(work, is_read_once);
-    if (claims)
-      band = band_of(item = gridDim.x + atomicAdd(&groups.tiles[groups.most_tiles].index, 1));
+    band = band_of(item = gridDim.x + atomicAdd(&groups.tiles[groups.most_tiles].index, 1));
   }
 }
 

@@ -15,7 +15,6 @@ struct BlockTile {
   // Of the activations. A token past the tile's last repeats it.
   __device__ int input_row(const Groups& groups, int token) const {
     const int row = first_token + min(token, tokens - 1);
-    if (groups.ids.data) return row / groups.top_k;
     return groups.gather ? groups.gather[row] : row;
   }
 };
@@ -43,10 +42,6 @@ struct Tiling {
     if (!groups.exist()) {
       return {int(weight_tile / row_tiles), first_position, index * kTokens,
               min(kTokens, args.m - index * kTokens)};
-    }
-    if (groups.ids.data) {
-      const int expert = groups.ids.at(index);
-      return {expert, first_position, index, expert >= 0};
     }
     const GroupTile tile = groups.tiles[index];
     const int done = tile.index * kTokens;

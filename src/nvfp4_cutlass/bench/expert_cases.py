@@ -44,7 +44,8 @@ def random_routing(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Ids and weights, on the CPU. The r-th most popular expert is r^-skew as likely as the first.
 
-    The active experts are 0, 1, 2, ..., so that a shift of the ids reaches other weights.
+    The active experts are 0, 1, 2, ..., so that a shift of the ids reaches other weights. The
+    benchmark then shuffles them.
     """
     generator = torch.Generator().manual_seed(tokens)
     popularity = (torch.randperm(shape.experts, generator=generator) + 1.0) ** -skew

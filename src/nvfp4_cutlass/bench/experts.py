@@ -71,12 +71,13 @@ def measure(
         active = int(ids.max()) + 1
         # Each call takes the next copy, and each round of them the next experts: none is in L2.
         rounds = ceil_div(timer.copies_for(active * shape.bytes_per_expert), copies)
+        places = torch.randperm(shape.experts, generator=torch.Generator().manual_seed(0)).to(ids)
         calls = [
-            (copy, (ids + turn * active) % shape.experts, shares)
+            (copy, places[(ids + turn * active) % shape.experts], shares)
             for turn in range(rounds)
             for copy in range(copies)
         ]
-        expected, contenders = _expected(x, gate_up, down, ids, shares), {}
+        expected, contenders = _expected(x, gate_up, down, places[ids], shares), {}
         for name, make in makers.items():
             contenders[name] = functools.partial(_call, [make(*call) for call in calls], x)
             errors = (contenders[name](0) - expected).norm(dim=1) / expected.norm(dim=1)

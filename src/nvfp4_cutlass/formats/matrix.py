@@ -98,6 +98,10 @@ class Matrix:
             return batch, 16, 4, blocked_size(128, self.blocks), 512
         return batch, row, row * 32, row * 128, 4
 
+    def has_strides_of(self, other: "Matrix") -> bool:
+        own, others = ((strides_of(each.data), each.scale_strides()) for each in (self, other))
+        return own == others
+
     def operand(self) -> Operand:
         batch, row, _ = strides_of(self.data)
         size = self.data.element_size()

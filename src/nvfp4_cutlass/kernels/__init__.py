@@ -10,7 +10,9 @@ from .scaled_mm import SCALED_MM
 from .sm90 import SM90
 from .sm90_grouped import SM90_GROUPED
 from .sm100 import SM100
+from .sm100_grouped import SM100_GROUPED
 from .sm120 import SM120
+from .sm120_grouped import SM120_GROUPED
 from .small_batch import SMALL_BATCH
 from .triton import TRITON
 
@@ -22,7 +24,9 @@ BACKENDS: dict[str, Backend[Any]] = {
         SM90,
         SM90_GROUPED,
         SM100,
+        SM100_GROUPED,
         SM120,
+        SM120_GROUPED,
         DENSE,
         SCALED_MM,
         TRITON,

@@ -11,7 +11,7 @@ from ..runtime.kernel import Kernel, Queue, Struct, ints
 from ..runtime.memory import strides_of
 from ..runtime.placeholders import address_of
 from ..runtime.steps import Steps
-from .activation import CURVES
+from . import activation as activations
 from .call import Call
 
 CPP_TYPES = {"nvfp4": "Nvfp4"} | {kind.name: kind.cpp for kind in FLOAT_TYPES.values()}
@@ -77,6 +77,13 @@ def ids(view: torch.Tensor, experts: int) -> Ids:
     return Ids(address_of(view), view.dtype == torch.int64, experts)
 
 
+def activation(given: activations.Activation | None) -> Activation:
+    if given is None:
+        return Activation()
+    curve, *shape = vars(given).values()
+    return Activation(activations.CURVES.index(curve), *shape)
+
+
 def _fused_fields(call: Call) -> dict[str, object]:
     epilogue, groups, fields = call.epilogue, call.groups, dict[str, object]()
     if gate := epilogue.gate:
@@ -84,8 +91,7 @@ def _fused_fields(call: Call) -> dict[str, object]:
             up=gate.weights.operand(), up_bias=floats(gate.bias), up_alpha=gate.host_alpha
         )
     if epilogue.activation:
-        curve, *shape = vars(epilogue.activation).values()
-        fields["activation"] = Activation(CURVES.index(curve), *shape)
+        fields["activation"] = activation(epilogue.activation)
     if epilogue.residual is not None:
         fields["residual"] = output(epilogue.residual)
     if groups and groups.ids is not None:

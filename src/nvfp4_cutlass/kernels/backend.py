@@ -6,11 +6,14 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from typing import Generic, TypeVar
 
+import torch
+
 from ..formats.codes import BLOCK
 from ..runtime.device import OLDEST_ARCH, Gpu
 from ..runtime.kernel import Kernel
 from ..runtime.placeholders import NUMBER
 from ..runtime.steps import Steps, plan_for
+from .activation import Activation
 from .call import Call, Problem
 from .config import Config
 
@@ -39,6 +42,7 @@ class Backend(abc.ABC, Generic[C]):
     features: tuple[str, ...] = ()  # the optional parts of a Call that it computes
     k_multiple = BLOCK
     n_multiple = 1
+    grouped_layout = "linear"  # of the weights' scales, where it takes groups
 
     def __init__(self, name: str, configs: Iterable[C]) -> None:
         self.name = name
@@ -95,6 +99,16 @@ class Backend(abc.ABC, Generic[C]):
     @abc.abstractmethod
     def add_steps(self, steps: Steps, call: Call, config: C) -> None:
         """Adds the steps that fill call.out. The call holds placeholders."""
+
+    def add_products(
+        self, steps: Steps, call: Call, config: C
+    ) -> tuple[torch.Tensor, Activation | None]:
+        """As add_steps, for one batch in float32, where the next step can apply an activation.
+
+        Gives the result, or the products [1 or 2, M, N] with the activation that they still need.
+        """
+        self.add_steps(steps, call, config)
+        return call.out, None
 
     def bind(self, like: Call, config: C) -> Callable[[Call], object]:
         """A function that computes calls on real tensors with the geometry of `like`."""

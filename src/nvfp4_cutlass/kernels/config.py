@@ -27,5 +27,10 @@ class Tiled(Config):
     def reach(self) -> tuple[int, int]:
         return self.tokens, self.rows
 
+    @property
+    def listed_tokens(self) -> int:
+        """Of a tile in the table of groups; see routing.py."""
+        return self.tokens
+
     def tile_count(self, p: Problem) -> int:
         return p.batch * ceil_div(p.weight_rows, self.rows) * ceil_div(p.m, self.tokens)

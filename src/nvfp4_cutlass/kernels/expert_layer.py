@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from ..formats import codes, quantize
+from ..formats import quantize
 from ..formats.matrix import Matrix
 from . import reference
 from .activation import Activation
 from .call import Call, Epilogue, Groups, Projection
+from .gate_and_quantize import row_scales
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class Layer:
         """E, I and H."""
         return *self.up.weights.data.shape[:2], self.up.weights.k  # type: ignore[return-value]
 
+    @property
+    def results(self) -> list[tuple[int, torch.dtype]]:
+        """The width and type of each product's. What is to be quantized is not rounded first."""
+        _, inner, hidden = self.sizes
+        return [(inner, torch.float32 if self.quantizes else self.x.dtype), (hidden, self.x.dtype)]
+
     def first(self, a: Matrix, out: torch.Tensor, groups: Groups | None) -> Call:
         """Gate and up, with the activation."""
         b, gate = (self.up, None) if self.gate is None else (self.gate, self.up)
@@ -38,12 +45,6 @@ class Layer:
     def second(self, a: Matrix, out: torch.Tensor, groups: Groups | None) -> Call:
         down = self.down
         return Call(a, down.weights, out[None], Epilogue(down.bias), down.host_alpha, groups)
-
-
-def row_scales(rows: torch.Tensor) -> torch.Tensor:
-    """Global scales, one for each row, so that a token's result does not depend on the others."""
-    largest: torch.Tensor = torch.linalg.vector_norm(rows, torch.inf, dim=-1).float()
-    return largest * (1 / (codes.LARGEST_CODE * codes.LARGEST_SCALE))
 
 
 def pairs_by_expert(
@@ -75,7 +76,7 @@ def compute_in_pytorch(layer: Layer) -> None:
     outputs = x.new_zeros(*layer.ids.shape, hidden)
     weights = torch.zeros_like(layer.weights, dtype=torch.float32)
     for expert, tokens, slots in pairs_by_expert(layer.ids, count):
-        inner, rows = (x.new_empty(len(tokens), size) for size in (inner_size, hidden))
+        inner, rows = (x.new_empty(len(tokens), size, dtype=dtype) for size, dtype in layer.results)
         if inner_size:
             reference.compute(layer.first(as_input(x[tokens]), inner, None).of_group(expert))
         reference.compute(layer.second(as_input(inner), rows, None).of_group(expert))

@@ -11,6 +11,7 @@ from ..runtime.kernel import Kernel
 from ..runtime.placeholders import address_of
 from ..runtime.steps import Steps
 from . import abi, finish_sums
+from .activation import Activation
 from .backend import Backend, C
 from .call import FUSED_FEATURES, Call, Problem
 
@@ -21,14 +22,21 @@ def add_separately(steps: Steps, call: Call, multiply: Callable[[Call], None]) -
     """`multiply` adds the steps of a plain product, which goes to float32 scratch."""
     # Each piece reads all the weights again, so pieces are as large as the scratch allows.
     for part in call.by_outputs(finish_sums.SCRATCH_BYTES // 4):
-        count = 1 if part.epilogue.gate is None else 2
-        products = steps.scratch((count, *part.out.shape), torch.float32)
-        for plain in part.plain_products(products):
-            multiply(plain)
-        if KERNEL.is_usable(steps.device):
-            abi.launch(steps, KERNEL, part, workspace=address_of(products))
-        else:
-            steps.in_torch(finish_in_pytorch, products, part)
+        add_finish(steps, _products(steps, part, multiply), part)
+
+
+def _products(steps: Steps, call: Call, multiply: Callable[[Call], None]) -> torch.Tensor:
+    products = steps.scratch((1 + bool(call.epilogue.gate), *call.out.shape), torch.float32)
+    for plain in call.plain_products(products):
+        multiply(plain)
+    return products
+
+
+def add_finish(steps: Steps, products: torch.Tensor, call: Call) -> None:
+    if KERNEL.is_usable(steps.device):
+        abi.launch(steps, KERNEL, call, workspace=address_of(products))
+    else:
+        steps.in_torch(finish_in_pytorch, products, call)
 
 
 def finish_in_pytorch(products: torch.Tensor, call: Call) -> None:
@@ -61,3 +69,9 @@ class Unfused(Backend[C]):
             add_separately(steps, call, lambda plain: self.add_plain_steps(steps, plain, config))
         else:
             self.add_plain_steps(steps, call, config)
+
+    def add_products(
+        self, steps: Steps, call: Call, config: C
+    ) -> tuple[torch.Tensor, Activation | None]:
+        products = _products(steps, call, lambda plain: self.add_plain_steps(steps, plain, config))
+        return products[:, 0], call.epilogue.activation

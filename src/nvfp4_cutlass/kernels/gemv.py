@@ -6,9 +6,9 @@ from ..runtime.device import Gpu
 from ..runtime.kernel import Kernel, ints
 from ..runtime.memory import ceil_div
 from ..runtime.steps import Steps
-from . import abi
+from . import abi, fusion
 from .backend import Backend, Rank
-from .call import GPU_ACTIVATIONS, Call, Problem
+from .call import FUSED_FEATURES, GPU_ACTIVATIONS, Call, Problem
 from .config import Tiled
 
 
@@ -29,7 +29,7 @@ def _kernel(activations: str) -> Kernel:
 
 class Gemv(Backend[Config]):
     activations = GPU_ACTIVATIONS
-    features = ("bias", "alpha", "residual")
+    features = ("bias", "alpha", *FUSED_FEATURES)
 
     def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
         return Rank.FIRST if problem.m == 1 else None
@@ -49,8 +49,15 @@ class Gemv(Backend[Config]):
     def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
         return [_kernel(problem.activations)]
 
+    def helpers(self) -> list[Kernel]:
+        return [fusion.KERNEL]
+
     def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
         readable = call.aligned(steps, code_bytes=8, scale_bytes=1)
+        if (gate := readable.epilogue.gate) and not gate.weights.has_strides_of(readable.b):
+            steps.warn("gate and up are multiplied by two launches, because their strides differ")
+            fusion.add_separately(steps, readable, lambda one: self.add_steps(steps, one, config))
+            return
         abi.launch(steps, _kernel(call.problem.activations), readable, warps=config.warps)
 
 

@@ -46,6 +46,8 @@ class Args(Struct):
         ("tokens_of_rows", c_void_p),
         ("rows_of_pairs", c_void_p),
         ("top_k", c_int32),
+        ("overlap", c_void_p),
+        *ints("late_tiles reports"),
         ("arrangement", Arrangement),
         ("queue", Queue),
     )
@@ -101,12 +103,15 @@ def sort(
     ids: torch.Tensor,
     experts: int,
     configs: Sequence[Tiled],
-    also: Arrangement | None = None,
+    **own: object,
 ) -> tuple[Groups, Groups, torch.Tensor]:
-    """Groups for a product that gathers its tokens and for one after it, and each pair's row."""
+    """Groups for a product that gathers its tokens and for one after it, and each pair's row.
+
+    `own` are further fields of Args.
+    """
     pairs = ids.numel()
     (first, first_table), (second, second_table) = (
-        _new_table(steps, pairs, experts, config.tokens) for config in configs
+        _new_table(steps, pairs, experts, config.listed_tokens) for config in configs
     )
     tokens_of_rows, rows_of_pairs = (steps.scratch((pairs,), torch.int32) for _ in range(2))
     args = Args(
@@ -117,7 +122,7 @@ def sort(
         tokens_of_rows=address_of(tokens_of_rows),
         rows_of_pairs=address_of(rows_of_pairs),
         top_k=ids.shape[1],
-        arrangement=also or Arrangement(),
+        **own,
     )
     steps.launch(KERNEL, args)
     return Groups(tiles=first, gather=tokens_of_rows), Groups(tiles=second), rows_of_pairs

@@ -1,6 +1,7 @@
 """Grouped products on Hopper, with wgmma; see cpp/sm90_grouped.cuh."""
 
 import math
+from ctypes import c_void_p
 from dataclasses import dataclass, replace
 
 import torch
@@ -24,7 +25,6 @@ from .sm90 import CHUNK, with_floor
 # rows: to decode it, and to multiply it by each token. These and the estimate's other constants
 # were fitted on an H100, over the products of six expert layers at 1 to 4096 tokens.
 _TILES = {
-    (64, 8, 4): (1, 0.59, 0.0089),
     (64, 8, 2): (2, 0.51, 0.0089),
     (128, 8, 1): (2, 0.53, 0.0089),
     (128, 32, 1): (2, 0.55, 0.0090),
@@ -39,14 +39,14 @@ _TILES = {
 class Config(Tiled):
     teams: int  # of warpgroups, which take the chunks of K in turn
 
-    def sorts(self, pairs: int) -> bool:
-        """Whether the kernel takes so many expert ids in place of a table."""
-        return self.tokens <= 16 and pairs <= 32
-
 
 class Args(abi.FusedArgs):
     cpp_name = "sm90_grouped::Args"
-    _fields_ = ints("arranges_output takes_raw_tokens loads_weights_early")
+    _fields_ = (
+        *ints("arranges_output guessed_chunks is_second"),
+        ("overlap", c_void_p),
+        *ints("edges first_policy policy last_policy scale_policy scale_promotion"),
+    )
 
 
 def _kernel(config: Config, activations: str) -> Kernel:
@@ -74,7 +74,7 @@ def _microseconds(config: Config, p: Problem, gpu: Gpu, gathers: bool = False) -
     waves = token_tiles * ceil_div(p.weight_rows, config.rows) / (gpu.sm_count * blocks)
     weights = routing.expected_groups(p.m, p.groups) * p.weight_rows * p.k * BYTES_PER_VALUE
     if waves * blocks <= 2:
-        return with_floor(math.ceil(waves) * tile, weights)
+        return with_floor(math.ceil(waves) * tile, weights) + 0.15 * tile
     return with_floor(waves * tile, weights) + 0.3 * tile
 
 
@@ -82,6 +82,17 @@ def is_quicker_with_copies(config: Config, problem: Problem, gpu: Gpu) -> bool:
     """Whether to give each row a copy of its token first, which TMA can load, or to gather them."""
     gathering, loading = (_microseconds(config, problem, gpu, each) for each in (True, False))
     return gathering - loading > 2.5 + problem.m * problem.k / 0.9e6
+
+
+def overlap_of(config: Config, problem: Problem, gpu: Gpu) -> dict[str, int]:
+    """The fields of routing.Args for cpp/common/overlap.cuh, from a layer's first product."""
+    blocks = gpu.sm_count * _TILES[config.rows, config.tokens, config.teams][0]
+    late_tiles = math.ceil(KNOBS["late"] * blocks / ceil_div(problem.weight_rows, config.rows))
+    return {"late_tiles": late_tiles, "reports": blocks * config.rows // 16}
+
+
+KNOBS = dict(late=1.5)
+POLICY = dict(edges=0, first_policy=1, policy=1, last_policy=1, scale_policy=1, scale_promotion=2)
 
 
 def _readable(steps: Steps, weights: Matrix, may_be_ragged: bool) -> Matrix:
@@ -113,9 +124,9 @@ def with_readable_weights(steps: Steps, call: Call) -> Call:
     return replace(call, b=_readable(steps, call.b, may_be_ragged), epilogue=epilogue)
 
 
-def launch(steps: Steps, call: Call, config: Config, **own: bool) -> None:
+def launch(steps: Steps, call: Call, config: Config, **own: int) -> None:
     """With readable weights, arranged activations and a table."""
-    abi.launch(steps, _kernel(config, FLOAT_TYPES[call.a.data.dtype].name), call, **own)
+    abi.launch(steps, _kernel(config, FLOAT_TYPES[call.a.data.dtype].name), call, **own, **POLICY)
 
 
 class Sm90Grouped(Backend[Config]):

@@ -1,13 +1,18 @@
 """NVFP4Experts."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
+from ..formats.codes import BLOCK
 from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.activation import ClampedSwiGLU, as_options
 from ..kernels.call import Problem
 from ..ops import arguments
 from ..ops.moe import MOE, check_experts
+from ..runtime.device import gpu_of
 from ..runtime.torch_private import may_autocast
 from . import sharing
 from .frozen import FrozenLayer
@@ -18,11 +23,24 @@ _SIDES = ("gate", "up", "down")
 _BUFFERS = [f"{side}_{part}" for side in _SIDES for part in _PARTS] + [f"{s}_bias" for s in _SIDES]
 
 
+def experts_layout(device: torch.device, activations: str) -> str:
+    """Of the scales, as the GPU's kernels for groups read them."""
+    gpu = gpu_of(device)
+    return "blocked" if gpu and gpu.has_cutlass_fp4 and activations == "nvfp4" else "linear"
+
+
+def _scales_in(weight: NVFP4Tensor, layout: str) -> torch.Tensor:
+    return weight.to_layout(layout).scales.view(torch.uint8).detach()
+
+
 class NVFP4Experts(FrozenLayer):
     """The experts of one layer, frozen. Called as (x, topk_ids, topk_weights); see moe.
 
-    Codes and linear scales are shared, not copied. x may be [..., H], with [..., k] routing.
+    Codes are shared, not copied, and so are scales that are in the layout that the GPU reads. x may
+    be [..., H], with [..., k] routing.
     """
+
+    _layout = "linear"  # of the scales; the state dict's are always linear
 
     def __init__(
         self,
@@ -45,13 +63,14 @@ class NVFP4Experts(FrozenLayer):
         self.num_experts, self.intermediate_size, self.hidden_size = check_experts(given, biases)
         as_options(activation, gate is not None)
         arguments.check_mode(activations)
-        self.activation, self.activations = activation, activations
+        self.activation, self._activations = activation, activations
+        self._layout = experts_layout(up.device, activations)
         held = {f"{s}_bias": bias.detach() for s, bias in biases.items() if bias is not None}
         for side, tensor in given.items():
             scale = 1.0 if tensor.global_scale is None else tensor.global_scale
             scale = torch.as_tensor(scale, dtype=torch.float32, device=tensor.device)
             held[f"{side}_data"] = tensor.data.view(torch.uint8).detach()
-            held[f"{side}_scales"] = tensor.to_layout("linear").scales.view(torch.uint8).detach()
+            held[f"{side}_scales"] = _scales_in(tensor, self._layout)
             held[f"{side}_global_scale"] = scale.detach().clone()
         for name in _BUFFERS:
             if name in held and held[name].device != up.device:
@@ -60,7 +79,21 @@ class NVFP4Experts(FrozenLayer):
         sharing.note_borrowed(self)
 
     def _side(self, side: str) -> NVFP4Tensor:
-        return NVFP4Tensor(*[self._buffers[f"{side}_{part}"] for part in _PARTS])
+        data, scales, global_scale = (self._buffers[f"{side}_{part}"] for part in _PARTS)
+        return NVFP4Tensor(data, scales, global_scale, self._layout)
+
+    def _sides(self) -> dict[str, NVFP4Tensor]:
+        return {s: self._side(s) for s in _SIDES if self._buffers[f"{s}_data"] is not None}
+
+    @property
+    def activations(self) -> str:
+        return self._activations
+
+    @activations.setter
+    def activations(self, activations: str) -> None:
+        arguments.check_mode(activations)
+        self._activations = activations
+        self._arrange_scales()
 
     @property
     def gate(self) -> NVFP4Tensor | None:
@@ -84,12 +117,11 @@ class NVFP4Experts(FrozenLayer):
                 ids, weights = (t.flatten(0, -2) for t in (topk_ids, topk_weights))
                 return self.forward(x.flatten(0, -2), ids, weights).view(x.shape)
         buffers = self._buffers
-        arguments.check_mode(self.activations)
         activation = as_options(self.activation, buffers["gate_data"] is not None)
         result: torch.Tensor = MOE.call(
             (x, *[buffers[name] for name in _BUFFERS], topk_ids, topk_weights, None),
             None,
-            (1.0, 1.0, 1.0, "linear", "linear", "linear", *activation, self.activations == "nvfp4"),
+            (1.0, 1.0, 1.0, *[self._layout] * 3, *activation, self._activations == "nvfp4"),
         )
         return result
 
@@ -99,10 +131,47 @@ class NVFP4Experts(FrozenLayer):
         kind = "nvfp4" if self.activations == "nvfp4" else FLOAT_TYPES[dtype].name
         inner, hidden = self.intermediate_size, self.hidden_size
         first = ["activation"] + ["gate"] * (self._buffers["gate_data"] is not None)
+        between = torch.float32 if kind == "nvfp4" else dtype
         return [
-            Problem(1, n, k, 1, kind, dtype, frozenset(["groups", *own]), self.num_experts)
-            for n, k, own in ((inner, hidden, first), (hidden, inner, []))
+            Problem(1, n, k, 1, kind, out, frozenset(["groups", *own]), self.num_experts)
+            for n, k, out, own in ((inner, hidden, between, first), (hidden, inner, dtype, []))
         ]
+
+    def _arrange_scales(self) -> None:
+        wanted = experts_layout(self._buffers["up_data"].device, self._activations)
+        if wanted != self._layout:
+            sides, self._layout = self._sides(), wanted
+            self._buffers.update({f"{s}_scales": _scales_in(w, wanted) for s, w in sides.items()})
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._arrange_scales()
+        return self
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._layout != "linear":
+            for side, weight in self._sides().items():
+                destination[f"{prefix}{side}_scales"] = _scales_in(weight, "linear")
+
+    def _held(self) -> dict[str, torch.Tensor]:
+        held = super()._held()
+        for side, weight in self._sides().items():
+            shape = (*weight.shape[:2], weight.shape[2] // BLOCK)
+            held[f"{side}_scales"] = held[f"{side}_scales"].new_empty(()).expand(shape)
+        return held
+
+    def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
+        for side in _SIDES:
+            if self._layout != "linear" and (name := f"{prefix}{side}_scales") in state:
+                stored = NVFP4Tensor(state[f"{prefix}{side}_data"], state[name])
+                state[name] = _scales_in(stored, self._layout)
+
+    def _load_from_state_dict(self, *args: Any, **keywords: Any) -> None:
+        super()._load_from_state_dict(*args, **keywords)
+        self._arrange_scales()  # assigning may have changed the device
 
     def extra_repr(self) -> str:
         names = ("num_experts", "hidden_size", "intermediate_size", "activation", "activations")

@@ -70,7 +70,8 @@ def _warm(device: torch.device, problems: list[Problem]) -> None:
                 and not first_use.fault(backend.name, config.name, problem, device)
             ):
                 if problem.groups:
-                    grouped_gemm(a, experts, ends, out_dtype=problem.out_dtype, config=config.name)
+                    stack = experts.to_layout(backend.grouped_layout)
+                    grouped_gemm(a, stack, ends, out_dtype=problem.out_dtype, config=config.name)
                 else:
                     added = ones.new_ones(problem.m, problem.n) if problem.is_fused else None
                     gemm(

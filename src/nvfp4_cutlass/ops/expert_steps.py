@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..formats.dtypes import FLOAT_TYPES
 from ..formats.matrix import Matrix
-from ..kernels import BACKENDS, experts
+from ..kernels import BACKENDS, expert_gemv, experts
 from ..kernels.call import Groups, Problem
 from ..kernels.expert_layer import Layer, compute_in_pytorch
 from ..kernels.sm90_grouped import SM90_GROUPED
@@ -21,7 +21,9 @@ def add(steps: Steps, layer: Layer) -> None:
 
 def _problems(layer: Layer) -> list[Problem]:
     kind = "nvfp4" if layer.quantizes else FLOAT_TYPES[layer.x.dtype].name
-    inner, rows = (layer.x.new_empty(layer.ids.numel(), size) for size in layer.sizes[1:])
+    inner, rows = (
+        layer.x.new_empty(layer.ids.numel(), size, dtype=dtype) for size, dtype in layer.results
+    )
     return [
         replace(product(Matrix(a[None]), out, Groups()).problem, activations=kind)
         for product, a, out in ((layer.first, layer.x, inner), (layer.second, inner, rows))
@@ -39,10 +41,14 @@ def _add_kernels(steps: Steps, layer: Layer, gpu: Gpu) -> bool:
         return False
     backends = [BACKENDS[choice.backend] for choice in choices]
     configs = [BACKENDS[choice.backend].configs[choice.config] for choice in choices]
-    if not layer.quantizes and set(backends) == {SM90_GROUPED}:
+    if (
+        expert_gemv.takes(layer)
+        and expert_gemv.is_quicker_than_sorting(layer)
+        and expert_gemv.kernel(layer.x.dtype).is_usable(device)
+    ):
+        expert_gemv.add_steps(steps, layer)
+    elif not layer.quantizes and set(backends) == {SM90_GROUPED}:
         experts.add_hopper_steps(steps, layer, configs, gpu)
-    elif tiles := experts.unsorted_tiles_if_quicker(layer, gpu, device):
-        experts.add_unsorted_steps(steps, layer, tiles)
     else:
         experts.add_sorted_steps(steps, layer, backends, configs)
     return True

@@ -1,11 +1,17 @@
 """gated_gemm."""
 
+import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from ..formats.tensor import NVFP4Tensor
+from ..formats.codes import BLOCK
+from ..formats.matrix import Matrix, narrowed, pieces
+from ..formats.scale_layout import blocked_size
+from ..formats.tensor import NVFP4Tensor, check_multiplier
 from ..kernels import activation as activations
+from ..kernels import finish_sums, gate_and_quantize
 from ..kernels.activation import ClampedSwiGLU
 from ..kernels.call import Call, Epilogue
 from ..runtime.operator import Operator
@@ -28,28 +34,50 @@ def gated_gemm(
     up_bias: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    out_scale: float | torch.Tensor | None = None,
     backend: str = "auto",
     config: str | None = None,
-) -> torch.Tensor:
+) -> Any:
     """activation(a @ gate.mT + gate_bias) * (a @ up.mT + up_bias), in float32 with one rounding.
 
     `a` is [..., K], and `gate` and `up` are [N, K]. They may be separate tensors, the halves of
     one, or its even and odd rows. `activation` is "silu", "gelu", "gelu_tanh", "relu2" or a
     ClampedSwiGLU. The other keywords are gemm's.
+
+    With `out_scale`, `a` is [M, K] and the result is an NVFP4Tensor with that global scale and
+    blocked scales, for the next product. It is never rounded to 16 bits, and has no gradient.
     """
     *a_parts, a_number, a_layout = arguments.parts_of_activations(a)
     *gate_parts, gate_number, gate_layout = weights.parts_of("gate", gate)
     *up_parts, up_number, up_layout = weights.parts_of("up", up)
+    scale_tensor, scale_number = None, 0.0
+    if out_scale is not None:
+        if out is not None or out_dtype is not None:
+            raise ValueError("out_scale makes the result NVFP4, so out and out_dtype must be None")
+        out_scale = check_multiplier("out_scale", out_scale, (), gate.device)
+        if isinstance(out_scale, torch.Tensor):
+            scale_tensor, scale_number = out_scale.detach(), 1.0
+        elif not 0 < (scale_number := out_scale) < math.inf:
+            raise ValueError(f"out_scale must be positive and finite, got {out_scale}")
     result: torch.Tensor = _GATED.call(
-        (*a_parts, *gate_parts, *up_parts, gate_bias, up_bias, out),
+        (*a_parts, *gate_parts, *up_parts, gate_bias, up_bias, scale_tensor, out),
         None,
         (
             *(a_number * gate_number, a_number * up_number, a_layout, gate_layout, up_layout),
             *activations.as_options(activation),
-            *(out_dtype, backend, config),
+            *(scale_number, out_dtype, backend, config),
         ),
     )
-    return result
+    if out_scale is None:
+        return result
+    data, scales = _codes_and_scales(result, a.shape[0], gate.shape[0])
+    return NVFP4Tensor(data, scales.view(torch.float8_e4m3fn), out_scale, "blocked")
+
+
+def _codes_and_scales(both: torch.Tensor, m: int, n: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The operator has one result, whatever its type."""
+    size = blocked_size(m, n // BLOCK)
+    return both[size:].view(m, n // 2), both[:size]
 
 
 class Gated(NamedTuple):
@@ -64,6 +92,7 @@ class Gated(NamedTuple):
     up_global_scale: torch.Tensor | None
     gate_bias: torch.Tensor | None
     up_bias: torch.Tensor | None
+    out_scale: torch.Tensor | None
     out: torch.Tensor | None
     gate_number: Constant
     up_number: Constant
@@ -73,6 +102,7 @@ class Gated(NamedTuple):
     activation: str
     activation_alpha: Constant
     activation_limit: Constant
+    out_number: Constant  # out_scale, 1 if that is a tensor, or 0 for a result of floats
     out_dtype: torch.dtype | None
     backend: str
     config: str | None
@@ -96,21 +126,45 @@ def _describe(p: Gated) -> list[Result]:
     for name, bias in (("gate_bias", p.gate_bias), ("up_bias", p.up_bias)):
         weights.check_floats(name, bias, "[N]", (gate.shape[0],))
     shape = (*a.shape[:-1], gate.shape[0])
+    if p.out_number:
+        if a.ndim != 2 or shape[1] % BLOCK:
+            raise ValueError(
+                f"out_scale needs a result [M, N] with N a multiple of 16, got {list(shape)}"
+            )
+        size = blocked_size(shape[0], shape[1] // BLOCK) + shape[0] * shape[1] // 2
+        return [Result((size,), torch.uint8)]
     return [Result(shape, arguments.check_out(p.out, p.out_dtype, a, shape))]
 
 
 def _add_steps(steps: Steps, p: Gated, out: torch.Tensor) -> None:
     a, gate, up = _operands(p)
     folding = Folding(steps, arguments.check(a, gate, None))
-    if not product.has_work(p.backend, p.config, folding.m, out.shape[-1], 1):
+    if not product.has_work(p.backend, p.config, folding.m, gate.shape[0], 1):
         return
     first = weights.projection(steps, gate, p.gate_bias, p.gate_number)
     second = weights.projection(steps, up, p.up_bias, p.up_number)
     activation = activations.from_options(p.activation, p.activation_alpha, p.activation_limit)
     epilogue = Epilogue(first.bias, gate=second, activation=activation)
-    with folding.output(out) as folded:
+    floats = steps.scratch((folding.m, gate.shape[0]), torch.float32) if p.out_number else out
+    with folding.output(floats) as folded:
         call = Call(folding.tokens(a), first.weights, folded, epilogue, first.host_alpha)
-        product.add_call(steps, call, p.backend, p.config)
+        if p.out_number:
+            _add_quantizing_steps(steps, p, call, out)
+        else:
+            product.add_call(steps, call, p.backend, p.config)
+
+
+def _add_quantizing_steps(steps: Steps, p: Gated, call: Call, both: torch.Tensor) -> None:
+    _, m, n = call.out.shape
+    data, scales = _codes_and_scales(both, m, n)
+    scale = None if p.out_scale is None else narrowed(steps, p.out_scale).view(1, 1).expand(1, m)
+    result = Matrix(data[None], scales[None], "blocked", scale)
+    backend, config = product.chosen_for(steps, call, p.backend, p.config)
+    for piece in pieces(1, m, n, finish_sums.SCRATCH_BYTES // 4):
+        part = call.part(*piece)
+        part = replace(part, out=steps.scratch(part.out.shape, torch.float32))
+        products = backend.add_products(steps, part, config)
+        gate_and_quantize.add_steps(steps, *products, result.part(*piece), p.out_number)
 
 
 def _gradients(p: Gated, grad: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -1,13 +1,15 @@
 """The operands of one product, their checks and their steps. gemm, gemv and layers end here."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..formats.dtypes import KERNEL_DTYPES, kind_of
 from ..formats.tensor import NVFP4Tensor
 from ..kernels import BACKENDS
+from ..kernels.backend import Backend
 from ..kernels.call import Call
+from ..kernels.config import Config
 from ..runtime.plan import Result
 from ..runtime.planner import Added, Bytes
 from ..runtime.steps import Steps
@@ -88,9 +90,16 @@ def has_work(backend: str, config: str | None, m: int, n: int, batch: int) -> bo
     return m * n * batch > 0
 
 
-def add_call(steps: Steps, call: Call, backend: str, config: str | None) -> None:
+def chosen_for(
+    steps: Steps, call: Call, backend: str, config: str | None
+) -> tuple[Backend[Any], Config]:
     if call.b.k == 0:  # only the epilogue is left
         backend, config = "reference", None
     choice = selection.usable(call.problem, steps.device, backend, config)
     chosen = BACKENDS[choice.backend]
-    chosen.add_steps(steps, call, chosen.configs[choice.config])
+    return chosen, chosen.configs[choice.config]
+
+
+def add_call(steps: Steps, call: Call, backend: str, config: str | None) -> None:
+    chosen, tiles = chosen_for(steps, call, backend, config)
+    chosen.add_steps(steps, call, tiles)

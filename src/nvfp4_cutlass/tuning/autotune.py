@@ -141,7 +141,10 @@ def time_candidates(
     assert gpu is not None
     a = samples.random_operand(problem.activations, (problem.m, problem.k), "linear", device)
     # NVFP4Linear keeps blocked scales on Blackwell.
-    layout = "blocked" if gpu.arch >= 100 and not problem.groups else "linear"
+    is_blocked = gpu.arch >= 100
+    if problem.groups:  # as NVFP4Experts holds them
+        is_blocked = gpu.has_cutlass_fp4 and problem.activations == "nvfp4"
+    layout = "blocked" if is_blocked else "linear"
     b = samples.random_nvfp4((problem.groups or 1, problem.n, problem.k), layout, device)
     out = torch.empty(1, problem.m, problem.n, dtype=problem.out_dtype, device=device)
     groups, spans = None, [(0, slice(None))]

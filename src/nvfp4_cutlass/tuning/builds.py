@@ -11,7 +11,7 @@ from .. import jit
 from ..errors import NoCompilerError
 from ..formats import CONVERSION_KERNELS
 from ..formats.dtypes import HALF_DTYPES
-from ..kernels import BACKENDS, experts
+from ..kernels import BACKENDS
 from ..kernels.call import Problem
 from ..runtime.device import Gpu, gpu_of
 from . import known_answers, selection
@@ -41,7 +41,7 @@ def specs_for(
     kernels = list(CONVERSION_KERNELS)
     for problem in problems:
         if problem.groups and problem.out_dtype in HALF_DTYPES:
-            kernels += experts.kernels(problem.out_dtype, known_answers.LAYER_CONFIG)
+            kernels += known_answers.kernels_for_layer(problem.out_dtype)
         for backend, config in selection.candidates(problem, gpu, backends):
             kernels += backend.kernels(config, problem, gpu) + backend.helpers()
     return [kernel.spec(gpu.target) for kernel in dict.fromkeys(kernels)]

@@ -16,7 +16,7 @@ import torch
 from .. import __version__
 from ..errors import BuildError
 from ..jit import cache
-from ..kernels import BACKENDS, experts, reference
+from ..kernels import BACKENDS, reference
 from ..kernels.call import Problem
 from ..runtime.device import Gpu, gpu_of
 from ..runtime.kernel import Kernel
@@ -55,7 +55,7 @@ def expert_fault(dtype: torch.dtype, device: torch.device) -> str | None:
         return None
     key = (dtype, gpu)
     if key not in _verdicts:
-        kernels = experts.kernels(dtype, known_answers.LAYER_CONFIG)
+        kernels = known_answers.kernels_for_layer(dtype)
         if not all(kernel.is_usable(device) for kernel in kernels):
             return "the expert layer's first-use check needs kernels that cannot be built."
         check = functools.partial(known_answers.check_layer, dtype, device)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from ..formats.codes import BLOCK
-from ..formats.dtypes import DTYPES
+from ..formats.dtypes import DTYPES, FLOAT_TYPES
 from ..formats.matrix import Matrix
 from ..formats.scale_layout import LAYOUTS, to_blocked
-from ..kernels import experts, reference
+from ..kernels import expert_gemv, experts, reference, small_batch
 from ..kernels.activation import NAMED
 from ..kernels.backend import Backend
 from ..kernels.call import Call, Epilogue, Groups, Problem, Projection
@@ -21,6 +21,7 @@ from ..kernels.config import Config, Tiled
 from ..kernels.expert_layer import Layer, compute_in_pytorch
 from ..kernels.small_batch import SMALL_BATCH
 from ..runtime.device import Gpu
+from ..runtime.kernel import Kernel
 from ..runtime.steps import Steps, plan_for
 
 # More steps than any kernel has stages, also when split four ways, with a ragged last one.
@@ -57,7 +58,7 @@ def check_product(
     for problem in _variants(replace(like, m=m, n=n, k=_K + -_K % backend.k_multiple)):
         if backend.refusal(problem, gpu):
             continue
-        for layout in LAYOUTS[:1] if problem.groups else LAYOUTS:
+        for layout in [backend.grouped_layout] if problem.groups else LAYOUTS:
             call = _known_problem(problem, layout, _Source(device))
             if failure := count_wrong(call, _known_answer(problem)):
                 return failure
@@ -66,7 +67,8 @@ def check_product(
     problem = _in_waves(config, short, gpu)
     if problem.is_fused or backend.refusal(problem, gpu):  # fusing does not change the schedule
         return None
-    call = _known_problem(problem, LAYOUTS[not problem.groups], _Source(device, drawn_on=device))
+    layout = backend.grouped_layout if problem.groups else "blocked"
+    call = _known_problem(problem, layout, _Source(device, drawn_on=device))
     expected = torch.empty_like(call.out)
     reference.compute(replace(call, out=expected))
     return count_wrong(call, expected)
@@ -141,15 +143,19 @@ def _known_problem(p: Problem, layout: str, source: _Source) -> Call:
     return Call(a, b.weights, out, epilogue, b.host_alpha, Groups(ends) if p.groups else None)
 
 
-LAYER_CONFIG = SMALL_BATCH.configs["16x8_warps4"]
+_LAYER_CONFIG = SMALL_BATCH.configs["16x8_warps4"]
+
+
+def kernels_for_layer(dtype: torch.dtype) -> list[Kernel]:
+    """What check_layer launches."""
+    return [*experts.kernels(dtype), small_batch.kernel_for(_LAYER_CONFIG, FLOAT_TYPES[dtype].name)]
 
 
 def check_layer(dtype: torch.dtype, device: torch.device) -> str | None:
     """The launches of an expert layer that are not grouped products."""
     ways: list[Callable[[Steps, Layer], None]] = [
-        lambda s, layer: experts.add_sorted_steps(s, layer, [SMALL_BATCH] * 2, [LAYER_CONFIG] * 2),
-        lambda s, layer: experts.add_unsorted_steps(s, layer, (LAYER_CONFIG, 16)),
-        lambda s, layer: experts.add_unsorted_steps(s, layer, (LAYER_CONFIG, 32)),
+        lambda s, layer: experts.add_sorted_steps(s, layer, [SMALL_BATCH] * 2, [_LAYER_CONFIG] * 2),
+        expert_gemv.add_steps,
     ]
     known = _known_layer(dtype, _CPU)
     compute_in_pytorch(known)
@@ -165,7 +171,7 @@ def check_layer(dtype: torch.dtype, device: torch.device) -> str | None:
 
 
 def _known_layer(dtype: torch.dtype, device: torch.device) -> Layer:
-    source, (count, inner, hidden), routing = _Source(device), (5, 320, 192), (19, 3)
+    source, (count, inner, hidden), routing = _Source(device), (5, 320, 192), (10, 3)
     gate, up = (source.projection(count, inner, hidden, "linear", 2.0**-8) for _ in range(2))
     down = source.projection(count, hidden, inner, "linear", 2.0**-8)
     x = source.integers(-8, 9, (routing[0], hidden), dtype)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,9 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from .fusion import LAUNCHES
 
 # Coordinate descent also lets the compiler write its own kernels for products with one token.
-_OPTIONS: Any = {"coordinate_descent_tuning": True}
+# Combo kernels run independent pieces, such as those for q, k and v, as one launch.
+_OPTIONS: Any = {"coordinate_descent_tuning": True, "combo_kernels": True}
+_LONGEST_SORT = 512  # that the compiler writes its own kernel for
 _compiled: dict[object, Callable[..., Any]] = {}
 
 
@@ -58,8 +61,29 @@ def _outline(graph: Graph, nodes: list[Node]) -> None:
         graph.erase_node(node)
 
 
+def _top_by_sorting(values: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
+    return tuple(
+        each[..., :count].contiguous() for each in values.sort(descending=True, stable=True)
+    )
+
+
+def _sort_in_place_of_topk(graph: Graph) -> None:
+    """A router's topk is two slow launches of torch's, where a sort joins the softmax's kernel."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.topk.default):
+        values, count, axis, largest = (*node.args, *(-1, True)[len(node.args) - 2 :])[:4]
+        shape = values.meta["val"].shape if "val" in values.meta else (math.inf,)
+        if (
+            largest
+            and axis in (-1, len(shape) - 1)
+            and shape[-1] <= _LONGEST_SORT
+            and not node.kwargs
+        ):
+            node.target, node.args = _top_by_sorting, (values, count)
+
+
 def compile_segments(traced: GraphModule) -> None:
     graph = traced.graph
+    _sort_in_place_of_topk(graph)
     first = next(node for node in graph.nodes if node.op == "call_function")
     for node in [*graph.nodes]:
         if node.op == "get_attr":

@@ -1,0 +1,93 @@
+"""From one product to the NVFP4 input of the next; see cpp/gate_and_quantize.cuh."""
+
+from ctypes import c_float, c_void_p
+
+import torch
+
+from ..formats import codes, quantize
+from ..formats.matrix import Matrix, Operand, scale_shape
+from ..formats.scale_layout import tile_counts
+from ..runtime.kernel import Kernel, Queue, Struct, ints
+from ..runtime.placeholders import address_of
+from ..runtime.steps import Steps
+from . import abi
+from .activation import Activation
+
+
+class Args(Struct):
+    cpp_name = "gate_and_quantize::Args"
+    _fields_ = (
+        ("values", abi.Output),
+        ("activation", abi.Activation),
+        ("to", Operand),
+        ("fitted", c_void_p),
+        *ints("is_gated rows blocks padded_rows padded_blocks"),
+        ("host_scale", c_float),
+        ("queue", Queue),
+    )
+
+
+KERNEL = Kernel("gate_and_quantize", "gate_and_quantize.cuh", "gate_and_quantize::run", Args)
+
+
+def row_scales(rows: torch.Tensor) -> torch.Tensor:
+    """Global scales, one for each row, so that a token's result does not depend on the others."""
+    largest: torch.Tensor = torch.linalg.vector_norm(rows, torch.inf, dim=-1).float()
+    return largest * (1 / (codes.LARGEST_CODE * codes.LARGEST_SCALE))
+
+
+def by_rows(steps: Steps, values: torch.Tensor, activation: Activation | None = None) -> Matrix:
+    """Scratch that will hold the result, with a global scale fitted to each row."""
+    _, rows, k = values.shape
+    to = Matrix(
+        steps.scratch((1, rows, k // 2), torch.uint8),
+        steps.scratch((1, *scale_shape(rows, k, "blocked")), torch.uint8),
+        "blocked",
+        steps.scratch((1, rows), torch.float32),
+    )
+    add_steps(steps, values, activation, to, None)
+    return to
+
+
+def add_steps(
+    steps: Steps,
+    values: torch.Tensor,
+    activation: Activation | None,
+    to: Matrix,
+    number: float | None,
+) -> None:
+    """`values` is [1, rows, K], or for a gate [2, rows, K]; with an activation, in float32.
+
+    `to` has blocked scales. Its global scale, or else `number`, is used; with no `number`, filled.
+    """
+    if not KERNEL.is_usable(steps.device):
+        steps.in_torch(_in_pytorch, values, activation, to, number)
+        return
+    rows, (down, across) = values.shape[1], tile_counts(values.shape[1], to.blocks)
+    args = Args(
+        values=abi.output(Matrix(values).aligned(steps, "values to quantize").data),
+        activation=abi.activation(activation),
+        to=to.operand(),
+        is_gated=len(values) == 2,
+        rows=rows,
+        blocks=to.blocks,
+        padded_rows=down * 128,
+        padded_blocks=across * 4,
+    )
+    if number is None:
+        args.fitted, args.to.global_scale.data = address_of(to.global_scale), None
+    else:
+        args.host_scale = number
+    steps.launch(KERNEL, args)
+
+
+def _in_pytorch(
+    values: torch.Tensor, activation: Activation | None, to: Matrix, number: float | None
+) -> None:
+    rows, scale = values[0] if activation is None else activation(*values), to.global_scale
+    if number is None and scale is not None:
+        scale.copy_(row_scales(rows))
+    packed = quantize.quantize(rows, number if scale is None else scale[0], layout="blocked")
+    assert to.scales is not None
+    to.data.copy_(packed.data)
+    to.scales.copy_(packed.scales.view(torch.uint8))
