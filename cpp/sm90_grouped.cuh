@@ -60,7 +60,7 @@ __device__ __forceinline__ void compute(const Params& params, typename C::Shared
   TileWriter<C> writer(params);
   bool follows_tile = false;
   Overlap* overlap = params.args.overlap;
-  int reports_at = team == 0 && overlap && !params.args.is_second ? overlap->late_group : INT32_MAX;
+  int reports_at = team == 0 && params.args.is_first() ? overlap->late_group : INT32_MAX;
   for_each_queued<C>(shared, [&](const Work& work) __attribute__((always_inline)) {
     if (work.group >= reports_at) {
       overlap->report();
@@ -101,19 +101,19 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
   }
   init_barriers<C>(params, shared);
   // In this order; see Args::is_second.
-  auto start = [&](bool waits) {
-    if (waits && !params.args.overlaps_predecessor()) wait_for_predecessor();
+  auto start = [&] {
+    if (!params.args.is_second) wait_for_predecessor();
     let_successor_start();
   };
 
   if (warp < 0) {
     set_register_count<C, C::kMathRegisters>();
-    start(true);
+    start();
     compute<C>(params, shared, C::kTeams == 1 ? 0 : (warp + C::kMathGroups * 4) / C::kTeamWarps);
   } else {
     set_register_count<C, C::kLoadRegisters>();
-    if (warp == 0 && cute::elect_one_sync()) prefetch_guess<C>(params);
-    start(warp != 0 || !params.args.is_second);
+    if (warp == 0 && !params.args.is_second && cute::elect_one_sync()) prefetch_guess<C>(params);
+    start();
     if (warp == 0) {
       if (cute::elect_one_sync()) load_weights<C>(params, shared);
     } else if (warp == 1) {
@@ -129,16 +129,20 @@ inline bool has_ragged_scales(const Operand& weights) {
   return (uintptr_t(weights.scales.data) | weights.scales.row_stride_1) % 16 != 0;
 }
 
+// Short rows end before their start is evicted.
+inline bool has_shared_edges(const Args& args) {
+  return args.b.row_stride % 256 != 0 && args.k >= 6 * kChunk;
+}
+
 inline void describe_weights(WeightMaps& maps, const Operand& weights, const Args& args,
                              bool ragged, cuuint32_t rows) {
-  Boxes{weights.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, args.batch,         args.n,
-        args.k / 2,   weights.batch_stride,          weights.row_stride, rows,
-        128}
-      .describe(maps.codes, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
-  Boxes{weights.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, args.batch,         args.n,
-        args.k / 2,   weights.batch_stride,          weights.row_stride, rows,
-        128}
-      .describe(maps.edges, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE);
+  const Boxes codes = {weights.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, args.batch,         args.n,
+                       args.k / 2,   weights.batch_stride,          weights.row_stride, rows,
+                       128};
+  codes.describe(maps.codes, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  if (has_shared_edges(args)) {
+    codes.describe(maps.edge_codes, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE);
+  }
   const Scales& scales = weights.scales;
   const int64_t together = ragged ? 4 : 1, before = uintptr_t(scales.data) % 16;
   const int64_t row_bytes = before + (together - 1) * scales.row_stride_1 + args.k / 16;
@@ -151,8 +155,7 @@ inline void describe_weights(WeightMaps& maps, const Operand& weights, const Arg
         together * std::max(scales.row_stride_1, args.n == 1 ? 16u : 0),
         cuuint32_t(rows / together),
         ragged ? 32u : 16u}
-      .describe(maps.scales, CU_TENSOR_MAP_SWIZZLE_NONE,
-                CUtensorMapL2promotion(args.scale_promotion));
+      .describe(maps.scales, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 template <class C>
@@ -171,6 +174,7 @@ Status run(const Args& args) {
                    Divisor(row_tiles),
                    uint32_t(most_items),
                    ragged,
+                   has_shared_edges(args),
                    is_usual_output<typename C::T>(args)};
   describe_weights(params.weights[0], args.b, args, ragged, tile_columns<C>(args));
   if (args.is_gated())
@@ -191,6 +195,7 @@ Status run(const Args& args) {
                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
   }
   if (Status failure = take_tma_failure()) return failure;
+  // Also if there are fewer tiles, because Overlap counts on so many.
   const int blocks = args.queue.sm_count * C::kBlocksPerSm;
   return launch(kernel<C>, {blocks, C::kThreads, kSharedBytes}, args.queue, params);
 }

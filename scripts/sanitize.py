@@ -15,7 +15,7 @@ import torch
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats.dtypes import DTYPES
-from nvfp4_cutlass.kernels import sm90_fp8, sm90_grouped
+from nvfp4_cutlass.kernels import expert_gemv, sm90_fp8, sm90_grouped
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
 from nvfp4_cutlass.ops.fp8 import fp8_linear
 from nvfp4_cutlass.runtime import plan, planner
@@ -135,10 +135,14 @@ def run_groups(activations: str, part: int, device: torch.device) -> None:
             choice = selection.requested(problem, gpu, "auto", config)
             planner.forget_plans()
             with (
+                mock.patch.object(expert_gemv, "is_quicker_than_sorting", return_value=False),
                 mock.patch.object(selection, "usable", return_value=choice),
                 mock.patch.object(sm90_grouped, "is_quicker_with_copies", return_value=part % 2),
             ):
                 nv.moe(x, up, up, down, ids, ids.float(), activations=mode)
+        planner.forget_plans()
+        nv.moe(x, up, up, down, ids, ids.float(), activations=mode)
+        nv.gated_gemm(a, up[0], up[1], out_scale=1.0)
         torch.cuda.synchronize()
         print(f"ran {problem}", flush=True)
 

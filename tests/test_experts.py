@@ -9,7 +9,7 @@ import torch
 from oracle import activated, filled, poisoned, unit_weights, values_of
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.kernels import BACKENDS, sm90_grouped
+from nvfp4_cutlass.kernels import BACKENDS, expert_gemv, sm90_grouped
 from nvfp4_cutlass.runtime import planner
 from nvfp4_cutlass.tuning import selection
 
@@ -56,21 +56,34 @@ class Case:
     def layer(self):
         return nv.NVFP4Experts(*self.weights, **self.biases, **self.options)
 
+    def rounded(self, rows, nudge=0.0):
+        """As a product's input, after each value's size has grown by this share of a usual one."""
+        if self.options.get("activations") != "nvfp4":
+            return rows
+        scale, sizes = rows.abs().amax(1).float() * (1 / 2688), rows.abs().double()
+        nudged = rows + nudge * rows.sign() * (sizes + sizes.mean(1, keepdim=True))
+        packed = nv.quantize(nudged.float(), scale)
+        return values_of(packed.data, packed.scales.view(torch.uint8)) * scale[:, None]
+
     def product(self, name, expert, rows):
-        if self.options.get("activations") == "nvfp4":
-            rows = rows.float()
-            scale = rows.abs().amax(1).float() * (1 / 2688)
-            packed = nv.quantize(rows, scale)
-            rows = values_of(packed.data, packed.scales.view(torch.uint8)) * scale[:, None]
+        rows = self.rounded(rows)
         bias = self.biases[f"{name}_bias"][expert] if self.biases else 0
         return rows.double() @ self.sides[name].values[expert].T + bias
 
     def exact(self, x, ids, shares):
+        """Also sets `ties`: what the codes that float32's error could tip would add to a token."""
         total, activation = torch.zeros_like(x).double(), self.options.get("activation", "silu")
+        self.ties = total.new_zeros(len(x))
         for expert in set(ids.flatten().tolist()) & set(range(self.experts)):
             tokens, slots = (ids == expert).nonzero().T
             first = [self.product(n, expert, x[tokens]) for n in ("gate", "up") if self.sides[n]]
-            rows = self.product("down", expert, activated(activation, *first))
+            inner = activated(activation, *first)
+            rows = self.product("down", expert, inner)
+            tipped = (
+                (self.rounded(inner, 2.0**-17) - self.rounded(inner, -(2.0**-17))).abs().detach()
+            )
+            sizes = tipped @ self.sides["down"].values[expert].norm(dim=0)
+            self.ties.index_add_(0, tokens, sizes * shares[tokens, slots].detach().abs())
             total = total.index_add(0, tokens, rows * shares[tokens, slots, None].double())
         return total
 
@@ -81,7 +94,9 @@ class Case:
             self.exact(x, ids, shares),
         )
         assert result.shape == x.shape and result.dtype == x.dtype
-        assert ((result - exact).norm(dim=1) <= torch.finfo(x.dtype).eps * exact.norm(dim=1)).all()
+        assert (self.ties > 0).sum() <= 1 + len(x) / 4
+        allowed = torch.finfo(x.dtype).eps * exact.norm(dim=1) + self.ties
+        assert ((result - exact).norm(dim=1) <= allowed).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -106,6 +121,7 @@ def test_every_tile_serves_a_layer(grouped_config_route, monkeypatch):
         ids = torch.arange(len(counts)).repeat_interleave(counts)[torch.randperm(int(counts.sum()))]
         x, _, shares = case.inputs(len(ids), 1)
         few = case.inputs(4, 8)
+        monkeypatch.setattr(expert_gemv, "is_quicker_than_sorting", lambda _: False)
         for copies in (False, True)[: 1 + (route.backend == "sm90_grouped")]:
             monkeypatch.setattr(sm90_grouped, "is_quicker_with_copies", lambda *_, c=copies: c)
             planner.forget_plans()
@@ -136,6 +152,30 @@ def test_without_a_gate(layer_device, tokens, activation):
 def test_sizes_that_are_no_multiple_of_128(layer_device, layout, tokens, experts, hidden, inner):
     case = Case(layer_device, experts, hidden, inner, layout)
     case.check(*case.inputs(tokens, min(experts, 2)))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "hidden", "inner"),
+    [(1, 32, 64, 1024), (32, 1, 2080, 96), (3, 2, 32, 16384), (4, 8, 7168, 32), (2, 2, 32768, 32)],
+)
+def test_a_few_tokens_at_the_limits_of_a_block(layer_device, tokens, top_k, hidden, inner):
+    case = Case(layer_device, 3, hidden, inner, biases=True)
+    x, _, shares = case.inputs(tokens, 1)
+    for lowest in (0, -6):  # as on one rank of several, most ids are then of no expert here
+        ids = torch.randint(lowest, 3, (tokens, top_k), device=layer_device)
+        case.check(x, ids, shares * (torch.rand_like(ids, dtype=shares.dtype) + 0.5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [30, 300, 3000])
+def test_the_second_product_never_overtakes_the_first(cuda, tokens):
+    """There are several waves of tiles, so that the two overlap. Each call has other tokens."""
+    case = Case(cuda, 64, 1600, 1088)
+    calls = [case.inputs(tokens, 4) for _ in range(3)]
+    results = [case.run(*inputs) for _ in range(20) for inputs in calls]
+    for inputs, result in zip(calls, results, strict=False):
+        case.check(*inputs, result)
+    assert all(torch.equal(each, results[index % 3]) for index, each in enumerate(results))
 
 
 @pytest.mark.gpu
@@ -317,7 +357,8 @@ def test_one_compiled_graph_serves_any_token_count(device):
 def test_the_module_is_the_function_and_survives_copies(device):
     case = Case(device, layout="blocked", biases=True, activation=nv.ClampedSwiGLU())
     layer, inputs = case.layer(), case.inputs(6)
-    expected = case.run(*inputs)
+    linear = [weight.to_layout("linear") for weight in case.weights]
+    expected = nv.moe(inputs[0], *linear, *inputs[1:], **case.biases, **case.options)
     loaded = Case(device, biases=True, activation=nv.ClampedSwiGLU()).layer()
     loaded.load_state_dict(layer.state_dict())
     copies = [layer, loaded, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]

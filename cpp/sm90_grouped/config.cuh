@@ -16,21 +16,22 @@ using namespace sm90;
 
 struct Args : FusedArgs {
   int32_t arranges_output;  // for the next product; see arrange.cuh
-  int32_t guessed_chunks;   // to prefetch for a first tile, before the table is known
   // The predecessor is a layer's first product. It writes only the activations, and lets this
   // kernel start only once all earlier work is done.
   int32_t is_second;
-  Overlap* overlap;  // if not null, for both products
-  int32_t edges, first_policy, policy, last_policy, scale_policy, scale_promotion;
+  Overlap* overlap;  // for both products of a layer
 
   __host__ __device__ bool gathers() const { return groups.gather; }
-  __device__ bool overlaps_predecessor() const { return is_second && overlap; }
+  __device__ bool is_first() const { return overlap && !is_second; }
 };
 
 // Of gate or `up`. Rows of scales that are not 16-byte aligned are described four to a row. Each of
 // the four then comes in a box of 32 bytes, from the aligned address before it.
 struct WeightMaps {
-  CUtensorMap codes, scales, edges;
+  CUtensorMap codes, scales;
+  // For a row's first and last chunk. L2 fetches 256 aligned bytes at a time for the others, and
+  // what two rows share of those would be evicted, and read twice: 13% more at K = 2880.
+  CUtensorMap edge_codes;
 };
 
 struct Params {
@@ -39,7 +40,7 @@ struct Params {
   Args args;
   Divisor row_tiles;
   uint32_t most_items;
-  bool has_ragged_scales, has_usual_output;
+  bool has_ragged_scales, has_shared_edges, has_usual_output;
 
   __device__ const Operand& side(int index) const { return index ? args.up : args.b; }
   __device__ int panels() const { return args.k / kPanel; }

@@ -6,7 +6,8 @@
 
 namespace nvfp4::sm90_grouped {
 
-// Run by one thread. If the first groups have a tile of tokens each, this is the block's first.
+// Run by one thread. If the first groups have a tile of tokens each, this is the block's first
+// chunk. Memory has nothing else to do until the table is written.
 template <class C>
 __device__ inline void prefetch_guess(const Params& params) {
   const int group = blockIdx.x / params.row_tiles;
@@ -14,12 +15,8 @@ __device__ inline void prefetch_guess(const Params& params) {
   if (group >= params.args.batch) return;
 #pragma unroll 1
   for (int side = 0; side <= params.args.is_gated(); ++side) {
-    const WeightMaps& maps = params.weights[side];
     const int batch = map_batch(params.side(side).batch_stride, group);
-#pragma unroll 1
-    for (int chunk = 0; chunk < params.args.guessed_chunks; ++chunk) {
-      Box{maps.codes, chunk * 128, first_column, batch}.prefetch();
-    }
+    Box{params.weights[side].codes, 0, first_column, batch}.prefetch();
   }
 }
 
@@ -32,12 +29,8 @@ __device__ inline void load_weights(const Params& params, typename C::Shared& sh
   const bool is_streaming = params.args.m / 4 <= params.args.batch;
   Filler<C, C::kPackedSlots, kChunkPanels> filler;
   queue_each<C>(params, shared, [&](const Work& work, bool is_read_once) {
-    auto policy = [&](int p) {
-      return p == 2                                   ? Eviction::EVICT_LAST
-             : p == 1 && is_read_once && is_streaming ? Eviction::EVICT_FIRST
-                                                      : Eviction::EVICT_NORMAL;
-    };
-    const Eviction eviction = policy(params.args.scale_policy);
+    const Eviction eviction =
+        is_read_once && is_streaming ? Eviction::EVICT_FIRST : Eviction::EVICT_NORMAL;
     filler.for_each_slot(params, [&](int team, const auto& at, int panel) {
       auto& ring = shared.barriers[team].packed;
       auto& slot = shared.packed[team][at.slot];
@@ -60,12 +53,10 @@ __device__ inline void load_weights(const Params& params, typename C::Shared& sh
         } else {
           Box{maps.scales, panel * 4, work.first_column, batch}.load(scales, full, eviction);
         }
-        Box{min(panel, params.panels() - 1 - panel) < params.args.edges ? maps.edges : maps.codes,
-            panel * 32, work.first_column, map_batch(weights.batch_stride, work.group)}
-            .load(slot.codes + side * side_rows * 128, full,
-                  policy(panel == 0                     ? params.args.first_policy
-                         : panel + 8 >= params.panels() ? params.args.last_policy
-                                                        : params.args.policy));
+        const bool is_edge = panel == 0 || panel + kChunkPanels >= params.panels();
+        Box{is_edge && params.has_shared_edges ? maps.edge_codes : maps.codes, panel * 32,
+            work.first_column, map_batch(weights.batch_stride, work.group)}
+            .load(slot.codes + side * side_rows * 128, full, eviction);
       }
     });
   });
@@ -76,7 +67,7 @@ __device__ inline void load_weights(const Params& params, typename C::Shared& sh
 template <class C>
 __device__ inline void deliver_tokens(const Params& params, typename C::Shared& shared) {
   Filler<C, C::kPanelSlots, C::kSlotPanels> filler;
-  int unready_group = params.args.overlaps_predecessor() ? 0 : INT32_MAX;
+  int unready_group = params.args.is_second ? 0 : INT32_MAX;
   for_each_queued<C>(shared, [&](const Work& work) {
     if (work.group >= unready_group) unready_group = params.args.overlap->wait_for(work.group);
     filler.for_each_slot(params, [&](int team, const auto& at, int panel) {

@@ -17,8 +17,8 @@ from .expert_layer import Layer
 
 _MOST_PAIRS, _MOST_ROWS = 32, 2**20
 _MOST_QUADS, _QUAD_VALUES = 256, 128  # of a block
-# What an H100 reads in the time that a sort and a sum of their own would take.
-_SORTING_BYTES = 30e6
+# What an H100 decodes a second time, out of L2, in the time that sorting would add.
+_SORTING_BYTES = 70e6
 # Of down, for L2 to fetch as the first product ends.
 _PREFETCHED_BYTES = 3e6
 

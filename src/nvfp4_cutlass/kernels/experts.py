@@ -75,9 +75,6 @@ def add_sorted_steps(
     _combine(steps, layer, rows, rows_of_pairs)
 
 
-KNOBS = dict(overlap=1, guess=1)
-
-
 def add_hopper_steps(
     steps: Steps, layer: Layer, configs: Sequence[sm90_grouped.Config], gpu: Gpu
 ) -> None:
@@ -92,27 +89,19 @@ def add_hopper_steps(
         sm90_grouped.with_readable_weights(steps, call)
         for call in (layer.first(x, inner, Groups()), layer.second(Matrix(inner[None]), rows, None))
     )
-    overlap = address_of(steps.scratch((2,), torch.int32)) * KNOBS["overlap"]
-    counts = {"overlap": overlap, **sm90_grouped.overlap_of(configs[0], first.problem, gpu)}
+    overlap = address_of(steps.scratch((2,), torch.int32))
+    of_overlap = {"overlap": overlap, **sm90_grouped.overlap_of(configs[0], first.problem, gpu)}
     if sm90_grouped.is_quicker_with_copies(configs[0], first.problem, gpu):
         gathering, in_order, rows_of_pairs = routing.sort(
-            steps, layer.ids, experts, configs, **counts
+            steps, layer.ids, experts, configs, **of_overlap
         )
         x, gathering = routing.scattered(steps, x, rows_of_pairs), replace(gathering, gather=None)
     else:
         x, arranging = routing.arranged(steps, x)
         gathering, in_order, rows_of_pairs = routing.sort(
-            steps, layer.ids, experts, configs, arrangement=arranging, **counts
+            steps, layer.ids, experts, configs, arrangement=arranging, **of_overlap
         )
     first, second = replace(first, a=x, groups=gathering), replace(second, groups=in_order)
-    guessed = min(KNOBS["guess"], x.k // 256)
-    sm90_grouped.launch(
-        steps,
-        first,
-        configs[0],
-        arranges_output=True,
-        guessed_chunks=guessed,
-        overlap=overlap,
-    )
+    sm90_grouped.launch(steps, first, configs[0], arranges_output=True, overlap=overlap)
     sm90_grouped.launch(steps, second, configs[1], is_second=True, overlap=overlap)
     _combine(steps, layer, rows, rows_of_pairs)

@@ -34,6 +34,9 @@ _TILES = {
     (128, 256, 1): (1, 1.11, 0.0086),
 }
 
+# Of a first product's tiles, so many may be unfinished when its first block ends.
+_LATE_WAVES = 2
+
 
 @dataclass(frozen=True)
 class Config(Tiled):
@@ -42,11 +45,7 @@ class Config(Tiled):
 
 class Args(abi.FusedArgs):
     cpp_name = "sm90_grouped::Args"
-    _fields_ = (
-        *ints("arranges_output guessed_chunks is_second"),
-        ("overlap", c_void_p),
-        *ints("edges first_policy policy last_policy scale_policy scale_promotion"),
-    )
+    _fields_ = (*ints("arranges_output is_second"), ("overlap", c_void_p))
 
 
 def _kernel(config: Config, activations: str) -> Kernel:
@@ -87,12 +86,8 @@ def is_quicker_with_copies(config: Config, problem: Problem, gpu: Gpu) -> bool:
 def overlap_of(config: Config, problem: Problem, gpu: Gpu) -> dict[str, int]:
     """The fields of routing.Args for cpp/common/overlap.cuh, from a layer's first product."""
     blocks = gpu.sm_count * _TILES[config.rows, config.tokens, config.teams][0]
-    late_tiles = math.ceil(KNOBS["late"] * blocks / ceil_div(problem.weight_rows, config.rows))
+    late_tiles = math.ceil(_LATE_WAVES * blocks / ceil_div(problem.weight_rows, config.rows))
     return {"late_tiles": late_tiles, "reports": blocks * config.rows // 16}
-
-
-KNOBS = dict(late=1.5)
-POLICY = dict(edges=0, first_policy=1, policy=1, last_policy=1, scale_policy=1, scale_promotion=2)
 
 
 def _readable(steps: Steps, weights: Matrix, may_be_ragged: bool) -> Matrix:
@@ -126,7 +121,7 @@ def with_readable_weights(steps: Steps, call: Call) -> Call:
 
 def launch(steps: Steps, call: Call, config: Config, **own: int) -> None:
     """With readable weights, arranged activations and a table."""
-    abi.launch(steps, _kernel(config, FLOAT_TYPES[call.a.data.dtype].name), call, **own, **POLICY)
+    abi.launch(steps, _kernel(config, FLOAT_TYPES[call.a.data.dtype].name), call, **own)
 
 
 class Sm90Grouped(Backend[Config]):
