@@ -159,3 +159,16 @@ def test_linear_scales_cost_a_warning(pretend):
     case, _ = Case("cpu", activations="nvfp4"), pretend(100)
     with pytest.warns(nv.PerformanceWarning, match=r"to_layout\('blocked'\)"):
         case.check(*case.inputs(5))
+
+
+def test_running_out_of_memory_for_blocked_scales_loses_nothing(pretend, monkeypatch):
+    case = Case("cpu", 2, 128, 128, activations="nvfp4")
+    layers = torch.nn.ModuleList([case.layer(), nv.NVFP4Linear(case.weights[0][0])])
+    stored, _ = layers.state_dict(), pretend(100)
+    for layer in layers:
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(nv.NVFP4Tensor, "to_layout", lambda *_: 1 / 0)
+            layer.cpu()
+    layers.cpu()
+    assert layers[0].up.layout == layers[1].weight.layout == "blocked"
+    assert all(torch.equal(stored[name], each) for name, each in layers.state_dict().items())

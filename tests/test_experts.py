@@ -196,6 +196,18 @@ def test_gate_and_up_in_alternate_rows(layer_device, tokens):
 
 
 @TOKENS
+def test_rows_that_are_all_one_row(layer_device, tokens):
+    case = Case(layer_device)
+    for name, side in case.sides.items():
+        data, scales = (t[:, :1].expand_as(t) for t in (side.given.data, side.given.scales))
+        given = nv.NVFP4Tensor(data, scales, side.given.global_scale)
+        values = side.values[:, :1].expand_as(side.values)
+        case.sides[name] = dataclasses.replace(side, given=given, values=values)
+    x, ids, shares = case.inputs(tokens, 1)
+    case.check(x, ids, shares)
+
+
+@TOKENS
 def test_nvfp4_activations_need_no_calibration(layer_device, tokens):
     """No input scale is stored, so none can be missing, zero or another expert's."""
     case = Case(layer_device, activations="nvfp4")

@@ -144,6 +144,13 @@ def test_nvfp4_activations_are_still_quantized(counts):
     assert counts["replays"] == 5
 
 
+def test_a_router_sorts_in_place_of_topk(counts):
+    model = nv.optimize(sample("qwen3moe-ct-nvfp4"))
+    assert_agrees_with_forward(model)
+    code = "".join(key[0] for key in segments._compiled)
+    assert "top_by_sorting" in code and "topk" not in code
+
+
 def test_layers_share_their_compiled_segments(counts):
     assert_agrees_with_forward(nv.optimize(tiny("llama", num_hidden_layers=5)))
     assert 0 < counts["segments"] <= 5

@@ -51,6 +51,7 @@ def _can_read(weights: Matrix, slots: int) -> bool:
         and weights.k % 32 == 0
         and slots * ceil_div(weights.k, _QUAD_VALUES) <= _MOST_QUADS
         and has_aligned_rows(weights.data, 16)
+        and weights.data.stride(1) >= weights.data.shape[2]
         and has_aligned_rows(scales, 2)
         and rows <= _MOST_ROWS
         and rows * max(weights.data.stride(1), 128 * scales.stride(1)) < 2**32

@@ -140,8 +140,9 @@ class NVFP4Experts(FrozenLayer):
     def _arrange_scales(self) -> None:
         wanted = experts_layout(self._buffers["up_data"].device, self._activations)
         if wanted != self._layout:
-            sides, self._layout = self._sides(), wanted
+            sides = self._sides()
             self._buffers.update({f"{s}_scales": _scales_in(w, wanted) for s, w in sides.items()})
+            self._layout = wanted
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)

@@ -202,8 +202,9 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
 
     def _hold_scales(self, weight: NVFP4Tensor) -> None:
         wanted = _layout_for(weight.device)
+        scales = _scales_in(weight, wanted)  # first, since memory may run out
         for layout, name in _SCALE_BUFFERS.items():
-            self.register_buffer(name, _scales_in(weight, layout) if layout == wanted else None)
+            self.register_buffer(name, scales if layout == wanted else None)
 
     def _arrange_scales(self) -> None:
         if _layout_for(self.weight_data.device) != self.weight.layout:
