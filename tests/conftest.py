@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 import signal
 import subprocess
@@ -94,6 +95,8 @@ def pytest_collection_modifyitems(config, items):
     kept = [item for item in items if _is_for(item, gpu)]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = sorted(kept, key=_needs_a_build)
+    # Or each collection of garbage would go through torch, transformers and every test again.
+    gc.freeze()
 
 
 def _needs_a_build(item):

@@ -72,6 +72,8 @@ def test_gemv_task(device, m, k, batch, b_rows):
 @pytest.mark.filterwarnings("error::nvfp4_cutlass.PerformanceWarning")
 @pytest.mark.parametrize(("m", "n", "k", "batch"), GEMM_MNKL)
 def test_gemm_task(device, m, n, k, batch):
+    if device.type == "cpu":
+        m = min(m, 512)  # the float64 check of more takes half a minute
     solve_and_check(*task(m, n, n, k, batch, device))
 
 

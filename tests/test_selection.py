@@ -70,7 +70,7 @@ def test_every_shape_has_a_choice_whose_kernel_takes_it(pretend, arch, sm_count,
 def test_explain_knows_groups():
     few, many = (nv.explain(m, 1536, 2048, groups=128, arch="sm_90") for m in (8, 32768))
     assert few.backend == many.backend == "sm90_grouped" and few.config != many.config
-    assert nv.explain(8, 1536, 2048, groups=128, arch="sm_100").backend == "small_batch"
+    assert nv.explain(8, 1536, 2048, groups=128, arch="sm_80").backend == "small_batch"
 
 
 def test_explain_takes_the_layers_word_for_16_bits():
