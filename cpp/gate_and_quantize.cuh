@@ -15,8 +15,9 @@ namespace nvfp4::gate_and_quantize {
 struct Args {
   Output values;  // rows that are contiguous and 16-byte aligned; under a gate, batch 1 is of `up`
   Activation activation;
-  Operand to;     // its global scale is the one to use, if it has one
-  float* fitted;  // if not null, where each row's own goes
+  Operand to;                // its global scale is the one to use, if it has one
+  float* fitted;             // if not null, where each row's own goes
+  const int32_t* used_rows;  // if not null, later rows were never written, and count as zeros
   int32_t is_gated, rows, blocks;
   int32_t padded_rows, padded_blocks;  // the scales' extent; zero is written past rows and blocks
   float host_scale;
@@ -38,6 +39,7 @@ __device__ inline Block widened(const Output& from, int batch, int row, int bloc
 
 __device__ inline Block activated_block(const Args& args, int row, int block) {
   const Output& from = args.values;
+  if (args.used_rows && row >= *args.used_rows) return {};
   if (from.type == FloatType::kFloat16) return widened<__half>(from, 0, row, block);
   if (from.type == FloatType::kBFloat16) return widened<__nv_bfloat16>(from, 0, row, block);
   Block values = widened<float>(from, 0, row, block);

@@ -30,6 +30,7 @@ struct Args {
   // Or these: for each row its token, and for each pair its row, or -1 if it has no expert.
   Ids ids;
   int32_t *tokens_of_rows, *rows_of_pairs;
+  int32_t* used_rows;  // if not null, gets the count of pairs that have an expert
   int32_t top_k;
   // If not null: the groups of the first table's last `late_tiles` are late.
   Overlap* overlap;
@@ -152,6 +153,7 @@ __device__ inline void from_ids(const Args& args, int blocks) {
     __syncthreads();
   }
   if (blockIdx.x < 2) close_table(table, tiles);
+  if (blockIdx.x == 0 && threadIdx.x == 0 && args.used_rows) *args.used_rows = rows;
   if (blockIdx.x == 0 && threadIdx.x == 0 && args.overlap) {
     const int early_tiles = tiles - args.late_tiles;
     *args.overlap = {early_tiles > 0 ? table.tiles[early_tiles].group : 0, args.reports};

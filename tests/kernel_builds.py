@@ -40,7 +40,7 @@ SAMPLE = """
     small_batch-nvfp4-16x8-sm_100f small_batch-fp16-32x8-sm_89 small_batch-bf16-32x32-sm_80
     sm90-nvfp4-64x8-sm_90a sm90-bf16-128x16-sm_90a sm90-fp16-128x64-sm_90a sm90-bf16-64x64-sm_90a
     sm90-bf16-128x256-sm_90a sm90-nvfp4-64x48-prepared-sm_90a sm90-fp16-128x80-prepared-sm_90a
-    sm90_grouped-bf16-64x8_grouped_teams2-sm_90a sm90_grouped-fp16-256x96_grouped-sm_90a
+    sm90_grouped-bf16-64x16_grouped_teams2-sm_90a sm90_grouped-fp16-256x96_grouped-sm_90a
     sm90_fp8-bf16-128x256-sm_90a
     dense-bf16-bf16-128x64x64-swapped-split-sm_90a
     sm100-bf16-128x64x256-swapped-split-sm_100f sm120-bf16-128x128x128-sm_120f

@@ -53,6 +53,8 @@ def run_routing(args):
         experts = experts_of(args.ids, args.rows)
         for table in (args.first, args.second):
             write_table(table, experts[experts >= 0].bincount().tolist())
+        if args.used_rows:
+            integers(args.used_rows, 1)[0] = (experts >= 0).sum()
         if args.overlap:
             assert args.late_tiles > 0
             integers(args.overlap, 2)[1] = args.reports

@@ -153,7 +153,9 @@ def run_gate_and_quantize(args):
     assert given.column_stride == 1 and args.to.data % 8 == 0
     assert size == 4 or not (args.is_gated or args.activation.curve)
     products = output(given, (1 + args.is_gated, args.rows, args.blocks * 16)).float()
-    x = pretend_fusion.activated(args, *products)
+    x = pretend_fusion.activated(args, *products).clone()
+    if args.used_rows:
+        x[int(pretend_fusion.integers(args.used_rows, 1)) :] = 0
     scale = floats(args.to.global_scale, 1, 1, args.host_scale).float()
     if args.fitted:
         scale = memory(args.fitted, (args.rows, 1), dtype=torch.float32)

@@ -17,15 +17,7 @@ from nvfp4_cutlass.jit.toolchain import HEADERS
 from nvfp4_cutlass.runtime.kernel import Kernel, Queue, Struct
 
 # Outside the main loop, where it costs nothing that we can measure.
-KNOWN_SPILLS = {
-    name.format(kind): size
-    for name, size in {
-        "sm90-{}-128x48": 8,
-        "sm90_grouped-{}-128x8_grouped": 8,
-        "sm90_grouped-{}-64x8_grouped_teams2": 16,
-    }.items()
-    for kind in ("fp16", "bf16")
-}
+KNOWN_SPILLS = {"sm90-fp16-128x48": 8, "sm90-bf16-128x48": 8}
 
 
 @pytest.mark.builds("gemv", "small_batch")

@@ -45,12 +45,16 @@ struct TileWriter {
       const int64_t first = output_index(args.residual, work.batch, token, column);
       add_residual(args.residual, first, tokens_left, sums);
     }
-    const bool near = out.row_stride < (1 << 28);  // so that offsets fit 32 bits
-    if (near && out.type == FloatType::kBFloat16 && has_aligned_pairs<__nv_bfloat16>(out, args.n)) {
+    // One test for all three types, which keeps the usual path's jumps few and near.
+    const int pair_bytes = out.type == FloatType::kFloat32 ? 8 : 4;
+    const bool paired = out.column_stride == 1 && out.row_stride < (1 << 28) &&
+                        (args.n | out.row_stride | out.batch_stride) % 2 == 0 &&
+                        (uintptr_t(out.data) & (pair_bytes - 1)) == 0;
+    if (paired && out.type == FloatType::kBFloat16) {
       store_pairs<__nv_bfloat16>(out, index, tokens_left, sums);
-    } else if (near && out.type == FloatType::kFloat16 && has_aligned_pairs<__half>(out, args.n)) {
+    } else if (paired && out.type == FloatType::kFloat16) {
       store_pairs<__half>(out, index, tokens_left, sums);
-    } else if (near && out.type == FloatType::kFloat32 && has_aligned_pairs<float>(out, args.n)) {
+    } else if (paired) {
       store_pairs<float>(out, index, tokens_left, sums);
     } else {
 #pragma unroll 1

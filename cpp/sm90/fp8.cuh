@@ -7,6 +7,7 @@
 
 #include "common/decode.cuh"
 #include "sm90/config.cuh"
+#include "sm90/sums.cuh"
 
 namespace nvfp4::sm90 {
 
@@ -19,14 +20,16 @@ struct WithFp8Blocks : C {
 // A float as the sum of two 16-bit ones, so that a weight is in effect rounded only once.
 template <class T, bool kHasLow>
 struct Fp8Multiplier {
-  Pair<T> high, low;
+  Pair<T> parts;  // high, then low
 
-  Fp8Multiplier() = default;
   // `scale` is less than 255.
-  __device__ explicit Fp8Multiplier(float scale) {
+  __device__ static Fp8Multiplier of(float scale) {
     scale *= kIsHalf<T> ? 0x1p8f : 0x1p120f;
-    high = both(scale);
-    low = both(scale - __low2float(high));
+    return {bit_cast<Pair<T>>(rounded<T>(scale, scale - float(T(scale))))};
+  }
+
+  __device__ Fp8Multiplier from_thread_of_quad(int thread) const {
+    return {bit_cast<Pair<T>>(__shfl_sync(~0u, bit_cast<uint32_t>(parts), thread, 4))};
   }
 
   // Bytes 2t and 2t + 1 of these eight, for thread t of a quad.
@@ -37,24 +40,16 @@ struct Fp8Multiplier {
         : "r"(first), "r"(second), "r"(threadIdx.x % 4 * 0x2222 + 0x9180));
     const auto values =
         bit_cast<Pair<T>>(kIsHalf<T> ? extended << 7 & 0xBF80BF80 : extended << 4 & 0x87F087F0);
+    const Pair<T> high = broadcast(parts, 0), low = broadcast(parts, 1);
     return bit_cast<uint32_t>(kHasLow ? __hfma2(values, high, __hmul2(values, low))
                                       : __hmul2(values, high));
-  }
-
- private:
-  __device__ static Pair<T> both(float value) {
-    if constexpr (kIsHalf<T>) {
-      return __float2half2_rn(value);
-    } else {
-      return __float2bfloat162_rn(value);
-    }
   }
 };
 
 template <class C>
 struct Fp8Weights {
   using Multiplier = Fp8Multiplier<typename C::T, C::kHasFp8Blocks>;
-  Multiplier multipliers[2];
+  Multiplier own[2], multipliers[2];  // each thread of a quad works out one of a chunk's four
   static constexpr int kStepOfLastLoad = 15;
 
   template <class Places>
@@ -62,9 +57,12 @@ struct Fp8Weights {
                          uint32_t (&fragment)[4]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      if (step % 4 == 0) {
-        multipliers[r] =
-            Multiplier(C::kHasFp8Blocks ? bit_cast<float>(places.group(chunk, r, step / 4)) : 1);
+      if constexpr (C::kHasFp8Blocks) {
+        if (step == 0)
+          own[r] = Multiplier::of(bit_cast<float>(places.group(chunk, r, threadIdx.x % 4)));
+        if (step % 4 == 0) multipliers[r] = own[r].from_thread_of_quad(step / 4);
+      } else {
+        multipliers[r] = Multiplier::of(1);
       }
       const uint4 bytes = places.unit(chunk, r, step % 8, step / 8);
       fragment[r] = multipliers[r].decode(bytes.x, bytes.y);

@@ -62,12 +62,14 @@ def add_sorted_steps(
         if layer.quantizes
         else Matrix(layer.x[None])
     )
-    gathering, in_order, rows_of_pairs = routing.sort(steps, layer.ids, layer.sizes[0], configs)
+    used_rows = steps.scratch((1,), torch.int32)
+    gathering, in_order, rows_of_pairs = routing.sort(
+        steps, layer.ids, layer.sizes[0], configs, used_rows=address_of(used_rows)
+    )
     first = layer.first(x, inner, gathering)
     if layer.quantizes:
-        between = gate_and_quantize.by_rows(
-            steps, *backends[0].add_products(steps, first, configs[0])
-        )
+        products, activation = backends[0].add_products(steps, first, configs[0])
+        between = gate_and_quantize.by_rows(steps, products, activation, used_rows)
     else:
         backends[0].add_steps(steps, first, configs[0])
         between = Matrix(inner[None])

@@ -21,6 +21,7 @@ class Args(Struct):
         ("activation", abi.Activation),
         ("to", Operand),
         ("fitted", c_void_p),
+        ("used_rows", c_void_p),
         *ints("is_gated rows blocks padded_rows padded_blocks"),
         ("host_scale", c_float),
         ("queue", Queue),
@@ -36,7 +37,12 @@ def row_scales(rows: torch.Tensor) -> torch.Tensor:
     return largest * (1 / (codes.LARGEST_CODE * codes.LARGEST_SCALE))
 
 
-def by_rows(steps: Steps, values: torch.Tensor, activation: Activation | None = None) -> Matrix:
+def by_rows(
+    steps: Steps,
+    values: torch.Tensor,
+    activation: Activation | None = None,
+    used_rows: torch.Tensor | None = None,
+) -> Matrix:
     """Scratch that will hold the result, with a global scale fitted to each row."""
     _, rows, k = values.shape
     to = Matrix(
@@ -45,7 +51,7 @@ def by_rows(steps: Steps, values: torch.Tensor, activation: Activation | None = 
         "blocked",
         steps.scratch((1, rows), torch.float32),
     )
-    add_steps(steps, values, activation, to, None)
+    add_steps(steps, values, activation, to, None, used_rows)
     return to
 
 
@@ -55,10 +61,12 @@ def add_steps(
     activation: Activation | None,
     to: Matrix,
     number: float | None,
+    used_rows: torch.Tensor | None = None,
 ) -> None:
     """`values` is [1, rows, K], or for a gate [2, rows, K]; with an activation, in float32.
 
     `to` has blocked scales. Its global scale, or else `number`, is used; with no `number`, filled.
+    `used_rows` counts the first rows, if only those hold anything.
     """
     if not KERNEL.is_usable(steps.device):
         steps.in_torch(_in_pytorch, values, activation, to, number)
@@ -68,6 +76,7 @@ def add_steps(
         values=abi.output(Matrix(values).aligned(steps, "values to quantize").data),
         activation=abi.activation(activation),
         to=to.operand(),
+        used_rows=address_of(used_rows),
         is_gated=len(values) == 2,
         rows=rows,
         blocks=to.blocks,

@@ -45,6 +45,7 @@ class Args(Struct):
         ("ids", abi.Ids),
         ("tokens_of_rows", c_void_p),
         ("rows_of_pairs", c_void_p),
+        ("used_rows", c_void_p),
         ("top_k", c_int32),
         ("overlap", c_void_p),
         *ints("late_tiles reports"),

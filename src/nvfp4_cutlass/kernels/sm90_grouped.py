@@ -25,8 +25,8 @@ from .sm90 import CHUNK, with_floor
 # rows: to decode it, and to multiply it by each token. These and the estimate's other constants
 # were fitted on an H100, over the products of six expert layers at 1 to 4096 tokens.
 _TILES = {
-    (64, 8, 2): (2, 0.51, 0.0089),
-    (128, 8, 1): (2, 0.53, 0.0089),
+    (64, 16, 2): (2, 0.52, 0.0089),
+    (128, 16, 1): (2, 0.54, 0.0089),
     (128, 32, 1): (2, 0.55, 0.0090),
     (256, 64, 1): (1, 0.73, 0.0095),
     (256, 96, 1): (1, 0.73, 0.0082),
