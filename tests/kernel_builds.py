@@ -43,9 +43,12 @@ SAMPLE = """
     sm90_grouped-bf16-64x16_grouped_teams2-sm_90a sm90_grouped-fp16-256x96_grouped-sm_90a
     sm90_fp8-bf16-128x256-sm_90a
     dense-bf16-bf16-128x64x64-swapped-split-sm_90a
-    sm100-bf16-128x64x256-swapped-split-sm_100f sm120-bf16-128x128x128-sm_120f
-    sm100_grouped-fp32-128x64x256-swapped-sm_100f sm120_grouped-bf16-128x128x128-sm_120f
+    sm100-bf16-128x64x256-swapped-split-sm_100f sm120_grouped-fp32-128x128x128-sm_120f
 """.split()  # noqa: SIM905
+
+# Blackwell's four families are two adapters on two targets, and each build takes two minutes. The
+# sample has both adapters and both targets without these.
+UNSAMPLED = {"sm100_grouped", "sm120"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +110,7 @@ def chosen(scope):
     return [
         build
         for name, family in families().items()
+        if name in whole or name not in UNSAMPLED
         for build in (
             family if name in whole else [b for b in family if str(b) in SAMPLE] or family[:1]
         )

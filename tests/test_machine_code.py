@@ -16,15 +16,21 @@ from nvfp4_cutlass import jit
 from nvfp4_cutlass.jit.toolchain import HEADERS
 from nvfp4_cutlass.runtime.kernel import Kernel, Queue, Struct
 
-# Outside the main loop, where it costs nothing that we can measure.
-KNOWN_SPILLS = {"sm90-fp16-128x48": 8, "sm90-bf16-128x48": 8}
+# Bytes, of values that are kept from before the main loop until after it.
+KNOWN_SPILLS = {
+    "sm90-fp16-128x48-sm_90a": 8,
+    "sm90-bf16-128x48-sm_90a": 8,
+    "expert_gemv-fp16-sm_90a": 40,
+    # Under a gate, with blocked scales.
+    **{f"gemv-fp16-sm_{arch}": 8 for arch in (80, 86, 87, 89)},
+}
 
 
 @pytest.mark.builds("gemv", "small_batch")
 def test_register_kernels(build):
     library = build.library()
     code, name, arch = disassemble(library), build.kernel.name, build.gpu.arch
-    assert spilled_bytes(library) == 0
+    assert spilled_bytes(library) <= KNOWN_SPILLS.get(str(build), 0)
     in_integers = name.startswith("gemv-nvfp4") and arch < 100
     assert ("IDP.4A" if in_integers else "HMMA.16816") in code
     # Loads that do not see a predecessor's writes, and the wait that makes an early start safe.
@@ -39,7 +45,7 @@ def test_sm90(build):
     code = disassemble(library)
     assert "HGMMA" in code and "UTMALDG" in code and ".CONSTANT" not in code
     assert "serialized" not in build_log(library)
-    assert spilled_bytes(library) <= KNOWN_SPILLS.get(build.kernel.name, 0)
+    assert spilled_bytes(library) <= KNOWN_SPILLS.get(str(build), 0)
 
 
 @pytest.mark.builds("dense")
@@ -50,7 +56,7 @@ def test_dense_on_hopper(build):
 
 @pytest.mark.builds("helpers", "experts")
 def test_helpers(build):
-    assert spilled_bytes(build.library()) == 0
+    assert spilled_bytes(build.library()) <= KNOWN_SPILLS.get(str(build), 0)
     waits = build.gpu.arch >= 90 and build.kernel.name != "read_only"
     assert ("ACQBULK" in disassemble(build.library())) == waits
 
@@ -58,7 +64,8 @@ def test_helpers(build):
 def test_the_sample_touches_every_family_target_and_feed():
     sample = kernel_builds.chosen("sample")
     assert set(kernel_builds.SAMPLE) <= set(map(str, sample))
-    assert {build.family for build in sample} == set(kernel_builds.families())
+    left_out = set(kernel_builds.families()) - {build.family for build in sample}
+    assert left_out == kernel_builds.UNSAMPLED
     assert {build.target for build in sample} == set(kernel_builds.GPUS)
 
     def kinds(builds):

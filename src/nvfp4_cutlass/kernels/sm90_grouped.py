@@ -3,6 +3,7 @@
 import math
 from ctypes import c_void_p
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -119,7 +120,7 @@ def with_readable_weights(steps: Steps, call: Call) -> Call:
     return replace(call, b=_readable(steps, call.b, may_be_ragged), epilogue=epilogue)
 
 
-def launch(steps: Steps, call: Call, config: Config, **own: int) -> None:
+def launch(steps: Steps, call: Call, config: Config, **own: Any) -> None:
     """With readable weights, arranged activations and a table."""
     abi.launch(steps, _kernel(config, FLOAT_TYPES[call.a.data.dtype].name), call, **own)
 

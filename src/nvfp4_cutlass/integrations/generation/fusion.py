@@ -21,7 +21,7 @@ _FP8_LINEAR = torch.ops.nvfp4_cutlass.fp8_linear.default
 Parts = Sequence[Any]  # of an NVFP4Tensor
 
 
-def _gated(x: Any, gate: Parts, up: Parts, activation: str, biases: Sequence[Any]) -> torch.Tensor:
+def _gated(x: Any, gate: Parts, up: Parts, activation: str, biases: Sequence[Any]) -> Any:
     weights = NVFP4Tensor(*gate), NVFP4Tensor(*up)
     return gated_gemm(x, *weights, activation=activation, gate_bias=biases[0], up_bias=biases[1])
 

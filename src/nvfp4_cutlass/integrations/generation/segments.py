@@ -70,7 +70,8 @@ def _top_by_sorting(values: torch.Tensor, count: int) -> tuple[torch.Tensor, ...
 def _sort_in_place_of_topk(graph: Graph) -> None:
     """A router's topk is two slow launches of torch's, where a sort joins the softmax's kernel."""
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.topk.default):
-        values, count, axis, largest = (*node.args, *(-1, True)[len(node.args) - 2 :])[:4]
+        args: Any = (*node.args, *(-1, True)[len(node.args) - 2 :])
+        values, count, axis, largest = args[:4]
         shape = values.meta["val"].shape if "val" in values.meta else (math.inf,)
         if (
             largest
