@@ -77,7 +77,7 @@ def measure(kind: str, shape: str, tokens: int) -> dict[str, float]:
     prompt = torch.randint(model.config.vocab_size, (1, CONTEXT), device=DEVICE)
     # The plain model differs from itself by rounding, which sets the scale.
     allowed = 2 * max(disagreement(model, prompt), torch.finfo(torch.bfloat16).eps / 2)
-    plain = 32 / seconds(lambda: model.generate(prompt, max_new_tokens=32), 1)
+    plain = 32 / seconds(lambda: model.generate(prompt, max_new_tokens=32))
     start_up = seconds(lambda: nv.optimize(model).generate(prompt, max_new_tokens=2), 1)
     error = disagreement(model, prompt)
     print(f"{kind:>6}  the logits differ by {error:.4f}; {allowed:.4f} is allowed", flush=True)
