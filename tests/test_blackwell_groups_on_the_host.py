@@ -15,7 +15,8 @@ from test_grouped import assert_grouped, ends_of, tokens
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats.scale_layout import blocked_size
 from nvfp4_cutlass.kernels import BACKENDS, block_scaled_grouped
-from nvfp4_cutlass.tuning import selection
+from nvfp4_cutlass.kernels.call import Problem
+from nvfp4_cutlass.tuning import first_use, selection
 
 pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
 each_build = pytest.mark.builds("sm100_grouped", "sm120_grouped")
@@ -172,3 +173,13 @@ def test_running_out_of_memory_for_blocked_scales_loses_nothing(pretend, monkeyp
     layers.cpu()
     assert layers[0].up.layout == layers[1].weight.layout == "blocked"
     assert all(torch.equal(stored[name], each) for name, each in layers.state_dict().items())
+
+
+@pytest.mark.filterwarnings("error:every group's scales .* reads blocked")
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_first_use_check_passes_right_groups(pretend, fresh, monkeypatch, out_dtype):
+    gpu, problem = pretend(100, sm_count=2), Problem(8, 128, 256, 1, "nvfp4", out_dtype)
+    monkeypatch.setattr(first_use, "TESTED_ARCHS", set())
+    names = ("sm100_grouped", "1sm_128x64_swapped_grouped")
+    assert first_use.fault(*names, problem.in_groups(2), gpu.device) is None
+    assert sum(name.startswith("sm100_grouped") for name in gpu.launches) == 3
