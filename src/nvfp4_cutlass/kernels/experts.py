@@ -39,6 +39,11 @@ def kernels(dtype: torch.dtype) -> list[Kernel]:
     return [routing.KERNEL, COMBINE, gate_and_quantize.KERNEL, expert_gemv.kernel(dtype)]
 
 
+def layout_for(gpu: Gpu | None, activations: str) -> str:
+    """Of the weights' scales, as this GPU's kernels for groups read them."""
+    return "blocked" if gpu and gpu.has_cutlass_fp4 and activations == "nvfp4" else "linear"
+
+
 def _combine(steps: Steps, layer: Layer, rows: torch.Tensor, rows_of_pairs: torch.Tensor) -> None:
     with steps.aligned_output(layer.out) as out:
         args = CombineArgs(

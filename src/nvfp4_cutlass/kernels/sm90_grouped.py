@@ -24,7 +24,8 @@ from .sm90 import CHUNK, with_floor
 
 # (weight rows, tokens, teams): the blocks to an SM, and an SM's microseconds for one chunk of 128
 # rows: to decode it, and to multiply it by each token. These and the estimate's other constants
-# were fitted on an H100, over the products of six expert layers at 1 to 4096 tokens.
+# were fitted on an H100, over the products of six expert layers at 1 to 4096 tokens. The
+# 16-token tiles' times lie between those fitted for 8 and for 32.
 _TILES = {
     (64, 16, 2): (2, 0.52, 0.0089),
     (128, 16, 1): (2, 0.54, 0.0089),

@@ -10,6 +10,7 @@ from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.activation import ClampedSwiGLU, as_options
 from ..kernels.call import Problem
+from ..kernels.experts import layout_for
 from ..ops import arguments
 from ..ops.moe import MOE, check_experts
 from ..runtime.device import gpu_of
@@ -21,12 +22,6 @@ _PARTS = ("data", "scales", "global_scale")
 _SIDES = ("gate", "up", "down")
 # In the order of the operator's table.
 _BUFFERS = [f"{side}_{part}" for side in _SIDES for part in _PARTS] + [f"{s}_bias" for s in _SIDES]
-
-
-def experts_layout(device: torch.device, activations: str) -> str:
-    """Of the scales, as the GPU's kernels for groups read them."""
-    gpu = gpu_of(device)
-    return "blocked" if gpu and gpu.has_cutlass_fp4 and activations == "nvfp4" else "linear"
 
 
 def _scales_in(weight: NVFP4Tensor, layout: str) -> torch.Tensor:
@@ -64,7 +59,7 @@ class NVFP4Experts(FrozenLayer):
         as_options(activation, gate is not None)
         arguments.check_mode(activations)
         self.activation, self._activations = activation, activations
-        self._layout = experts_layout(up.device, activations)
+        self._layout = layout_for(gpu_of(up.device), activations)
         held = {f"{s}_bias": bias.detach() for s, bias in biases.items() if bias is not None}
         for side, tensor in given.items():
             scale = 1.0 if tensor.global_scale is None else tensor.global_scale
@@ -138,7 +133,7 @@ class NVFP4Experts(FrozenLayer):
         ]
 
     def _arrange_scales(self) -> None:
-        wanted = experts_layout(self._buffers["up_data"].device, self._activations)
+        wanted = layout_for(gpu_of(self._buffers["up_data"].device), self._activations)
         if wanted != self._layout:
             sides = self._sides()
             self._buffers.update({f"{s}_scales": _scales_in(w, wanted) for s, w in sides.items()})

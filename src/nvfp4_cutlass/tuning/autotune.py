@@ -12,6 +12,7 @@ from ..formats.codes import BLOCK
 from ..formats.dtypes import DTYPES
 from ..kernels import BACKENDS
 from ..kernels.call import Call, Epilogue, Groups, Problem
+from ..kernels.experts import layout_for
 from ..kernels.reference import group_spans
 from ..runtime.device import Gpu, gpu_of, required_gpu
 from ..runtime.planner import forget_plans
@@ -140,11 +141,10 @@ def time_candidates(
     gpu = gpu_of(device)
     assert gpu is not None
     a = samples.random_operand(problem.activations, (problem.m, problem.k), "linear", device)
-    # NVFP4Linear keeps blocked scales on Blackwell.
-    is_blocked = gpu.arch >= 100
-    if problem.groups:  # as NVFP4Experts holds them
-        is_blocked = gpu.has_cutlass_fp4 and problem.activations == "nvfp4"
-    layout = "blocked" if is_blocked else "linear"
+    if problem.groups:
+        layout = layout_for(gpu, problem.activations)
+    else:  # NVFP4Linear keeps blocked scales on Blackwell
+        layout = "blocked" if gpu.arch >= 100 else "linear"
     b = samples.random_nvfp4((problem.groups or 1, problem.n, problem.k), layout, device)
     out = torch.empty(1, problem.m, problem.n, dtype=problem.out_dtype, device=device)
     groups, spans = None, [(0, slice(None))]
