@@ -9,12 +9,14 @@
 #include "common/divisor.cuh"
 #include "common/fusion.cuh"
 #include "gemv/reader.cuh"
+#include "gemv/rounding.cuh"
 
 namespace nvfp4::gemv {
 
 // Of what FusedArgs adds, either the residual, or the gate with its activation.
 struct Args : FusedArgs {
-  int32_t warps;  // of a block, at most
+  int32_t warps;        // of a block, at most
+  FloatType unrounded;  // of an NVFP4 token that comes without scales; see rounding.cuh
 };
 
 // Only Access::kAny can make several passes over K, which takes more registers than 32 warps leave.
@@ -29,15 +31,17 @@ struct Division {
   unsigned block_groups, longer_blocks;
 };
 
-template <class Input, Access kAccess, bool kAdds, bool kGated>
+template <class Input, Access kAccess, bool kAdds, bool kGated, class Unrounded = void>
 __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
     kernel(const __grid_constant__ typename GroupReader<kAccess, kGated>::Args args,
            const Division division, const Output residual) {
   using Reader = GroupReader<kAccess, kGated>;
+  constexpr bool kRounds = !std::is_void_v<Unrounded>;
   // On Blackwell or under a gate, keeping what an output's index needs through the main loop would
   // spill a register. So there it waits in shared memory.
   constexpr bool kParksIndex = NVFP4_ARCH >= 100 || kGated;
-  extern __shared__ float partial[][kMaxBlockGroups * kGroupRows];  // for each warp of a team
+  // For each warp of a team. A rounded token follows.
+  extern __shared__ __align__(16) float partial[][kMaxBlockGroups * kGroupRows];
   __shared__ ColumnTerms terms[kMaxBlockGroups * kGroupRows];
   __shared__ float token_scale;
   __shared__ int64_t indices[kMaxBlockGroups * kGroupRows];  // -1 past the last column
@@ -52,7 +56,14 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
   auto column = [&] {
     return Reader::row(first_group + position / kGroupRows, position % kGroupRows);
   };
+  const RoundedToken rounded(partial + blockDim.x / 32, args.k);
   let_successor_start();
+  if constexpr (kRounds) {
+    if (team < groups) Reader(args, batch, threadIdx.x).prefetch(args, first_group + team);
+    if (position < groups * kGroupRows) prefetch_terms(args, batch, min(column(), args.n - 1u));
+    wait_for_predecessor();
+    rounded.fill<Unrounded>(args, batch, token, position, teams * blockDim.x);
+  }
 
 #pragma unroll 1
   for (unsigned first_piece = 0; team < groups;) {
@@ -61,7 +72,7 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
     const Reader reader(args, batch, piece);
     const RowReader<Input, Reader::kAligned> token_reader(args.a, batch, token);
     if (is_first) {
-      reader.prefetch(args, first_group + team);
+      if (!kRounds) reader.prefetch(args, first_group + team);
       // Fetching more this early would slow the predecessor down.
       const unsigned early = min(groups, 2 * teams);
       if (position < early) Reader::prefetch_slice(args, batch, first_group + position);
@@ -72,7 +83,12 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
     }
     Group rows;
     reader.load(rows, args, first_group + team);
-    const auto activations = token_reader.template load<false>(args.a, piece, args.k);
+    const auto activations = [&] {
+      if constexpr (kRounds)
+        return rounded.piece(piece);
+      else
+        return token_reader.template load<false>(args.a, piece, args.k);
+    }();
     if (is_first && position < groups * kGroupRows) {
       const unsigned nearest = min(column(), args.n - 1u);
       const bool of_up = position / kGroupRows % 2;
@@ -151,6 +167,17 @@ Status run_with(const Args& args) {
   if (args.is_gated()) {
     return launch(kernel<Input, kAccess, false, true>, grid, args.queue, GatedArgs(args), division,
                   {});
+  }
+  if (kIsNvfp4<Input> && !args.a.scales.data) {
+    if constexpr (kIsNvfp4<Input> && kAccess != Access::kAny && NVFP4_ARCH == 90) {
+      grid.shared_bytes += RoundedToken::bytes(args.k);
+      return launch(args.unrounded == FloatType::kFloat16
+                        ? kernel<Input, kAccess, false, false, __half>
+                        : kernel<Input, kAccess, false, false, __nv_bfloat16>,
+                    grid, args.queue, args, division, {});
+    } else {
+      return "this token cannot be rounded";
+    }
   }
   // As a run-time choice, the residual would cost large plain products 2% on an H200.
   const auto chosen = args.residual.data ? kernel<Input, kAccess, true, false>

@@ -19,14 +19,14 @@
 //
 // A gate and a residual are chosen at run time; see Fusing, and finish.cuh.
 //
-// K must be a multiple of 64 (for kFp8, of 16), operands 16-byte aligned, and scales 4-byte
-// aligned.
+// K must be a multiple of 32 (for kFp8, of 16). Operands must be aligned to 16 bytes, scales to 2.
 #pragma once
 
 #include "sm90/finish.cuh"
 #include "sm90/gather.cuh"
 #include "sm90/prepare.cuh"
 #include "sm90/reduce.cuh"
+#include "sm90/set_up.cuh"
 #include "sm90/stage.cuh"
 #include "sm90/stream.cuh"
 #include "sm90/tensor_map.cuh"
@@ -34,46 +34,30 @@
 namespace nvfp4::sm90 {
 
 template <class C>
-__device__ inline void init_barriers(const Params<C>& params, typename C::Shared& shared) {
-  // Barriers are made one at a time, so each warp takes a share.
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  const bool gathers = params.maps.scale_route == ScaleRoute::kGathered;
-  if (cute::elect_one_sync()) {
-#pragma unroll 1
-    for (int slot = warp; slot < max(C::kPackedSlots, C::kPanelSlots); slot += C::kThreads / 32) {
-      constexpr int kPanelFillers = C::kStages ? 4 : 1;
-      shared.packed_ring.init(
-          slot, 1 + gathers * kGatherers + C::kOneRing * kPanelFillers,
-          C::kTeamWarps * releasing_lanes(params.maps.scale_route) + C::kDecodes * kWarpgroup);
-      if (!C::kOneRing) shared.second_ring.init(slot, kPanelFillers, C::kTeamWarps);
-      if (C::kStages && slot < C::kPanelSlots) {
-        shared.panels_landed[slot].init(1 + C::kDecodes * kGatherers);
-      }
-    }
-    if (warp == C::kThreads / 32 - 1) SplitSum<C>::init(shared, params.schedule.split);
-    fence_barrier_init();
-  }
-  __syncthreads();
-  SplitSum<C>::open_inbox(params.schedule.split);
-}
-
-template <class C>
-__device__ inline void compute(const Params<C>& params, typename C::Shared& shared, int team) {
-  Multiplier<C> multiplier(team, params.maps.scale_route);
-  const Divisor& split = params.schedule.split;
+__device__ inline void compute(const Params<C>& params, typename C::Shared& shared,
+                               const Walk& walk, int team) {
+  Multiplier<C> multiplier(team, params.scale_route);
+  const SplitSum<C> planned(shared, params.schedule.split);
+  auto split_sum = [&] {
+    return C::kPlansAhead ? planned : SplitSum<C>(shared, params.schedule.split);
+  };
+  const bool is_split = params.schedule.split.value > 1;
+  // The widest tiles have no registers for a gate's terms or the tokens' scale.
+  constexpr bool kKeepsWriter = C::kTokens <= 224 || !(C::kFuses || kIsNvfp4<typename C::Input>);
   bool follows_tile = false;
-  auto start = [](const Work&) { wait_for_predecessor(); };
-  params.schedule.for_each(start, [&](const Work& work) {
-    const TileWriter<C> writer(params.args, work);
+  wait_for_predecessor();
+  params.schedule.for_each(walk, [&](const Work& work) {
+    TileWriter<C> writer(params, work);
     float sums[C::kTokens / 2];
     multiplier.run(params, shared, work, sums);
     add_teams<C>(shared, team, follows_tile, sums);
     follows_tile = true;
-    if (team == 0 && work.hands_on) {
-      StreamedSums<C>::hand_on(params.args, sums);
-    } else if (team == 0 && (split.value == 1 || SplitSum<C>::reduce(shared, split, sums))) {
-      StreamedSums<C>::collect(params, work.chunks_to_collect, sums);
-      writer.write(params, work, sums);
+    if (team == 0 && work.hands_on()) {
+      StreamedSums<C>::hand_on(params, ~work.exchange, sums);
+    } else if (team == 0 && (!is_split || split_sum().keep_or_send(sums))) {
+      StreamedSums<C>::collect(params, work.exchange, sums);
+      if (is_split) SplitSum<C>::receive(shared, params.schedule.split, sums);
+      (kKeepsWriter ? writer : TileWriter<C>(params, work)).write(params, work, sums);
     }
     __syncwarp();
   });
@@ -81,40 +65,41 @@ __device__ inline void compute(const Params<C>& params, typename C::Shared& shar
 
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, 1) kernel(const __grid_constant__ Params<C> params) {
-  const TensorMaps& maps = params.maps;
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  auto& shared = *reinterpret_cast<typename C::Shared*>(shared_bytes);
-  // The shuffle tells the compiler that a warp agrees on its role.
-  const int group = __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0);
-  const int thread = threadIdx.x % kWarpgroup;
+  // The shuffles tell the compiler that a warp agrees on its role, and keep it from working out the
+  // address again for every chunk.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
+  void* address =
+      __cvta_shared_to_generic(__shfl_sync(~0u, cute::cast_smem_ptr_to_uint(shared_bytes), 0));
+  auto& shared = *static_cast<typename C::Shared*>(__builtin_assume_aligned(address, 1024));
 
   let_successor_start();
-  if (threadIdx.x == 32) {
-    cute::prefetch_tma_descriptor(&maps.weights);
-    if (C::has_scale_boxes(maps.scale_route)) cute::prefetch_tma_descriptor(&maps.scales);
-    cute::prefetch_tma_descriptor(&maps.activations);
-    if (is_gated<C>(params.args)) cute::prefetch_tma_descriptor(&maps.up_weights);
-  }
-  init_barriers<C>(params, shared);
+  const Walk walk = set_up<C>(params, shared, warp);
+  if (!params.schedule.assists()) SplitSum<C>::open_inbox(params.schedule.split);
 
   if (group < C::kMathGroups) {
     set_register_count<C, C::kMathRegisters>();
-    compute<C>(params, shared, C::kTeams == 1 ? 0 : group / (C::kRows / 64));
+    // What is shared with the other roles must stay in the few registers that all have, or spill.
+    unsigned block = blockIdx.x;
+    asm volatile("" : "+r"(block));
+    const int team = C::kTeams == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / C::kTeamThreads, 0);
+    compute<C>(params, shared, C::kMovesRegisters ? params.schedule.begin(block) : walk, team);
   } else if (group == C::kMathGroups) {
     set_register_count<C, C::kLoadRegisters>();
-    const int warp = __shfl_sync(~0u, thread / 32, 0);
-    if (warp >= 2) {
-      gather<C>(params, shared, thread - 64);
-    } else if (warp == 0) {
-      if (cute::elect_one_sync()) load_weights<C>(params, shared);
+    if (warp % 4 >= 2) {
+      gather<C>(params, shared, walk);
+    } else if (warp % 4 == 0) {
+      if (cute::elect_one_sync()) load_weights<C>(params, shared, walk);
     } else if constexpr (!C::kOneRing) {
-      if (cute::elect_one_sync()) load_activations<C>(params, shared);
+      if (cute::elect_one_sync()) load_activations<C>(params, shared, walk);
     }
   } else if constexpr (C::kStages) {
     set_register_count<C, C::kStageRegisters>();
-    stage<C>(params.schedule, shared, thread);
+    stage<C>(params.schedule, shared, walk, threadIdx.x % kWarpgroup);
   }
-  if (group >= C::kRows / 64) SplitSum<C>::pass(params.schedule.split);
+  if (threadIdx.x >= C::kTeamThreads && !params.schedule.assists()) {
+    SplitSum<C>::pass(params.schedule.split);
+  }
 }
 
 template <class C>
@@ -128,7 +113,11 @@ Status run_as(const Args& args) {
     return nullptr;
   }
   if (!Schedule<C>::fits(args)) return "the problem has more than 2^31 - 1 tiles";
-  Params<C> params = {{}, Schedule<C>(args), args};
+  Params<C> params = {{},
+                      C::kIsFp8 ? fp8_scale_route(args) : scale_route(args),
+                      can_store_pairs(args),
+                      Schedule<C>(args),
+                      args};
   if (!SplitSum<C>::fits(params.schedule.split))
     return "the partial sums of this split do not fit shared memory";
 
@@ -140,11 +129,10 @@ Status run_as(const Args& args) {
     token_bytes = params.args.a.row_stride;
   }
   TensorMaps& maps = params.maps;
-  maps.scale_route = C::kIsFp8 ? fp8_scale_route(args) : scale_route(args);
   auto describe_weights = [&](CUtensorMap& codes, CUtensorMap& scales, const Operand& weights) {
     const int64_t row_bytes = C::kIsFp8 ? args.k : args.k / 2;
     describe_rows(codes, weights, args.batch, args.n, row_bytes, tile_columns<C>(args));
-    if (!C::has_scale_boxes(maps.scale_route)) return;
+    if (!C::has_scale_boxes(params.scale_route)) return;
     describe_scales(scales, weights.scales, args, tile_columns<C>(args));
   };
   describe_weights(maps.weights, maps.scales, args.b);
@@ -153,7 +141,8 @@ Status run_as(const Args& args) {
                 params.schedule.tile_tokens);
   if (Status failure = take_tma_failure()) return failure;
   if constexpr (kPrepares) {
-    if (Status failure = prepare<typename C::Input>(args, params.args.a)) return failure;
+    if (Status failure = prepare<typename C::Input>(args, args.unrounded, params.args.a))
+      return failure;
   }
   return launch(kernel<C>, {params.schedule.blocks, C::kThreads, kSharedBytes, args.split},
                 args.queue, params);

@@ -23,7 +23,7 @@ if [ "$kind" = quick ]; then
   export PYTHONPATH=$work/site
   echo 'assert "/site/" in nv.__file__, nv.__file__' >>example.py
   "$python" example.py
-  "$python" -m nvfp4_cutlass build --arch sm_90 --backend gemv --activations bf16
+  "$python" -m nvfp4_cutlass build --arch sm_90 --backend gemv --activations bf16 --out-dtype fp32
   exit
 fi
 

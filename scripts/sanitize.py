@@ -31,6 +31,7 @@ RAGGED = [
     (5, 75, 1536, 1, "linear"),
     (3, 75, 448, 1, "linear"),
     (3, 75, 464, 1, "linear"),
+    (9, 75, 2144, 1, "linear"),
 ]
 FUSED_K = 448  # this one also runs with a gate, and with a residual
 # (tokens, top-k, H, I): with and without a launch of the sort, and with ragged rows of scales.
@@ -46,7 +47,7 @@ HOST_BYTES_PER_RUN = 24 << 30
 
 
 def with_lowered_flags(*like: object) -> Callable[[], torch.Tensor]:
-    """Stream-K polls flags that nothing has written, by design; see cpp/sm90/stream.cuh."""
+    """Stream-K and assistants poll flags that nothing has written; see cpp/sm90/stream.cuh."""
     allocate, flag_bytes = allocator(*like), gpu_of(required_gpu()).sm_count * 128
 
     if like[1] != torch.uint8:  # the result
@@ -58,6 +59,10 @@ def with_lowered_flags(*like: object) -> Callable[[], torch.Tensor]:
         return workspace
 
     return new_workspace
+
+
+def _uses_flags(config: str) -> bool:
+    return config.endswith(("_streamed", "_assisted"))
 
 
 def is_worth_running(backend: str, config: str, problem: Problem) -> bool:
@@ -88,7 +93,7 @@ def run_configurations(activations: str, part: str) -> None:
         gated = replace(problem, features=frozenset(["gate"]))
         fused = {config.name for _, config in selection.candidates(gated, gpu)}
         for config in configurations_in(int(part), problem, gpu):
-            plan.allocator = with_lowered_flags if "streamed" in config else allocator
+            plan.allocator = with_lowered_flags if _uses_flags(config) else allocator
             nv.gemm(a, b, bias=bias, config=config)
             if k == FUSED_K and config in fused:
                 nv.gated_gemm(a[0], b[0], b[0], up_bias=bias, config=config)
@@ -96,9 +101,21 @@ def run_configurations(activations: str, part: str) -> None:
         torch.cuda.synchronize()
         print(f"ran {problem}", flush=True)
     plan.allocator = allocator
+    if activations != "nvfp4" and part == "0":
+        run_rounding_layers(DTYPES[activations], device)
     run_groups(activations, int(part), device)
     if activations != "nvfp4" and gpu.arch == 90:
         run_fp8(DTYPES[activations], int(part), device)
+
+
+def run_rounding_layers(dtype: torch.dtype, device: torch.device) -> None:
+    for layout in ("linear", "blocked"):
+        weight = samples.random_nvfp4((75, 416), layout, device)
+        layer = nv.NVFP4Linear(weight, activations="nvfp4", input_scale=0.01)
+        for m in (1, 101):
+            layer(torch.randn(m, 416, device=device).to(dtype))
+    torch.cuda.synchronize()
+    print("ran layers that round their input", flush=True)
 
 
 def run_fp8(dtype: torch.dtype, part: int, device: torch.device) -> None:
@@ -109,7 +126,7 @@ def run_fp8(dtype: torch.dtype, part: int, device: torch.device) -> None:
         scale, bias = torch.rand(scale_shape, device=device), torch.ones(n, device=device)
         for name, config in sm90_fp8.CONFIGS.items():
             if (config.rows, config.tokens) in tiles:
-                plan.allocator = with_lowered_flags if "streamed" in name else allocator
+                plan.allocator = with_lowered_flags if _uses_flags(name) else allocator
                 fp8_linear(x, data, scale, bias, name)
         torch.cuda.synchronize()
         print(f"ran FP8 {m}x{n}x{k}", flush=True)

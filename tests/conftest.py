@@ -30,6 +30,7 @@ PRETEND_ROUTES = [
 PRETEND_CONFIGS = [
     (90, "gemv", "4x1_warps16"),
     (90, "sm90", "128x80_prepared_streamed"),
+    (90, "sm90", "64x16_split2_assisted"),
     (90, "dense", "wgmma_128x64_swapped_split2"),
     (80, "dense", "cublas"),
     (120, "scaled_mm", "cublaslt"),

@@ -3,7 +3,10 @@
 import re
 
 import torch
-from pretend_memory import FLOAT_TYPES, assert_aligned, floats, memory, output, values
+from oracle import values_of
+from pretend_memory import FLOAT_TYPES, assert_aligned, floats, memory, output, rows_of, values
+
+from nvfp4_cutlass.formats import scaling
 
 BAND_TILES = 8
 
@@ -206,6 +209,14 @@ def multiply(name, args):
 
     def tokens(batch, rows):
         scale = floats(args.a.global_scale, batch, rows, 1)[..., None]
+        if kind == "nvfp4" and not args.a.scales.data:
+            x = rows_of(args.a, batch, rows, args.k, FLOAT_TYPES[args.unrounded])
+            blocks, each = x.float().view(batch * rows, -1, 16), scale.float().reshape(-1, 1)
+            bits = scaling.max_scales(blocks, each)
+            rounded = values_of(scaling.encode_blocks(blocks, bits, each), bits.clamp(max=126))
+            return (
+                rounded.where(bits.repeat_interleave(16, -1) < 127, torch.nan).view(x.shape) * scale
+            )
         return values(args.a, kind, batch, rows, args.k) * scale
 
     def products(a, group=slice(None)):

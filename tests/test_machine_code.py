@@ -18,8 +18,6 @@ from nvfp4_cutlass.runtime.kernel import Kernel, Queue, Struct
 
 # Bytes, of values that are kept from before the main loop until after it.
 KNOWN_SPILLS = {
-    "sm90-fp16-128x48-sm_90a": 8,
-    "sm90-bf16-128x48-sm_90a": 8,
     "expert_gemv-fp16-sm_90a": 40,
     # Under a gate, with blocked scales.
     **{f"gemv-fp16-sm_{arch}": 8 for arch in (80, 86, 87, 89)},
@@ -45,6 +43,10 @@ def test_sm90(build):
     code = disassemble(library)
     assert "HGMMA" in code and "UTMALDG" in code and ".CONSTANT" not in code
     assert "serialized" not in build_log(library)
+    # Outside the uniform registers, descriptors add a quarter to the main loop's instructions.
+    for function in code.split("Function :"):
+        main_loop = function.partition("HGMMA")[2].rpartition("HGMMA")[0]
+        assert main_loop.count("R2UR") <= function.count("HGMMA") // 4
     assert spilled_bytes(library) <= KNOWN_SPILLS.get(str(build), 0)
 
 

@@ -50,6 +50,8 @@ def counted(monkeypatch):
 @torch.no_grad()
 def test_a_w4a4_layer_s_repeat_call_is_one_lookup(pretend, counted, arch, m, families, input_scale):
     gpu, cases = pretend(arch), []
+    if input_scale and m == 1:  # gemv then quantizes for itself
+        families = families[1:]
     for _ in range(3):
         weight = random_operand("nvfp4", (48, 256), "cpu", "linear", 0.3, MODERATE)
         layer = nv.NVFP4Linear(

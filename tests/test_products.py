@@ -14,8 +14,11 @@ from oracle import (
 )
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.kernels import BACKENDS
+from nvfp4_cutlass.kernels import BACKENDS, sm90
+from nvfp4_cutlass.kernels.call import Problem
 from nvfp4_cutlass.kernels.config import Tiled
+from nvfp4_cutlass.kernels.sm90_time import assisted_chunks
+from nvfp4_cutlass.runtime.device import gpu_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
 
@@ -102,6 +105,26 @@ def test_more_tiles_than_sms_give_the_same_bits_every_time(gpu_config_route, act
     a = random_operand(activations, (m, k), route.device, scale_bytes=NARROW)
     b = random_operand("nvfp4", (n, k), route.device, scale_bytes=NARROW)
     first, *others = (route.gemm(a.given, b.given, out_dtype=torch.float32) for _ in range(4))
+    assert_product(first, a.values, b.values)
+    assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", [name for name in nv.configs("sm90") if name.endswith("assisted")])
+def test_assistants_that_take_several_tiles_each(cuda, name):
+    config, gpu = sm90.SM90.configs[name], gpu_of(cuda)
+    kind = "nvfp4" if config.prepared else "bf16"
+    config = sm90.SM90.in_place_of(config, Problem(1, 1, 64, 1, kind))
+    # Some take two tiles and some three.
+    tiles = gpu.sm_count * 5 // (5 * config.split + 2)
+    m, n, k = config.tokens - 3, tiles * config.rows - 8, 12352
+    assert assisted_chunks(config, Problem(m, n, k, 1, kind), gpu) > 0
+    a = random_operand(kind, (m, k), cuda, scale_bytes=NARROW)
+    b = random_operand("nvfp4", (n, k), cuda, scale_bytes=NARROW)
+    first, *others = (
+        nv.gemm(a.given, b.given, out_dtype=torch.float32, config=name) for _ in range(4)
+    )
     assert_product(first, a.values, b.values)
     assert all(torch.equal(first, other) for other in others)
 

@@ -89,6 +89,26 @@ def test_config_names():
 
 
 @pytest.mark.parametrize(
+    ("activations", "tile", "now"),
+    [
+        ("bf16", "128x24", "128x32"),
+        ("fp16", "128x112", "128x112_prepared"),
+        ("bf16", "128x144", "128x144_prepared"),
+        ("bf16", "128x160_prepared", "128x176"),
+        ("nvfp4", "128x160_prepared", "128x160_prepared"),
+        ("nvfp4", "128x16", "128x32"),
+        ("nvfp4", "128x96_prepared", "128x112_prepared"),
+    ],
+)
+@pytest.mark.parametrize("schedule", ["", "_split3", "_streamed"])
+def test_the_names_of_retired_tiles(fresh, activations, tile, now, schedule):
+    problem, gpu = Problem(100, 4096, 4096, 1, activations), Gpu(90, 132, "H100")
+    assert selection.requested(problem, gpu, "auto", tile + schedule).config == now + schedule
+    tables.store(problem, ("sm90", tile + schedule), gpu)
+    assert next(selection.ranked(problem, gpu)).config == now + schedule
+
+
+@pytest.mark.parametrize(
     "path",
     [
         "functional.gemm",

@@ -3,6 +3,8 @@
 import dataclasses
 import itertools
 import json
+import math
+import random
 
 import pytest
 import torch
@@ -13,6 +15,8 @@ import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats.matrix import Matrix
 from nvfp4_cutlass.kernels import BACKENDS, block_scaled
 from nvfp4_cutlass.kernels.call import Call, Epilogue, Problem
+from nvfp4_cutlass.kernels.sm90 import SM90
+from nvfp4_cutlass.kernels.sm90_time import assisted_chunks
 from nvfp4_cutlass.runtime.device import TYPICAL_SM_COUNT, Gpu, gpu_of, named_gpu
 from nvfp4_cutlass.tuning import (
     autotune,
@@ -43,6 +47,25 @@ def test_explain(arch, m, activations, backend):
     choice = nv.explain(m, 4096, 4096, activations=activations, arch=arch)
     assert (choice.backend, choice.note) == (backend, None)
     assert choice.config in nv.configs(backend)
+
+
+@pytest.mark.parametrize(("m", "backend"), [(12, "small_batch"), (13, "sm90"), (4096, "sm90")])
+def test_a_k_that_is_no_multiple_of_64_needs_no_copy_on_hopper(m, backend):
+    choice = nv.explain(m, 4096, 1376, activations="bf16", arch="sm_90")
+    assert (choice.backend, choice.note) == (backend, None)
+
+
+def test_assistants_leave_each_block_a_chunk_and_need_spare_sms():
+    rng, assisted = random.Random(0), [c for c in SM90.configs.values() if c.assisted]
+    given = []
+    for _ in range(2000):
+        sizes = (rng.randint(1, 300), rng.randint(1, 9000), 32 * rng.randint(9, 600))
+        problem, gpu = Problem(*sizes, rng.randint(1, 2), "bf16"), Gpu(90, rng.randint(1, 144))
+        if (config := rng.choice(assisted)).takes(problem):
+            given.append(assisted_chunks(config, problem, gpu))
+            assert 0 <= given[-1] <= math.ceil(problem.k / 256) - config.split
+            assert not given[-1] or (config.tile_count(problem) + 1) * config.split <= gpu.sm_count
+    assert sum(map(bool, given)) > 100
 
 
 @pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")

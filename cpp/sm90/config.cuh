@@ -64,15 +64,19 @@ struct Config {
   static constexpr int kThreads = kGroups * kWarpgroup;
 
   // Beside its accumulators, a math thread holds two batches of weight fragments, and codes.
-  static constexpr int kBatchSteps = kMathGroups == 4                     ? 2
-                                     : kMathGroups == 1 && kTokens <= 128 ? 8
-                                                                          : 4;
+  static constexpr int kBatchSteps = kMathGroups == 4                           ? 2
+                                     : kTokens <= (kMathGroups == 1 ? 128 : 16) ? 8
+                                                                                : 4;
   // Where an equal share is too little for them, the other warpgroups give up registers.
   static constexpr int kEqualRegisters = 512 / kGroups / 8 * 8;
   static constexpr bool kMovesRegisters = kEqualRegisters < kTokens / 2 + 100;
-  static constexpr int kLoadRegisters = 40, kStageRegisters = kStages ? 56 : 0;
+  static constexpr int kLoadRegisters = 40,
+                       kStageRegisters = kStages ? (kMathGroups == 4 ? 56 : 72) : 0;
   static constexpr int kMathRegisters = std::min(
       232, (kEqualRegisters * kGroups - kLoadRegisters - kStageRegisters) / kMathGroups / 8 * 8);
+
+  // Whether there are registers to work out before the main loop where its sums will go.
+  static constexpr bool kPlansAhead = kTokens <= 128;
 
   static constexpr int kSlotPanels = kTokens <= 64 ? 4 : kBatchSteps / 4;
   static constexpr int kPanelUnits = kTokens * 8;
@@ -103,6 +107,7 @@ struct Config {
   // Prepared activations arrive late, and the weights should not wait for them.
   static constexpr bool kOneRing = kTokens <= 64 && kFeed != Feed::kPrepared;
   static_assert(kOneRing || !kStages);
+  static constexpr bool kSkipsPanels = kKeepsOrder && kSlotPanels < kChunkPanels;  // those past K
   static_assert(kPackedSlots >= 2 && kPanelSlots >= 2, "the tile is too large for shared memory");
 
   struct Shared {
@@ -113,6 +118,7 @@ struct Config {
     RingBarriers<kPanelSlots> second_ring;
     Barrier panels_landed[kPanelSlots];  // from the loading warps to the staging warps
     Barrier partial_sums_landed;
+    uint32_t discarded[kThreads / 32];
 
     // With one ring, its barriers guard a chunk's weights and its panels together.
     __device__ RingBarriers<kPanelSlots>& panel_ring() {
@@ -147,7 +153,6 @@ __device__ inline int releasing_lanes(ScaleRoute route) {
 
 struct TensorMaps {
   CUtensorMap weights, scales, activations, up_weights, up_scales;
-  ScaleRoute scale_route;
 };
 
 }  // namespace nvfp4::sm90

@@ -6,7 +6,14 @@
 
 namespace nvfp4::sm90 {
 
-// Writes a thread's two output columns.
+inline bool can_store_pairs(const GemmArgs& args) {
+  const Output& out = args.out;
+  return out.row_stride < (1 << 28) &&
+         (out.type == FloatType::kFloat32 ? has_aligned_pairs<float>(out, args.n)
+                                          : has_aligned_pairs<__half>(out, args.n));
+}
+
+// Writes a thread's two output columns. Made before the main loop, to leave less for after it.
 template <class C>
 struct TileWriter {
   using Input = typename C::Input;
@@ -15,27 +22,37 @@ struct TileWriter {
 
   RowBits row_bits[2];  // by MMA row, like the sums
   TokenBits<Input> first_token_bits;
+  int64_t index;  // of the thread's first output
+  int tokens_left;
 
-  __device__ TileWriter(const FusedArgs& args, const Work& work)
-      : first_token_bits(args, work.batch, work.first_token) {
+  __device__ TileWriter(const Params<C>& params, const Work& work)
+      : first_token_bits(params.args, work.batch, work.first_token) {
+    const FusedArgs& args = params.args;
     const bool gated = is_gated<C>(args);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int column = work.first_row + thread_row<C>(gated ? 0 : r, gated);
       row_bits[r] = {args, work.batch, min(column, args.n - 1), r && gated};
     }
+    if (C::kPlansAhead) locate(params, work);
   }
 
-  __device__ void write(const Params<C>& params, const Work& work, Sums& sums) const {
+  __device__ void locate(const Params<C>& params, const Work& work) {
+    const FusedArgs& args = params.args;
+    const int column = first_column(args, work), token_in_tile = threadIdx.x % 4 * 2;
+    const int tokens = min(args.m - work.first_token, int(params.schedule.tile_tokens));
+    tokens_left = column < args.n ? tokens - token_in_tile : 0;
+    index = output_index(args.out, work.batch, work.first_token + token_in_tile, column);
+    asm volatile("" : "+l"(index), "+r"(tokens_left));
+  }
+
+  __device__ void write(const Params<C>& params, const Work& work, Sums& sums) {
+    if (!C::kPlansAhead) locate(params, work);
     const FusedArgs& args = params.args;
     const Output& out = args.out;
-    const int column = work.first_row + (first_thread_row<C>() >> is_gated<C>(args));
-    const int token_in_tile = threadIdx.x % 4 * 2, token = work.first_token + token_in_tile;
-    const int tokens = min(args.m - work.first_token, int(params.schedule.tile_tokens));
-    const int tokens_left = column < args.n ? tokens - token_in_tile : 0;
+    const int column = first_column(args, work), token = work.first_token + threadIdx.x % 4 * 2;
     apply_terms(args, work.batch, token, sums);
 
-    const int64_t index = output_index(out, work.batch, token, column);
     if (is_gated<C>(args)) {
       apply_gate(args.activation, sums);
       store_singles(out, index, tokens_left, sums);
@@ -45,11 +62,7 @@ struct TileWriter {
       const int64_t first = output_index(args.residual, work.batch, token, column);
       add_residual(args.residual, first, tokens_left, sums);
     }
-    // One test for all three types, which keeps the usual path's jumps few and near.
-    const int pair_bytes = out.type == FloatType::kFloat32 ? 8 : 4;
-    const bool paired = out.column_stride == 1 && out.row_stride < (1 << 28) &&
-                        (args.n | out.row_stride | out.batch_stride) % 2 == 0 &&
-                        (uintptr_t(out.data) & (pair_bytes - 1)) == 0;
+    const bool paired = params.stores_pairs;
     if (paired && out.type == FloatType::kBFloat16) {
       store_pairs<__nv_bfloat16>(out, index, tokens_left, sums);
     } else if (paired && out.type == FloatType::kFloat16) {
@@ -67,6 +80,10 @@ struct TileWriter {
   }
 
  private:
+  __device__ static int first_column(const FusedArgs& args, const Work& work) {
+    return work.first_row + (first_thread_row<C>() >> is_gated<C>(args));
+  }
+
   __device__ void apply_terms(const FusedArgs& args, int batch, int token, Sums& sums) const {
     float token_scale = first_token_bits.scale(args);
     if (kIsNvfp4<Input> && args.a.global_scale.row_stride != 0) {
@@ -99,17 +116,18 @@ struct TileWriter {
     });
   }
 
-  // The residual's columns must come in aligned pairs. A token past the edge repeats the first.
+  // The residual's columns must come in aligned pairs. Past the edges, it reads some other pair.
   __device__ static void add_residual(const Output& residual, int64_t index, int tokens_left,
                                       Sums& sums) {
-    if (tokens_left <= 0) return;
+    if (tokens_left <= 0) index = 0;
     const bool reversed = has_reversed_rows();
     auto add_all = [&](auto* first, auto to_floats) {
       const uint32_t row_pairs = residual.row_stride / 2;
 #pragma unroll
       for (int i = 0; i < kThreadTokens; ++i) {
-        // Without this, the compiler keeps so many loads in flight that the sums spill.
-        if (i > 0 && i % (128 / sizeof(*first)) == 0) __syncwarp(__activemask());
+        // Without these exits, the compiler keeps so many loads in flight that the sums spill.
+        const bool may_leave = i > 0 && i % (128 / sizeof(*first)) == 0;
+        if (may_leave && __all_sync(~0u, token_offset(i) >= tokens_left)) return;
         const uint32_t row = token_offset(i) < tokens_left ? token_offset(i) : 0;
         const float2 two = to_floats(first[index / 2 + uint64_t{row_pairs} * row]);
         sums[sum_index(i)] += reversed ? two.y : two.x;

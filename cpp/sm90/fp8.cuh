@@ -14,7 +14,7 @@ namespace nvfp4::sm90 {
 // A library's second kernel, since these scales make each weight a quarter dearer to decode.
 template <class C>
 struct WithFp8Blocks : C {
-  static constexpr bool kHasFp8Blocks = true;
+  static constexpr bool kHasFp8Blocks = true, kPlansAhead = C::kTokens < 128;
 };
 
 // A float as the sum of two 16-bit ones, so that a weight is in effect rounded only once.
@@ -50,7 +50,6 @@ template <class C>
 struct Fp8Weights {
   using Multiplier = Fp8Multiplier<typename C::T, C::kHasFp8Blocks>;
   Multiplier own[2], multipliers[2];  // each thread of a quad works out one of a chunk's four
-  static constexpr int kStepOfLastLoad = 15;
 
   template <class Places>
   __device__ void decode(const typename C::Packed& chunk, const Places& places, int step,
@@ -58,8 +57,7 @@ struct Fp8Weights {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if constexpr (C::kHasFp8Blocks) {
-        if (step == 0)
-          own[r] = Multiplier::of(bit_cast<float>(places.group(chunk, r, threadIdx.x % 4)));
+        if (step == 0) own[r] = Multiplier::of(bit_cast<float>(places.own_group(chunk, r)));
         if (step % 4 == 0) multipliers[r] = own[r].from_thread_of_quad(step / 4);
       } else {
         multipliers[r] = Multiplier::of(1);

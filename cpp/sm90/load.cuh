@@ -33,11 +33,12 @@ __device__ inline void fill_panel_slot(const Params<C>& params, typename C::Shar
 // Run by one thread. TMA serves requests in order, so with one ring it also asks for each chunk's
 // activations, just ahead of its weights.
 template <class C>
-__device__ inline void load_weights(const Params<C>& params, typename C::Shared& shared) {
+__device__ inline void load_weights(const Params<C>& params, typename C::Shared& shared,
+                                    const Walk& walk) {
   const FusedArgs& args = params.args;
   const TensorMaps& maps = params.maps;
-  const bool blocked = maps.scale_route == ScaleRoute::kBlockedBox;
-  const bool with_scales = C::has_scale_boxes(maps.scale_route);
+  const bool blocked = params.scale_route == ScaleRoute::kBlockedBox;
+  const bool with_scales = C::has_scale_boxes(params.scale_route);
   const int bytes =
       C::kBoxes * C::kRows * 128 + with_scales * (blocked ? 128 : C::kRows) * kChunk / 16;
   auto codes = [&](const Work& work, int chunk, bool of_up, int box = 0) {
@@ -49,17 +50,11 @@ __device__ inline void load_weights(const Params<C>& params, typename C::Shared&
                work.first_row >> (blocked ? 7 : 0),
                map_batch((of_up ? args.up : args.b).scales.batch_stride, work.batch)};
   };
-  auto start = [&](const Work& work) {
-    // The preparing kernel lets this one start only once all earlier work is done.
-    if constexpr (C::kFeed == Feed::kPrepared) return;
-    codes(work, work.first_chunk, false).prefetch();
-    if (with_scales) scales(work, work.first_chunk, false).prefetch();
-    if (is_gated<C>(args)) codes(work, work.first_chunk, true).prefetch();
-    wait_for_predecessor();
-  };
+  // The preparing kernel lets this one start only once all earlier work is done.
+  if constexpr (C::kFeed != Feed::kPrepared) wait_for_predecessor();
   typename C::PackedCursor at;
   bool first_lap = true;
-  params.schedule.for_each(start, [&](const Work& work) {
+  params.schedule.for_each(walk, [&](const Work& work) {
 #pragma unroll 1
     for (int chunk = work.first_chunk; chunk < work.end_chunk; ++chunk, at.advance()) {
       shared.packed_ring.wait_empty(at);
@@ -92,12 +87,13 @@ __device__ inline void load_weights(const Params<C>& params, typename C::Shared&
 
 // Run by one thread, where the panels have a ring of their own.
 template <class C>
-__device__ inline void load_activations(const Params<C>& params, typename C::Shared& shared) {
+__device__ inline void load_activations(const Params<C>& params, typename C::Shared& shared,
+                                        const Walk& walk) {
   typename C::PanelCursor at;
-  auto start = [](const Work&) { wait_for_predecessor(); };
-  params.schedule.for_each(start, [&](const Work& work) {
+  wait_for_predecessor();
+  params.schedule.for_each(walk, [&](const Work& work) {
 #pragma unroll 1
-    for (int panel = work.first_chunk * kChunkPanels; panel < work.end_chunk * kChunkPanels;
+    for (int panel = work.first_chunk * kChunkPanels; panel < end_panel<C>(params.args, work);
          panel += C::kSlotPanels, at.advance()) {
       shared.panel_ring().wait_empty(at);
       fill_panel_slot<C>(params, shared, work, panel, at.slot);

@@ -21,34 +21,33 @@ __device__ inline int thread_row(int r, bool gated) {
   return first_thread_row<C>() + (r ^ has_reversed_rows());
 }
 
-// Where a thread finds its two rows in a chunk of weights, in bytes.
+// Where a thread finds its two rows in a chunk of weights, in bytes. Thread t of a quad reads group
+// t of their scales.
 template <class C>
 struct RowPlaces {
-  uint32_t codes[2], scales[2], group_stride;
+  uint32_t codes[2], scales[2];
 
   __device__ RowPlaces(const Params<C>& params, const Work& work) {
-    const bool blocked = !C::kIsFp8 && params.maps.scale_route == ScaleRoute::kBlockedBox;
-    const int quarter = C::kKeepsOrder ? 0 : threadIdx.x % 4;
-    group_stride = blocked ? 512 : 4;
+    const bool blocked = !C::kIsFp8 && params.scale_route == ScaleRoute::kBlockedBox;
+    const unsigned t = threadIdx.x % 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const unsigned row = thread_row<C>(r, is_gated<C>(params.args)),
                      in_band = (work.first_row + row) % 128;
-      codes[r] = swizzled(row, 2 * quarter) * 16;
-      scales[r] =
-          (blocked ? in_band % 32 * 16 + in_band / 32 * 4 : row * 16) + quarter * group_stride;
+      codes[r] = swizzled(row, C::kKeepsOrder ? 0 : 2 * t) * 16;
+      scales[r] = blocked ? in_band % 32 * 16 + in_band / 32 * 4 + t * 512 : row * 16 + t * 4;
       // Left to itself, the compiler works these out again for every chunk.
       asm("" : "+r"(codes[r]), "+r"(scales[r]));
     }
   }
-  // Units and groups count from the thread's first.
+  // Units count from the thread's first.
   __device__ uint4 unit(const typename C::Packed& chunk, int r, int index, int box = 0) const {
     return *reinterpret_cast<const uint4*>(reinterpret_cast<const char*>(chunk.codes) +
                                            box * C::kRows * 128 + (codes[r] ^ index * 16));
   }
-  __device__ uint32_t group(const typename C::Packed& chunk, int r, int index) const {
+  __device__ uint32_t own_group(const typename C::Packed& chunk, int r) const {
     return *reinterpret_cast<const uint32_t*>(reinterpret_cast<const char*>(chunk.scales) +
-                                              index * group_stride + scales[r]);
+                                              scales[r]);
   }
 };
 
@@ -58,7 +57,6 @@ struct StagedWeights {
   using T = typename C::T;
   uint4 codes[2][2];
   uint32_t scales[2];
-  static constexpr int kStepOfLastLoad = 8;  // the first that needs it
 
   __device__ void decode(const typename C::Packed& chunk, const RowPlaces<C>& places, int step,
                          uint32_t (&fragment)[4]) {
@@ -66,7 +64,7 @@ struct StagedWeights {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if (step == 0) {
-        scales[r] = places.group(chunk, r, 0);
+        scales[r] = places.own_group(chunk, r);
         codes[r][0] = places.unit(chunk, r, 0);
         codes[r][1] = places.unit(chunk, r, 1);
       }
@@ -78,13 +76,14 @@ struct StagedWeights {
   }
 };
 
-// Weights in the true order of K: thread t of a quad needs byte t of every word.
+// Weights in the true order of K: thread t of a quad needs byte t of every word. All four need
+// every scale, so each decodes a quarter of them.
 template <class C>
 struct NaturalWeights {
   using T = typename C::T;
   uint4 next_codes[2];
-  uint32_t gathered[2], scales[2];
-  static constexpr int kStepOfLastLoad = 14;
+  uint32_t gathered[2];
+  Pair<T> own_scales[2][2], scales[2];
 
   // Byte t of four words, rearranged so that pair i of the result is the byte from word i.
   __device__ static uint32_t gather(const uint4& words) {
@@ -99,13 +98,19 @@ struct NaturalWeights {
                          uint32_t (&fragment)[4]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      if (step == 0) next_codes[r] = places.unit(chunk, r, 0);
-      if (step % 4 == 0) scales[r] = places.group(chunk, r, step / 4);
+      if (step == 0) {
+        const uint32_t group = places.own_group(chunk, r);
+        next_codes[r] = places.unit(chunk, r, 0);
+        own_scales[r][0] = decode_scales<T>(group, 0);
+        own_scales[r][1] = decode_scales<T>(group, 1);
+      }
       if (step % 2 == 0) {
+        const auto own = bit_cast<uint32_t>(own_scales[r][step / 2 % 2]);
+        scales[r] = bit_cast<Pair<T>>(__shfl_sync(~0u, own, step / 4, 4));
         gathered[r] = gather(next_codes[r]);
         if (step < 14) next_codes[r] = places.unit(chunk, r, step / 2 + 1);
       }
-      const Pair<T> scale = broadcast(decode_scales<T>(scales[r], step / 2 % 2), step % 2);
+      const Pair<T> scale = broadcast(scales[r], step % 2);
       fragment[r] = decode_pair<T>(gathered[r], step % 2 * 2, scale);
       fragment[r + 2] = decode_pair<T>(gathered[r], step % 2 * 2 + 1, scale);
     }
@@ -139,12 +144,17 @@ struct Multiplier {
     for (float& sum : sums) sum = 0;
     pin(sums);
     int panels_in_use = -1;
-    int chunk = work.first_chunk + chunks_until_turn;
+    int left =
+        end_panel<C>(params.args, work) - (work.first_chunk + chunks_until_turn) * kChunkPanels;
 #pragma unroll 1
-    for (; chunk < work.end_chunk; chunk += C::kTeams) {
-      multiply_chunk(shared, places, sums, panels_in_use);
+    for (; left > (C::kSkipsPanels ? kChunkPanels - 1 : 0); left -= C::kTeams * kChunkPanels)
+      multiply_chunk<false>(shared, places, left, sums, panels_in_use);
+    // Apart from the loop, where its exits would keep decoding from moving ahead of a wgmma.
+    if (C::kSkipsPanels && left > 0) {
+      cute::warpgroup_wait<0>();
+      multiply_chunk<true>(shared, places, left, sums, panels_in_use);
     }
-    if constexpr (C::kTeams > 1) chunks_until_turn = chunk - work.end_chunk;
+    if constexpr (C::kTeams > 1) chunks_until_turn = unsigned(-left) / kChunkPanels;
     cute::warpgroup_wait<0>();
     pin(sums);
     if (panels_in_use >= 0) release(shared, panels_in_use);
@@ -164,12 +174,18 @@ struct Multiplier {
   }
 
   // One batch of wgmma stays in flight while the next is decoded.
+  template <bool kIsShort>
   __device__ void multiply_chunk(typename C::Shared& shared, const RowPlaces<C>& places,
-                                 float (&sums)[kSums], int& panels_in_use) {
+                                 int panels_left, float (&sums)[kSums], int& panels_in_use) {
     shared.packed_ring.wait_full(packed);
     Weights weights;
 #pragma unroll
     for (int first = 0; first < 16; first += C::kBatchSteps) {
+      if (kIsShort && first > 0 && first % kSlotSteps == 0 &&
+          (first + kSlotSteps == 16 || first / 4 >= panels_left)) {
+        cute::warpgroup_wait<0>();
+        break;
+      }
       uint32_t fragments[C::kBatchSteps][4];
 #pragma unroll
       for (int i = 0; i < C::kBatchSteps; ++i) {
@@ -192,17 +208,17 @@ struct Multiplier {
       } else {
         cute::warpgroup_wait<1>();
       }
-      // An arrival does not wait for loads in flight, and TMA could overtake them. Once a wgmma
-      // has been issued with the last one's data, they are done.
-      if (!C::kOneRing && Weights::kStepOfLastLoad / C::kBatchSteps * C::kBatchSteps == first) {
-        __syncwarp();
-        if (releases_weights) shared.packed_ring.empty[packed.slot].arrive();
-      }
       if (C::kTeams == 1 && first % kSlotSteps == 0) {
         if (panels_in_use >= 0) release(shared, panels_in_use);
         panels_in_use = slot;
       }
       if ((first + C::kBatchSteps) % kSlotSteps == 0) panels.advance(C::kTeams);
+    }
+    // An arrival does not wait for loads in flight, and TMA could overtake them. Once a wgmma has
+    // been issued with the last one's data, they are done.
+    if (!C::kOneRing) {
+      __syncwarp();
+      if (releases_weights) shared.packed_ring.empty[packed.slot].arrive();
     }
     packed.advance(C::kTeams);
   }

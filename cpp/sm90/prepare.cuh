@@ -1,13 +1,16 @@
 // A first launch that writes the activations to a workspace as 16-bit values in the staged order
 // of K (see stage.cuh), with block b of every quarter in panel b. Rows are padded to whole chunks.
+//
+// Activations that should be NVFP4, but come as 16-bit values without scales, are quantized on the
+// way, under their global scale.
 #pragma once
 
 #include "common/pieces.cuh"
+#include "quantize/block.cuh"
 #include "sm90/config.cuh"
 
 namespace nvfp4::sm90 {
 
-// Small enough to share an SM with the kernels before and after it.
 constexpr int kPrepareThreads = 128;
 
 inline int64_t prepared_row_bytes(const GemmArgs& args) {
@@ -51,7 +54,7 @@ __global__ void __launch_bounds__(kPrepareThreads)
 #pragma unroll
   for (int t = 0; t < 4; ++t) {
     const uint64_t quarter = chunk * 4 + t;
-    if (quarter * 64 >= args.k) continue;
+    if (quarter * 64 + word * 8 >= args.k) continue;
     if constexpr (kIsNvfp4<Input>) {
       values[t].x = load_cached<uint32_t>(data + quarter * 32 + word * 4);
       values[t].y = load_cached<uint8_t>(scales + quarter * args.a.scales.group_stride);
@@ -73,13 +76,67 @@ __global__ void __launch_bounds__(kPrepareThreads)
   }
 }
 
-template <class Input>
-Status prepare(const GemmArgs& args, const Operand& prepared) {
+// A thread quantizes block b of quarter t of one chunk, and then decodes pair t of block b of each.
+template <class Unrounded>
+__global__ void __launch_bounds__(kPrepareThreads)
+    round_kernel(const __grid_constant__ GemmArgs args, uint4* prepared, unsigned chunk_count) {
+  using T = MmaType<Nvfp4>;
+  const unsigned index = blockIdx.x * (kPrepareThreads / 16) + threadIdx.x / 16;
+  const unsigned t = threadIdx.x / 4 % 4, b = threadIdx.x % 4,
+                 row_chunks = ceil_div<unsigned>(args.k, kChunk);
+  const unsigned block = index % row_chunks * 16 + threadIdx.x % 16, row = index / row_chunks;
+  const unsigned batch = row / args.m, token = row % args.m;
+  if (threadIdx.x == 0) prefetch_to_l2(args.a.global_scale.data);  // a layer's own, and so cold
+  wait_for_predecessor();
+  let_successor_start();
+
+  uint2 codes = {};
+  uint32_t scale = 0;
+  if (index < chunk_count && block * 16 < args.k) {
+    const auto values =
+        reinterpret_cast<const quantize::Block<Unrounded>*>(args.a.row(batch, token))[block];
+    scale = quantize_block(values, load_float(args.a.global_scale, batch, token, 1), codes);
+  }
+  const Pair<T> multiplier = broadcast(decode_scales<T>(scale), 0);
+  uint32_t pairs[2][4];
+#pragma unroll
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    auto theirs = [&](auto own) { return __shfl_sync(~0u, own, quarter * 4 + b, 16); };
+    const Pair<T> their_multiplier = theirs(multiplier);
+    pairs[0][quarter] = decode_pair<T>(theirs(codes.x) >> 4 * t, 0, their_multiplier);
+    pairs[1][quarter] = decode_pair<T>(theirs(codes.y) >> 4 * t, 0, their_multiplier);
+  }
+  if (index >= chunk_count) return;
+  uint4* units = prepared + uint64_t{index} * 32 + b * 8 + 2 * t;
+#pragma unroll
+  for (int word = 0; word < 2; ++word) units[word] = bit_cast<uint4>(pairs[word]);
+}
+
+template <auto kKernel, int kChunkThreads>
+Status prepare_with(const GemmArgs& args, const Operand& prepared) {
   const int64_t chunks = prepared_bytes(args) / (kChunk * 2);
   if (chunks > INT32_MAX) return "too many activations to prepare at once";
-  return launch(prepare_kernel<Input>,
-                {ceil_div<int64_t>(chunks, kPrepareThreads / 8), kPrepareThreads}, args.queue, args,
+  Grid grid = {ceil_div<int64_t>(chunks, kPrepareThreads / kChunkThreads), kPrepareThreads};
+  // Started early, the blocks would crowd onto the few SMs that the predecessor has left, and take
+  // twice as long. Claiming shared memory spreads them.
+  constexpr int kSmBytes = 220 * 1024;
+  const int64_t most_per_sm = ceil_div<int64_t>(grid.blocks, args.queue.sm_count) + 1;
+  grid.shared_bytes = most_per_sm < 10 ? kSmBytes / most_per_sm - 1024 : 0;
+  if (Status failure = allow_shared_bytes<kKernel>(kSmBytes / 2)) return failure;
+  return launch(kKernel, grid, args.queue, args,
                 reinterpret_cast<uint4*>(const_cast<uint8_t*>(prepared.data)), unsigned(chunks));
+}
+
+template <class Input>
+Status prepare(const GemmArgs& args, FloatType unrounded, const Operand& prepared) {
+  if constexpr (kIsNvfp4<Input>) {
+    if (!args.a.scales.data) {
+      return unrounded == FloatType::kFloat16
+                 ? prepare_with<round_kernel<__half>, 16>(args, prepared)
+                 : prepare_with<round_kernel<__nv_bfloat16>, 16>(args, prepared);
+    }
+  }
+  return prepare_with<prepare_kernel<Input>, 8>(args, prepared);
 }
 
 }  // namespace nvfp4::sm90

@@ -36,45 +36,61 @@ struct SplitSum {
     if (split.value > 1 && !overlays_rings(split)) cluster_arrive();
   }
 
-  // Called in place of reduce() by the other warps: an arrival must be followed by a wait.
+  // Called in place of keep_or_send() by the other warps: an arrival must be followed by a wait.
   __device__ static void pass(const Divisor& split) {
     __syncwarp();
     if (split.value > 1 && !overlays_rings(split)) cluster_wait();
   }
 
-  // Returns whether this warp of team 0 now holds whole sums.
-  __device__ static bool reduce(typename C::Shared& shared, const Divisor& split,
-                                float (&sums)[kVectors * 4]) {
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), rank = blockIdx.x % split,
-              owner = warp % split;
-    const bool overlays = overlays_rings(split);
-    float4* inbox = (overlays ? reinterpret_cast<float4*>(&shared) : shared.inbox) +
-                    warp / split * (split.value - 1) * kVectors * 32 + threadIdx.x % 32;
-    if (overlays) cluster_arrive();
+  // Before the main loop, so that little is left to work out after it.
+  __device__ SplitSum(typename C::Shared& shared, const Divisor& split)
+      : overlays_(overlays_rings(split)) {
+    const int warp = threadIdx.x / 32, rank = blockIdx.x % split, owner = warp % split;
+    const float4* mine = inbox_of(shared, split) + (rank - (rank > owner)) * kVectors * 32;
+    address_ = cute::set_block_rank(cute::cast_smem_ptr_to_uint(mine), owner);
+    barrier_at_ =
+        rank == owner
+            ? 0
+            : cute::set_block_rank(cute::cast_smem_ptr_to_uint(&shared.partial_sums_landed), owner);
+    asm volatile("" : "+r"(address_), "+r"(barrier_at_));
+  }
+
+  // Returns whether this warp of team 0 is to finish its rows.
+  __device__ bool keep_or_send(const float (&sums)[kVectors * 4]) const {
+    if (overlays_) cluster_arrive();
     cluster_wait();
-    if (rank != owner) {
-      const float4* mine = inbox + (rank - (rank > owner)) * kVectors * 32;
-      const uint32_t address = cute::set_block_rank(cute::cast_smem_ptr_to_uint(mine), owner);
-      const uint32_t barrier =
-          cute::set_block_rank(cute::cast_smem_ptr_to_uint(&shared.partial_sums_landed), owner);
+    if (__all_sync(~0u, barrier_at_ == 0)) return true;
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        asm volatile(
-            "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
-            "[%5];" ::"r"(address + v * 512),
-            "f"(sums[4 * v]), "f"(sums[4 * v + 1]), "f"(sums[4 * v + 2]), "f"(sums[4 * v + 3]),
-            "r"(barrier)
-            : "memory");
-      }
-      return false;
+    for (int v = 0; v < kVectors; ++v) {
+      asm volatile(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+          "[%5];" ::"r"(address_ + v * 512),
+          "f"(sums[4 * v]), "f"(sums[4 * v + 1]), "f"(sums[4 * v + 2]), "f"(sums[4 * v + 3]),
+          "r"(barrier_at_)
+          : "memory");
     }
+    return false;
+  }
+
+  __device__ static void receive(typename C::Shared& shared, const Divisor& split,
+                                 float (&sums)[kVectors * 4]) {
+    const float4* inbox = inbox_of(shared, split);
     shared.partial_sums_landed.wait(0);
 #pragma unroll 1
     for (int sender = 1; sender < split.value; ++sender, inbox += kVectors * 32) {
       add_vectors(sums, inbox, 32);
     }
-    return true;
   }
+
+ private:
+  // This thread's, in the block that finishes its rows.
+  __device__ static float4* inbox_of(typename C::Shared& shared, const Divisor& split) {
+    return (overlays_rings(split) ? reinterpret_cast<float4*>(&shared) : shared.inbox) +
+           threadIdx.x / 32 / split * (split.value - 1) * kVectors * 32 + threadIdx.x % 32;
+  }
+
+  uint32_t address_, barrier_at_;  // in that block; the second is 0 if that is this one
+  bool overlays_;
 };
 
 }  // namespace nvfp4::sm90

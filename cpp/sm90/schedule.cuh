@@ -7,22 +7,45 @@
 namespace nvfp4::sm90 {
 
 struct Args : FusedArgs {
-  int32_t split;     // how many blocks of a cluster share a tile's K
-  int32_t streamed;  // whether to use stream-K; split is then 1
+  int32_t split;            // how many blocks of a cluster share a tile's K
+  int32_t streamed;         // whether to use stream-K; split is then 1
+  int32_t assisted_chunks;  // how many of each tile's last chunks go to spare SMs, if there are any
+  FloatType unrounded;      // of NVFP4 activations that come without scales; see prepare.cuh
 };
 
 struct Work {
   int batch, first_row, first_token;
   int first_chunk, end_chunk;
-  // Stream-K: how many of the chunks before first_chunk this block must collect from earlier
-  // blocks, or that it must hand its sums to a later one.
-  int chunks_to_collect;
-  bool hands_on;
+  // How many of the tile's chunks this block must collect from earlier blocks. Or else the
+  // complement of the parcel in which it must hand its sums to a later one; see stream.cuh. Wide
+  // tiles have no register for a second field.
+  int exchange;
+
+  __device__ bool hands_on() const { return exchange < 0; }
 };
 
-// Items are dealt to the blocks in turn; item i is part i % split of tile i / split. Under stream-K
-// the last tiles are not items: their chunks form one long run, of which each block takes an equal
-// share, so that no SM idles through a last, partly filled wave.
+// Where a block is on its way through its works.
+struct Walk {
+  unsigned item;
+  unsigned share_left;  // chunks
+  Work work;
+};
+
+// Where the work's panels end.
+template <class C>
+__device__ inline int end_panel(const GemmArgs& args, const Work& work) {
+  const int within_k = ceil_div<unsigned>(args.k, C::kSlotPanels * kPanel) * C::kSlotPanels;
+  return min(work.end_chunk * kChunkPanels, C::kSkipsPanels ? within_k : INT32_MAX);
+}
+
+// Items are dealt to the blocks in turn; item i is part i % split of tile i / split. There are two
+// ways to employ the SMs that a last, partly filled wave would leave idle:
+//
+// Under stream-K the last tiles are not items: their chunks form one long run, of which each block
+// takes an equal share.
+//
+// With a single wave, the first blocks can be assistants, which take the tiles' last chunks in
+// turn. All the other blocks then still read the same activations at the same time, which L2 needs.
 template <class C>
 struct Schedule {
   // Tiles that run together form a band of this many token tiles, which keeps both operands in L2.
@@ -31,6 +54,8 @@ struct Schedule {
   Divisor split, chunks, batch_tiles, band_tiles, last_band;
   unsigned full_bands, columns, tile_tokens, blocks, items;
   unsigned share, longer_shares;
+  unsigned tiles, assistants, own_chunks;
+  bool has_one_token_tile;  // and one batch
 
   static int64_t row_tiles(const Args& args) {
     return ceil_div<int64_t>(args.n, tile_columns<C>(args));
@@ -56,8 +81,10 @@ struct Schedule {
         last_band(std::max<int64_t>(1, token_tiles(args) % kBand)),
         full_bands(token_tiles(args) / kBand),
         columns(tile_columns<C>(args)),
-        tile_tokens(tokens_per_tile(args)) {
-    const unsigned tiles = args.batch * batch_tiles.value, sms = args.queue.sm_count;
+        tile_tokens(tokens_per_tile(args)),
+        tiles(args.batch * batch_tiles.value),
+        has_one_token_tile(args.batch == 1 && token_tiles(args) == 1) {
+    const unsigned sms = args.queue.sm_count;
     // With a full wave more, every share reaches the end of a tile, and is collected without delay.
     const unsigned streamed = args.streamed && tiles % sms ? std::min(tiles, tiles % sms + sms) : 0;
     const unsigned run = streamed * chunks.value;
@@ -65,43 +92,64 @@ struct Schedule {
     blocks = split.value > 1 ? items : std::min(sms, streamed ? run : items);
     share = run / blocks;
     longer_shares = run % blocks;
+    // They come in whole clusters.
+    assistants = args.assisted_chunks && items < sms ? std::min(tiles, sms - items) : 0;
+    assistants -= assistants % split;
+    own_chunks = chunks.value - (assistants ? args.assisted_chunks : 0);
+    blocks += assistants;
   }
+
+  __device__ bool assists() const { return blockIdx.x < assistants; }
 
   __device__ unsigned share_start(unsigned block) const {
     return block * share + min(block, longer_shares);
   }
 
-  // The first work is found before `start`, while the predecessor may still be running.
-  template <class Start, class Body>
-  __device__ void for_each(Start start, Body body) const {
-    unsigned item = blockIdx.x, share_end = share_start(blockIdx.x + 1);
-    Work work = next(item, share_end);
-    start(work);
+  __device__ Walk begin(unsigned block) const {
+    Walk walk = {block - (assists() ? 0 : assistants), share + (block < longer_shares)};
+    walk.work = next(walk.item, walk.share_left);
+    return walk;
+  }
+
+  template <class Body>
+  __device__ void for_each(Walk walk, Body body) const {
     while (true) {
-      body(work);
-      if (item >= items && share_end == share_start(blockIdx.x)) break;
-      work = next(item, share_end);
+      body(walk.work);
+      if (walk.item >= items && walk.share_left == 0) break;
+      walk.work = next(walk.item, walk.share_left);
     }
   }
 
  private:
   // A share is taken from its end, so that what a later block waits for comes first.
-  __device__ Work next(unsigned& item, unsigned& share_end) const {
+  __device__ Work next(unsigned& item, unsigned& share_left) const {
     Work work = {};
     unsigned tile;
-    if (item < items) {
+    if (assists()) {
+      tile = item;
+      work.first_chunk = own_chunks;
+      work.end_chunk = chunks.value;
+      work.exchange = ~tile;
+      item = item + assistants < tiles ? item + assistants : items;
+    } else if (item < items) {
       tile = item / split;
-      work.first_chunk = chunks.value * (item % split) / split;
-      work.end_chunk = chunks.value * (item % split + 1) / split;
+      work.first_chunk = own_chunks * (item % split) / split;
+      work.end_chunk = own_chunks * (item % split + 1) / split;
+      work.exchange = chunks.value - own_chunks;
       item += gridDim.x;
     } else {
+      const unsigned share_begin = share_start(blockIdx.x), share_end = share_begin + share_left;
       const unsigned streamed_tile = (share_end - 1) / chunks, base = streamed_tile * chunks.value;
       tile = items + streamed_tile;
-      work.first_chunk = max(share_start(blockIdx.x), base) - base;
+      work.first_chunk = max(share_begin, base) - base;
       work.end_chunk = share_end - base;
-      work.hands_on = work.end_chunk < chunks.value;
-      work.chunks_to_collect = work.hands_on ? 0 : work.first_chunk;
-      share_end = base + work.first_chunk;
+      work.exchange = work.end_chunk < chunks.value ? ~blockIdx.x : work.first_chunk;
+      share_left -= work.end_chunk - work.first_chunk;
+    }
+    // The divisions below would hold up a short kernel's first load.
+    if (has_one_token_tile) {
+      work.first_row = tile * (C::kFuses ? columns : C::kRows);
+      return work;
     }
     const unsigned in_batch = tile % batch_tiles;
     const unsigned band = in_batch / band_tiles, in_band = in_batch % band_tiles;
@@ -119,6 +167,8 @@ struct Schedule {
 template <class C>
 struct Params {
   TensorMaps maps;
+  ScaleRoute scale_route;
+  bool stores_pairs;  // of neighbouring columns
   Schedule<C> schedule;
   FusedArgs args;
 };

@@ -57,10 +57,10 @@ __device__ inline void decode_chunk(typename C::Panels& slot, int thread) {
 }
 
 template <class C>
-__device__ inline void stage(const Schedule<C>& schedule, typename C::Shared& shared, int thread) {
+__device__ inline void stage(const Schedule<C>& schedule, typename C::Shared& shared,
+                             const Walk& walk, int thread) {
   typename C::PanelCursor at;
-  auto start = [](const Work&) {};
-  schedule.for_each(start, [&](const Work& work) {
+  schedule.for_each(walk, [&](const Work& work) {
 #pragma unroll 1
     for (int chunk = work.first_chunk; chunk < work.end_chunk; ++chunk, at.advance()) {
       shared.panels_landed[at.slot].wait(at.phase);

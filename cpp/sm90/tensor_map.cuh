@@ -16,8 +16,9 @@ inline ScaleRoute scale_route(const FusedArgs& args) {
     return row_stride && (uintptr_t(scales.data) | row_stride | scales.batch_stride) % 16 == 0;
   };
   const bool blocked = args.b.scales.is_blocked();
-  // A box of blocked scales is too large for half a tile.
-  if (!fits_tma(args.b.scales) || (args.is_gated() && (blocked || !fits_tma(args.up.scales)))) {
+  // A box of blocked scales is too large for half a tile, and may end in padding.
+  if (!fits_tma(args.b.scales) || (blocked && args.k % 64) ||
+      (args.is_gated() && (blocked || !fits_tma(args.up.scales)))) {
     return ScaleRoute::kGathered;
   }
   return blocked ? ScaleRoute::kBlockedBox : ScaleRoute::kLinearBox;

@@ -53,6 +53,7 @@ class Matrix:
     scales: torch.Tensor | None = None  # uint8: linear [L, rows, K/16], or blocked [L, bytes]
     layout: str | None = None  # of the scales
     global_scale: torch.Tensor | None = None  # [L, rows]
+    is_unrounded: bool = False  # floats that stand for their NVFP4 form under the global scale
 
     @property
     def k(self) -> int:
@@ -80,6 +81,7 @@ class Matrix:
             None if self.scales is None else self.scales[batches, span],
             self.layout,
             None if self.global_scale is None else self.global_scale[batches, rows],
+            self.is_unrounded,
         )
 
     def in_layout(self, steps: Steps, layout: str | None) -> "Matrix":

@@ -73,6 +73,10 @@ def output(view: torch.Tensor) -> Output:
     return Output(address_of(view), *strides_of(view), FLOAT_TYPES[view.dtype].code)
 
 
+def unrounded_type(call: Call) -> int:
+    return FLOAT_TYPES[call.a.data.dtype].code if call.a.is_unrounded else 0
+
+
 def ids(view: torch.Tensor, experts: int) -> Ids:
     return Ids(address_of(view), view.dtype == torch.int64, experts)
 

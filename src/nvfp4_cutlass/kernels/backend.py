@@ -75,6 +75,10 @@ class Backend(abc.ABC, Generic[C]):
         """The configurations that can serve a problem that this backend does not refuse."""
         return list(self.configs.values())
 
+    def in_place_of(self, config: C, problem: Problem) -> C:
+        """What runs under this one's name. A release may retire a kernel, but not a name."""
+        return config
+
     def cost(self, config: C, problem: Problem, gpu: Gpu) -> float:
         """Orders this backend's configurations, the best first. It names no shape."""
         return 0
@@ -95,6 +99,10 @@ class Backend(abc.ABC, Generic[C]):
     def versions(self) -> list[str]:
         """Of what else its results depend on, beside its kernels, torch and the driver."""
         return []
+
+    def rounding_config(self, call: Call, chosen: C, gpu: Gpu) -> C | None:
+        """One that takes unrounded activations, if that beats quantizing them for `chosen`."""
+        return None
 
     @abc.abstractmethod
     def add_steps(self, steps: Steps, call: Call, config: C) -> None:

@@ -106,7 +106,8 @@ class Call:
     @property
     def problem(self) -> Problem:
         batch, m, n = self.out.shape
-        activations = FLOAT_TYPES[self.a.data.dtype].name if self.a.scales is None else "nvfp4"
+        is_nvfp4 = self.a.scales is not None or self.a.is_unrounded
+        activations = "nvfp4" if is_nvfp4 else FLOAT_TYPES[self.a.data.dtype].name
         features = frozenset(
             field.name
             for holder in (self, self.epilogue)

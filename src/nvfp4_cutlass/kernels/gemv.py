@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from ..runtime.device import Gpu
 from ..runtime.kernel import Kernel, ints
 from ..runtime.memory import ceil_div
+from ..runtime.placeholders import has_aligned_rows
 from ..runtime.steps import Steps
 from . import abi, fusion
 from .backend import Backend, Rank
 from .call import FUSED_FEATURES, GPU_ACTIVATIONS, Call, Problem
 from .config import Tiled
+
+_LONGEST_ROUNDED = 16384  # values of a token that a block has room for
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Config(Tiled):
 
 class Args(abi.FusedArgs):
     cpp_name = "gemv::Args"
-    _fields_ = ints("warps")
+    _fields_ = ints("warps unrounded")
 
 
 def _kernel(activations: str) -> Kernel:
@@ -52,13 +55,26 @@ class Gemv(Backend[Config]):
     def helpers(self) -> list[Kernel]:
         return [fusion.KERNEL]
 
+    def rounding_config(self, call: Call, chosen: Config, gpu: Gpu) -> Config | None:
+        p, b = call.problem, call.b
+        assert b.scales is not None
+        is_aligned = has_aligned_rows(b.data, 16) and has_aligned_rows(b.scales, 2)
+        if b.layout == "blocked":
+            is_aligned &= has_aligned_rows(b.scales, 16)
+        fits = p.k % 32 == 0 and p.k <= _LONGEST_ROUNDED and b.data.stride(1) < 2**32
+        # Every block rounds the whole token, so the fewer the better.
+        largest = self.configs["4x1_warps32"]
+        is_plain = p.m == 1 and not p.is_fused
+        return largest if gpu.arch == 90 and is_plain and fits and is_aligned else None
+
     def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
         readable = call.aligned(steps, code_bytes=8, scale_bytes=1)
         if (gate := readable.epilogue.gate) and not gate.weights.has_strides_of(readable.b):
             steps.warn("gate and up are multiplied by two launches, because their strides differ")
             fusion.add_separately(steps, readable, lambda one: self.add_steps(steps, one, config))
             return
-        abi.launch(steps, _kernel(call.problem.activations), readable, warps=config.warps)
+        kernel = _kernel(call.problem.activations)
+        abi.launch(steps, kernel, readable, warps=config.warps, unrounded=abi.unrounded_type(call))
 
 
 GEMV = Gemv("gemv", [Config(f"4x1_warps{warps}", 4, 1, warps) for warps in (8, 16, 32)])

@@ -1,44 +1,49 @@
 """Many tokens on Hopper, with wgmma; see cpp/sm90.cuh."""
 
+import functools
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
 from ..formats.codes import BYTES_PER_VALUE
 from ..formats.matrix import pieces
-from ..runtime.device import Gpu
+from ..runtime.device import Gpu, gpu_of
 from ..runtime.kernel import Kernel, ints
-from ..runtime.memory import ceil_div
 from ..runtime.placeholders import has_aligned_rows
 from ..runtime.steps import Steps
 from . import abi, finish_sums, fusion
 from .backend import Backend, Rank
 from .call import FUSED_FEATURES, GPU_ACTIVATIONS, Call, Problem
 from .config import Tiled
+from .sm90_time import CHUNK, assisted_chunks, microseconds
 
-CHUNK = 256  # values of K in one step of the main loop
 # The tiles, by (weight rows, prepared) and then by tokens; those that are seldom the fastest are
-# left out. Each has an SM's microseconds for one chunk. These and the estimate's other constants
-# were fitted on an H100, over 1100 problems with M from 2 to 4096. benchmarks/selection.py tries
-# them on others.
+# left out. Each has an SM's microseconds for one chunk, fitted with the rest of sm90_time.py.
 _CHUNK_TIMES = {
     (64, False): {
-        8: 0.35, 16: 0.37, 24: 0.39, 32: 0.43, 48: 0.57, 64: 0.64, 80: 0.74, 96: 0.79, 112: 0.84,
-        128: 0.89, 144: 0.98, 176: 1.06, 208: 1.20, 256: 1.30,
+        8: 0.326, 16: 0.338, 24: 0.385, 32: 0.414, 48: 0.551, 64: 0.601, 80: 0.727, 96: 0.778,
+        112: 0.813, 128: 0.877, 144: 0.992, 176: 1.122, 208: 1.219, 256: 1.316,
     },
     (128, False): {
-        8: 0.65, 16: 0.69, 24: 0.76, 32: 0.79, 48: 0.88, 64: 0.98, 112: 1.47, 144: 1.63, 176: 1.79,
-        192: 1.91, 208: 2.01, 224: 2.12, 240: 2.23, 256: 2.36,
+        8: 0.657, 16: 0.695, 32: 0.707, 48: 0.866, 64: 0.975, 176: 1.801, 192: 1.915, 208: 1.972,
+        224: 2.102, 240: 2.243, 256: 2.378,
     },
     (64, True): {
-        48: 0.43, 64: 0.51, 96: 0.61, 128: 0.74, 144: 0.80, 208: 1.08,
+        48: 0.430, 64: 0.482, 96: 0.596, 128: 0.718, 144: 0.781, 208: 1.039,
     },
     (128, True): {
-        80: 1.00, 96: 1.12, 112: 1.21, 128: 1.31, 144: 1.41, 160: 1.53, 176: 1.68, 208: 1.98,
-        224: 2.15, 256: 2.44,
+        80: 0.995, 96: 1.093, 112: 1.171, 128: 1.258, 144: 1.356, 160: 1.488, 176: 1.628,
+        208: 1.913, 224: 2.044, 256: 2.349,
     },
 }  # fmt: skip
-_BYTES_PER_MICROSECOND = 2.72e6
-_START = 1.34
+# Tiles that a release had, as (rows, tokens, prepared), and those that now serve their names.
+_RETIRED_FOR_16_BITS = {
+    (128, 24, False): (128, 32, False),
+    (128, 112, False): (128, 112, True),
+    (128, 144, False): (128, 144, True),
+    (128, 160, True): (128, 176, False),
+}
+_RETIRED_FOR_NVFP4 = {(128, 16, False): (128, 32, False), (128, 96, True): (128, 112, True)}
+_SAVED_BY_ROUNDING = 1.4  # microseconds: a launch to quantize, less what it adds to preparing
 # NVFP4 tokens that every block decodes for itself. More would cost more than a launch does.
 _DECODED_TOKENS = (8, 16, 32)
 
@@ -48,7 +53,7 @@ Own = TypeVar("Own", bound="Config")
 
 class Args(abi.FusedArgs):
     cpp_name = "sm90::Args"
-    _fields_ = ints("split streamed")
+    _fields_ = ints("split streamed assisted_chunks unrounded")
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class Config(Tiled):
     prepared: bool  # a first launch rearranges the activations
     split: int = 1  # how many blocks of a cluster share a tile's K
     streamed: bool = False  # stream-K
+    assisted: bool = False  # spare SMs take the end of each tile's K
 
     @classmethod
     def schedules_of(cls: type[Own], rows: int, tokens: int, prepared: bool) -> list[Own]:
@@ -67,6 +73,8 @@ class Config(Tiled):
             cls(name, rows, tokens, prepared),
             *(cls(f"{name}_split{split}", rows, tokens, prepared, split) for split in range(2, 7)),
             cls(f"{name}_streamed", rows, tokens, prepared, streamed=True),
+            cls(f"{name}_assisted", rows, tokens, prepared, assisted=True),
+            cls(f"{name}_split2_assisted", rows, tokens, prepared, 2, assisted=True),
         ]
 
     @property
@@ -85,8 +93,12 @@ class Config(Tiled):
         """A second set of warpgroups hides latency, where registers and shared memory allow."""
         return 2 if self.tokens <= (64 if self.rows == 64 else 16) else 1
 
+    def replacement(self, activations: str) -> tuple[int, int, bool] | None:
+        retired = _RETIRED_FOR_NVFP4 if activations == "nvfp4" else _RETIRED_FOR_16_BITS
+        return retired.get((self.rows, self.tokens, self.prepared))
+
     def takes(self, problem: Problem) -> bool:
-        if (self.split - 1) * CHUNK >= problem.k:
+        if (self.split - 1) * CHUNK >= problem.k or self.replacement(problem.activations):
             return False
         if problem.activations == "nvfp4":
             return self.prepared or self.tokens in _DECODED_TOKENS
@@ -104,47 +116,25 @@ class Config(Tiled):
         )
 
 
-def with_floor(busy: float, weight_bytes: float) -> float:
-    """However well the work is spread, memory sets a floor, and slows it nearby."""
-    return float((busy**6 + (weight_bytes / _BYTES_PER_MICROSECOND) ** 6) ** (1 / 6))
-
-
-def microseconds(config: Config, p: Problem, gpu: Gpu) -> float:
-    rows, tokens, split = config.rows, config.tokens, config.split
-    tiles = config.tile_count(p)
-    chunks, sums = ceil_div(p.k, CHUNK), rows * tokens / 1024
-    chunk_time = config.chunk_time
-    if p.activations == "nvfp4" and not config.prepared:
-        chunk_time *= 1 + 0.73 * tokens / rows  # every block decodes its tokens
-
-    # A cluster lies within one group of SMs, so larger ones leave some idle.
-    sms = gpu.sm_count if split <= 2 else gpu.sm_count - 5 * split
-    waves = ceil_div(tiles, max(1, sms // split))
-    busy, extra = waves * ceil_div(chunks, split) * chunk_time, waves * (0.29 + 0.07 * sums)
-    if split > 1:
-        extra += waves * (0.18 + 0.16 * split + 0.086 * sums) + (waves - 1) * 1.21
-    elif config.streamed:
-        # The longer K is, the fewer blocks read the same part at once, and the slower L2 gets.
-        from_l2 = 0.006 * (tokens + 0.55 * rows) * chunks / (chunks + 5.0)
-        busy = ceil_div(tiles * chunks, sms) * max(chunk_time, from_l2)
-        extra += 0.71 + (0.117 + 0.0045 * chunks) * sums + 0.55 * min(sms / tiles, chunks)
-    if config.prepared:
-        extra += 2.38 + p.batch * p.m * p.k * (0.5e-6 if p.activations == "nvfp4" else 0.97e-6)
-
-    return (
-        _START + extra + with_floor(busy, p.batch * p.weight_rows * p.k * config.bytes_per_weight)
-    )
-
-
 class Sm90(Backend[Config]):
     archs = (90,)
     hardware = "a Hopper GPU (sm_90)"
     activations = GPU_ACTIVATIONS
     features = ("bias", "alpha", *FUSED_FEATURES)
-    k_multiple = 64
+    k_multiple = 32
 
     def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
-        return Rank.FIRST if problem.m > 1 else None
+        if problem.m == 1:
+            return None
+        # Scales that come in pairs are slow to gather, which few tokens cannot hide.
+        return Rank.THIRD if problem.k % 64 and problem.m <= 12 else Rank.FIRST
+
+    def in_place_of(self, config: Config, problem: Problem) -> Config:
+        if tile := config.replacement(problem.activations):
+            schedule = (config.split, config.streamed, config.assisted)
+            others = Config.schedules_of(*tile)
+            return next(c for c in others if (c.split, c.streamed, c.assisted) == schedule)
+        return config
 
     def configs_for(self, problem: Problem, gpu: Gpu | None) -> list[Config]:
         return [config for config in self.configs.values() if config.takes(problem)]
@@ -162,6 +152,14 @@ class Sm90(Backend[Config]):
     def helpers(self) -> list[Kernel]:
         return [fusion.KERNEL]
 
+    def rounding_config(self, call: Call, chosen: Config, gpu: Gpu) -> Config | None:
+        if chosen.prepared:
+            return chosen
+        p = call.problem
+        best = _best_prepared(p, gpu)
+        gain = microseconds(chosen, p, gpu) + _SAVED_BY_ROUNDING - microseconds(best, p, gpu)
+        return best if gain > 0 else None
+
     def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
         p, most_values = call.problem, finish_sums.SCRATCH_BYTES // 2
         if not _can_fuse(call):
@@ -171,21 +169,31 @@ class Sm90(Backend[Config]):
             )
             fusion.add_separately(steps, call, lambda plain: self.add_steps(steps, plain, config))
             return
-        parts = [call.aligned(steps, code_bytes=16, scale_bytes=4)]
+        parts = [call.aligned(steps, code_bytes=16, scale_bytes=2)]
         if config.prepared and p.batch * p.m * p.k > most_values:
             parts = [parts[0].part(*piece) for piece in pieces(p.batch, p.m, p.k, most_values)]
         for part in parts:
             launch(steps, part, config)
 
 
+@functools.lru_cache(maxsize=1024)
+def _best_prepared(p: Problem, gpu: Gpu) -> Config:
+    prepared = (config for config in SM90.configs_for(p, gpu) if config.prepared)
+    return min(prepared, key=lambda config: microseconds(config, p, gpu))
+
+
 def launch(steps: Steps, call: Call, config: Config) -> None:
+    p, gpu = call.problem, gpu_of(steps.device)
+    assert gpu is not None
     abi.launch(
         steps,
-        config.kernel(call.problem.activations),
+        config.kernel(p.activations),
         call,
-        may_want_workspace=config.prepared or config.streamed,
+        may_want_workspace=config.prepared or config.streamed or config.assisted,
         split=config.split,
         streamed=config.streamed,
+        assisted_chunks=assisted_chunks(config, p, gpu),
+        unrounded=abi.unrounded_type(call),
     )
 
 
@@ -199,12 +207,12 @@ def _can_fuse(call: Call) -> bool:
     return in_pairs and residual.stride(1) < 2**32
 
 
+_TILES = {(rows, n, prepared) for (rows, prepared), times in _CHUNK_TIMES.items() for n in times}
 SM90 = Sm90(
     "sm90",
     [
         config
-        for (rows, prepared), times in _CHUNK_TIMES.items()
-        for tokens in times
-        for config in Config.schedules_of(rows, tokens, prepared)
+        for tile in sorted({*_TILES, *_RETIRED_FOR_16_BITS}, key=lambda t: (t[2], *t))
+        for config in Config.schedules_of(*tile)
     ],
 )

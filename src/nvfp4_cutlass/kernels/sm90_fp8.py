@@ -12,6 +12,7 @@ from ..runtime.kernel import Kernel
 from ..runtime.steps import Steps
 from . import sm90
 from .call import Call, Epilogue, Problem
+from .sm90_time import microseconds
 
 # As sm90's table, fitted on an H100 over the layers of benchmarks/fp8.py.
 _CHUNK_TIMES = {
@@ -31,6 +32,9 @@ class Config(sm90.Config):
     @property
     def feed(self) -> str:
         return "kFp8"
+
+    def replacement(self, activations: str) -> None:
+        return None
 
     @property
     def chunk_time(self) -> float:
@@ -99,7 +103,7 @@ def add_steps(
     problem = Problem(m, out.shape[1], k, 1, kind)
     fitting = [c for c in CONFIGS.values() if c.takes(problem) and name in (None, c.name)]
     config = min(
-        fitting, key=lambda c: sm90.microseconds(c, problem, gpu) * _STREAMED_FACTOR**c.streamed
+        fitting, key=lambda c: microseconds(c, problem, gpu) * _STREAMED_FACTOR**c.streamed
     )
     if not config.kernel(kind).is_usable(steps.device):
         return False

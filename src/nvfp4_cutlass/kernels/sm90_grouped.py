@@ -20,7 +20,7 @@ from . import abi, routing
 from .backend import Backend, Rank
 from .call import GPU_ACTIVATIONS, Call, Problem
 from .config import Tiled
-from .sm90 import CHUNK, with_floor
+from .sm90_time import CHUNK, with_floor
 
 # (weight rows, tokens, teams): the blocks to an SM, and an SM's microseconds for one chunk of 128
 # rows: to decode it, and to multiply it by each token. These and the estimate's other constants

@@ -1,16 +1,21 @@
 """A layer's product as one operator, so that quantizing its input costs no second lookup."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from ..formats import quantize
-from ..formats.dtypes import KERNEL_DTYPES, activation_dtypes, kind_of
+from ..formats.dtypes import HALF_DTYPES, KERNEL_DTYPES, activation_dtypes, kind_of
+from ..formats.matrix import Matrix, narrowed, per_row
 from ..formats.tensor import NVFP4Tensor, check_multiplier
+from ..kernels.call import Call
+from ..runtime.device import gpu_of
 from ..runtime.operator import Operator
 from ..runtime.plan import Result
 from ..runtime.planner import Bytes
 from ..runtime.steps import Steps
+from ..tuning.selection import Choice, can_be_built
 from . import arguments, backward, product
 from .product import Product
 
@@ -56,18 +61,37 @@ def _describe(given: Linear) -> list[Result]:
 
 
 def _add_steps(steps: Steps, given: Linear, out: torch.Tensor) -> None:
-    p, x = _as_product(given), given.input
-    if given.quantizes:
-        # As one matrix, so that blocked scales need no reformatting.
-        tokens = x.shape[:-1].numel()
-        rows = steps.reshaped(x, (tokens, x.shape[-1]))
-        operands = quantize.Operands(rows, given.input_scale, None, given.layout)
-        data, scales, fitted = (steps.scratch(*part) for part in quantize.describe(operands))
-        quantize.add_steps(steps, operands, data, scales, fitted)
-        scale = fitted if given.input_scale is None else given.input_scale
-        p = p._replace(a=data, a_scales=scales, a_global_scale=scale, a_layout=given.layout)
-        out = out.view(tokens, out.shape[-1])
-    product.add_steps(steps, p, out)
+    def add_quantizing(steps: Steps, call: Call, backend: str, config: str | None) -> None:
+        if given.input_scale is None or not _add_rounding(steps, call, given.input_scale):
+            a = _quantized(steps, call.a.data, given.input_scale, given.layout)
+            product.add_call(steps, replace(call, a=a), backend, config)
+
+    add = add_quantizing if given.quantizes else product.add_call
+    product.add_steps(steps, _as_product(given), out, add)
+
+
+def _add_rounding(steps: Steps, call: Call, scale: torch.Tensor) -> bool:
+    """A product that quantizes its own input. False, with nothing added, if there is none."""
+    x, gpu = call.a.data, gpu_of(steps.device)
+    if gpu is None or x.dtype not in HALF_DTYPES or scale.dtype not in KERNEL_DTYPES:
+        return False
+    call = replace(call, a=Matrix(x, global_scale=per_row(scale, x.shape[:-1]), is_unrounded=True))
+    backend, chosen = product.chosen_for(steps, call, "auto", None)
+    config = backend.rounding_config(call, chosen, gpu)
+    if config is None or not can_be_built(
+        Choice(backend.name, config.name), call.problem, steps.device
+    ):
+        return False
+    backend.add_steps(steps, call, config)
+    return True
+
+
+def _quantized(steps: Steps, x: torch.Tensor, scale: torch.Tensor | None, layout: str) -> Matrix:
+    operands = quantize.Operands(x, scale, None, layout)
+    data, scales, fitted = (steps.scratch(*part) for part in quantize.describe(operands))
+    quantize.add_steps(steps, operands, data, scales, fitted)
+    by_row = per_row(fitted if scale is None else narrowed(steps, scale), x.shape[:-1])
+    return Matrix(data, scales, layout, by_row)
 
 
 LINEAR = Operator("linear", Linear, _describe, _add_steps)

@@ -1,5 +1,6 @@
 """The operands of one product, their checks and their steps. gemm, gemv and layers end here."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -69,17 +70,6 @@ def describe(p: Product) -> list[Result]:
     return [Result(shape, arguments.check_out(p.out, p.out_dtype, a, shape))]
 
 
-def add_steps(steps: Steps, p: Product, out: torch.Tensor) -> None:
-    a, b = _operands(p)
-    folding = Folding(steps, arguments.check(a, b, p.bias, p.alpha, p.is_gemv))
-    if not has_work(p.backend, p.config, folding.m, out.shape[-1], folding.batch):
-        return
-    with folding.output(out) as folded:
-        epilogue = folding.epilogue(p.bias, p.alpha, p.residual)
-        call = Call(folding.tokens(a), folding.weights(b), folded, epilogue, p.host_alpha)
-        add_call(steps, call, p.backend, p.config)
-
-
 def has_work(backend: str, config: str | None, m: int, n: int, batch: int) -> bool:
     """Also checks the names and the limits."""
     selection.requested_backend(backend, config)
@@ -103,3 +93,19 @@ def chosen_for(
 def add_call(steps: Steps, call: Call, backend: str, config: str | None) -> None:
     chosen, tiles = chosen_for(steps, call, backend, config)
     chosen.add_steps(steps, call, tiles)
+
+
+def add_steps(
+    steps: Steps,
+    p: Product,
+    out: torch.Tensor,
+    add: Callable[[Steps, Call, str, str | None], None] = add_call,
+) -> None:
+    a, b = _operands(p)
+    folding = Folding(steps, arguments.check(a, b, p.bias, p.alpha, p.is_gemv))
+    if not has_work(p.backend, p.config, folding.m, out.shape[-1], folding.batch):
+        return
+    with folding.output(out) as folded:
+        epilogue = folding.epilogue(p.bias, p.alpha, p.residual)
+        call = Call(folding.tokens(a), folding.weights(b), folded, epilogue, p.host_alpha)
+        add(steps, call, p.backend, p.config)

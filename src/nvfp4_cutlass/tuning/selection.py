@@ -86,13 +86,15 @@ def requested(problem: Problem, gpu: Gpu | None, backend: str, config: str | Non
         raise ValueError(f"backend {backend!r} {refusal}")
     if config is None:
         return Choice(backend, _best_config(BACKENDS[backend], problem, gpu).name)
-    fitting = [candidate.name for candidate in BACKENDS[backend].configs_for(problem, gpu)]
-    if config not in fitting:
+    named = BACKENDS[backend]
+    current = named.in_place_of(named.configs[config], problem).name
+    fitting = [candidate.name for candidate in named.configs_for(problem, gpu)]
+    if current not in fitting:
         raise ValueError(
             f"config {config!r} does not take {problem} on this GPU; those that do are "
             + ", ".join(fitting)
         )
-    return Choice(backend, config)
+    return Choice(backend, current)
 
 
 def usable(problem: Problem, device: torch.device, backend: str, config: str | None) -> Choice:

@@ -83,8 +83,9 @@ def lookup(problem: Problem, gpu: Gpu) -> Winner | None:
     if backend is None or config not in backend.configs:
         _warn(f"{path} names {name} {config}, which this release lacks. Run `nvfp4-cutlass tune`.")
         return None
-    fits = backend.configs[config] in backend.configs_for(problem, gpu)
-    return (name, config) if fits and not backend.refusal(problem, gpu) else None
+    current = backend.in_place_of(backend.configs[config], problem)
+    fits = current in backend.configs_for(problem, gpu)
+    return (name, current.name) if fits and not backend.refusal(problem, gpu) else None
 
 
 def store(problem: Problem, winner: Winner, gpu: Gpu) -> None:
