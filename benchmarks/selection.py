@@ -6,14 +6,15 @@ import statistics
 import torch
 
 import nvfp4_cutlass as nv
+from nvfp4_cutlass.bench import cases
 from nvfp4_cutlass.kernels.call import Problem
 from nvfp4_cutlass.kernels.config import Config, Tiled
 from nvfp4_cutlass.runtime.device import Gpu, gpu_of, required_gpu
 from nvfp4_cutlass.tuning import selection
 from nvfp4_cutlass.tuning.autotune import time_candidates
 
-LAYERS = [(7680, 5120), (2304, 5760), (6912, 1152), (17408, 5120), (3840, 15360)]
-TOKENS = [1, 3, 24, 200, 700]
+LAYERS = cases.two_layers_each(cases.UNFITTED)
+TOKENS = [1, 3, 24, 100, 700]
 BACKENDS = ["gemv", "small_batch", "sm90", "sm100", "sm120", "dense"]
 
 
@@ -21,8 +22,9 @@ def has_a_chance(config: Config, p: Problem, gpu: Gpu) -> bool:
     """Judged by sizes alone, so that the rules do not pick their own rivals."""
     if not isinstance(config, Tiled):
         return True
-    split = int(config.name.partition("_split")[2] or 1)
-    if split > 1 and config.tile_count(p) * split > 4 * gpu.sm_count:
+    split = int(config.name.partition("_split")[2][:1] or 1)
+    waves = config.tile_count(p) * split / gpu.sm_count
+    if (split > 1 and waves > 4) or (config.name.endswith("_assisted") and waves >= 1):
         return False
     return p.m / 8 <= config.tokens <= max(2 * p.m, 8)
 

@@ -33,6 +33,7 @@ step tests "$python" -m pytest -q --tb=short -m gpu --require-arch "$arch"
 step "benchmark, linear scales" nvfp4 bench
 step "benchmark, blocked scales" nvfp4 bench --layout blocked
 step "benchmark, bf16 grid" nvfp4 bench --suite grid
+step "benchmark, layers of models" nvfp4 bench --suite models
 step "benchmark, NVFP4 grid" nvfp4 bench --suite grid --activations nvfp4 --layout blocked
 step "benchmark, experts" nvfp4 bench --suite experts
 step "benchmark, dual and group tasks" "$python" benchmarks/gpumode.py

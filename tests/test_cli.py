@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.bench import expert_cases, expert_report, experts, peers, plot, report
+from nvfp4_cutlass.bench import cases, expert_cases, expert_report, experts, peers, plot, report
 from nvfp4_cutlass.bench.measure import Measurement
 from nvfp4_cutlass.cli import main
 from nvfp4_cutlass.jit import toolchain
@@ -35,6 +35,7 @@ def test_doctor_gives_remedies(monkeypatch, tmp_path, capsys):
 def test_build_needs_no_gpu(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("NVFP4_CUTLASS_CACHE", str(tmp_path))
     command = ["build", "--arch", "sm_89", "--backend", "gemv", "--activations", "bf16"]
+    command += ["--out-dtype", "fp32"]  # which needs no kernels for experts
     assert main(command) == 0
     assert list(tmp_path.glob("gemv-bf16-sm_89-*/*/kernel.so"))
     capsys.readouterr()
@@ -108,15 +109,27 @@ def test_torch_s_scaled_mm_is_given_the_same_problem(pretend, monkeypatch, layou
 
 
 def test_the_report_and_the_plot(tmp_path):
-    times = {"ours": 10.0, "read_only": 8.0, "cublas": 40.0}
-    few, many = (
-        Measurement(Problem(m, 1000, 1600, 1, "bf16"), "sm90", "tile", times) for m in (1, 2500)
+    times = {"ours": 10.0, "ours_after": 12.0, "read_only": 8.0, "cublas": 40.0}
+    rival = {"humming_best": 20.0, "humming_after": 16.0}
+    few = Measurement(Problem(1, 1000, 1600, 1, "bf16"), "sm90", "tile", times)
+    many = Measurement(Problem(2500, 1000, 1600, 1, "bf16"), "sm90", "tile", times | rival)
+    assert (few.limit, many.limit) == pytest.approx((1.7 + 0.9 / 3.2, 1.7 + 8000 / 790))
+    assert " ".join(report.row(few).split()[4:]) == "10.0 91 0.3 1.25 0.25 - - - - - 5.05 12.0"
+    assert list(report.summary([few, many]))[1] == (
+        "M = 2500 to 2500: read 1.25 (1.25), cuBLAS 0.25 (0.25), best 0.50 (0.50), "
+        "after 0.75 (0.75), limit 0.85 (0.85)"
     )
-    assert report.row(few).split()[4:] == ["10.0", "91", "0.3", "1.25", "0.25", "-", "-", "-"]
-    assert plot.speed_ups(few) == {"limit": 5.0, "ours": 4.0}
-    assert plot.speed_ups(many)["limit"] == pytest.approx(4.0)
+    assert plot.by_tokens([few, many], "humming_best") == ({2500: [20 / many.limit]}, {2500: [2]})
     plot.draw([few, many], "A GPU", tmp_path / "plot.svg")
-    assert "N=1000, K=1600" in (tmp_path / "plot.svg").read_text()
+    assert "Humming at its best" in (tmp_path / "plot.svg").read_text()
+
+
+def test_the_rules_are_not_fitted_to_the_layers_that_judge_them():
+    fitted = {layer for model in cases.FITTED for layer in model.layers()}
+    fitted |= {(problem.n, problem.k) for problem in cases.SUITES["grid"]}
+    judging = {(problem.n, problem.k) for problem in cases.SUITES["models"]}
+    assert len(judging) == 12 and fitted.isdisjoint(judging)
+    assert cases.FITTED[-1].layers() == [(1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584)]
 
 
 @pytest.mark.gpu
@@ -127,7 +140,8 @@ def test_bench_writes_json(cuda, tmp_path, capsys):
     assert "40x2048x2048x1" in capsys.readouterr().out
     results = json.loads(path.read_text())["results"]
     assert [(result["m"], result["batch"]) for result in results] == [(1, 2), (40, 1)]
-    assert all(set(r["microseconds"]) == {"ours", "read_only", "cublas"} for r in results)
+    timed = {"ours", "ours_after", "read_only", "cublas"}
+    assert all(set(result["microseconds"]) == timed for result in results)
 
 
 @pytest.mark.gpu

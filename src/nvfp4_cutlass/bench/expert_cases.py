@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from ..formats.codes import BYTES_PER_VALUE
+from . import limit
 
 TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
 BANDS = ((1, 4), (16, 256), (1024, 4096))
-# An H100's, as measured: a launch, its memory and its 16-bit tensor cores.
-_LAUNCH_MICROSECONDS, _BYTES_PER_MICROSECOND, _FLOPS_PER_MICROSECOND = 1.7, 3.2e6, 790e6
 
 
 @dataclass(frozen=True)
@@ -27,8 +26,7 @@ class ExpertShape:
     def limit(self, tokens: int, active: int) -> float:
         """Microseconds for two launches that read each active expert once, or run at the peak."""
         flops = 6 * tokens * self.top_k * self.hidden * self.inner
-        reading = active * self.bytes_per_expert / _BYTES_PER_MICROSECOND
-        return 2 * _LAUNCH_MICROSECONDS + max(reading, flops / _FLOPS_PER_MICROSECOND)
+        return limit.microseconds(active * self.bytes_per_expert, flops, launches=2)
 
 
 MODELS = (

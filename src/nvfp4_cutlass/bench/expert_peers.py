@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..formats.tensor import NVFP4Tensor
-from . import expert_glue, peers
+from . import expert_glue
+from .humming import layer_of, ranges_in_use
 
 MODES = {"humming_indexed": "indexed", "humming_grouped": "grouped_contiguous"}
 
@@ -19,9 +20,9 @@ class _Product:
         from humming.tune import get_heuristics_config
 
         self._experts = weights.shape[0]
-        self._layers = [peers.humming_layer(weights, torch.bfloat16) for _ in range(copies)]
+        self._layers = [layer_of(weights, torch.bfloat16) for _ in range(copies)]
         self._tables = {
-            mode: peers.ranges_in_use(
+            mode: ranges_in_use(
                 get_heuristics_config(self._layers[0].humming_config, gemm_type=mode), row_counts
             )
             for mode in MODES.values()

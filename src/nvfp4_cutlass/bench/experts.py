@@ -12,8 +12,8 @@ from ..kernels.expert_layer import pairs_by_expert
 from ..ops.moe import moe
 from ..runtime.memory import ceil_div
 from ..tuning import samples, timer
-from . import peers
 from .expert_cases import ExpertShape, random_routing
+from .humming import is_installed as is_humming_installed
 from .measure import WrongResultError
 
 # Of each token's norm. Three roundings to bf16 give 0.003, and a peer has one more.
@@ -56,7 +56,7 @@ def measure(
         return lambda x: moe(x, gate, up, down, ids, shares)
 
     makers: dict[str, Callable[..., Layer]] = {"ours": ours}
-    if humming and peers.Humming.is_installed():
+    if humming and is_humming_installed():
         from .expert_peers import MODES, HummingExperts
 
         try:

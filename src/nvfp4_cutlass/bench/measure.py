@@ -15,7 +15,7 @@ from ..kernels.scaled_mm import SCALED_MM
 from ..ops.gemm import gemm, gemv
 from ..runtime.device import gpu_of
 from ..tuning import samples, selection, timer
-from . import peers
+from . import humming, limit, peers
 
 _PEER_TOLERANCE = 0.02  # only to show that a peer was given the same problem
 
@@ -37,7 +37,11 @@ class Measurement:
     problem: Problem
     backend: str
     config: str
-    microseconds: dict[str, float]  # "ours", "read_only", "cublas", and any other peers'
+    microseconds: dict[str, float]  # "ours", "ours_after", "read_only", "cublas", and other peers'
+
+    @property
+    def limit(self) -> float:
+        return limit.microseconds(timer.weight_bytes(self.problem), _flops(self.problem))
 
     @property
     def gigabytes_per_second(self) -> float:
@@ -45,8 +49,11 @@ class Measurement:
 
     @property
     def teraflops(self) -> float:
-        p = self.problem
-        return 2 * p.batch * p.m * p.n * p.k / self.microseconds["ours"] / 1e6
+        return _flops(self.problem) / self.microseconds["ours"] / 1e6
+
+
+def _flops(p: Problem) -> int:
+    return 2 * p.batch * p.m * p.n * p.k
 
 
 def moved_bytes(problem: Problem) -> int:
@@ -75,10 +82,10 @@ def _measure_layer(
     original = samples.random_nvfp4((*lead, first.n, first.k), settings.layout, device)
     weights = [original.clone() for _ in range(copies)]
     read_only = peers.read_only(size, copies, device)
-    libraries: list[peers.Cublas | peers.Humming] = [peers.Cublas(original, copies, dtype)]
-    if settings.humming and not lead and peers.Humming.is_installed():
+    libraries: list[peers.Cublas | humming.Humming] = [peers.Cublas(original, copies, dtype)]
+    if settings.humming and not lead and humming.is_installed():
         try:
-            libraries.append(peers.Humming(original, copies, dtype, [p.m for p in problems]))
+            libraries.append(humming.Humming(original, copies, dtype, [p.m for p in problems]))
         except Exception as error:  # it refuses some shapes, with assertions among other things
             print(f"Humming cannot run {first.n}x{first.k}: {error!r}", file=sys.stderr)
     has_scaled_mm = not lead and SCALED_MM.refusal(first, gpu_of(device)) is None
@@ -97,9 +104,27 @@ def _measure_layer(
         _check(problem, contenders, samples.Expected(a, original))
         contenders["read_only"] = read_only
         choice = selection.usable(problem, device, settings.backend, settings.config)
-        yield Measurement(
-            problem, choice.backend, choice.config, timer.time_calls(contenders, copies)
-        )
+        times = timer.time_calls(_finalists(contenders, copies, device), copies)
+        yield Measurement(problem, choice.backend, choice.config, times)
+
+
+def _finalists(
+    contenders: dict[str, peers.Contender], copies: int, device: torch.device
+) -> dict[str, peers.Contender]:
+    """With Humming's best in place of its picked tiles, and with calls that follow a kernel."""
+    counter = torch.zeros(1, device=device)
+
+    def after_a_kernel(contender: peers.Contender) -> peers.Contender:
+        return lambda copy: (counter.add_(1), contender(copy))[1]
+
+    finalists = {name: call for name, call in contenders.items() if "_tile" not in name}
+    finalists["ours_after"] = after_a_kernel(contenders["ours"])
+    if alone := {name: call for name, call in contenders.items() if name.startswith("humming")}:
+        following = {name: after_a_kernel(call) for name, call in alone.items()}
+        for title, entries in (("humming_best", alone), ("humming_after", following)):
+            heat = timer.time_calls(entries, copies, rounds=3)
+            finalists[title] = entries[min(heat, key=heat.__getitem__)]
+    return finalists
 
 
 def _ours(

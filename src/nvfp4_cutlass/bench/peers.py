@@ -1,11 +1,8 @@
 """What our kernels are timed against. Each contender takes the index of a copy of the weights."""
 
-import importlib.util
-import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from ctypes import c_int64, c_void_p
-from typing import Any
 
 import torch
 
@@ -81,56 +78,3 @@ class ScaledMm:
             print(f"scaled_mm cannot run {list(a.shape)}: {error}", file=sys.stderr)
             return {}
         return {"scaled_mm": multiply}
-
-
-class Humming:
-    """Humming with its default tiles, without and with programmatic dependent launch."""
-
-    @staticmethod
-    def is_installed() -> bool:
-        return importlib.util.find_spec("humming") is not None
-
-    def __init__(
-        self, weights: NVFP4Tensor, copies: int, dtype: torch.dtype, token_counts: Sequence[int]
-    ) -> None:
-        from humming.tune import get_heuristics_config
-
-        self._layers = [humming_layer(weights.to_layout("linear"), dtype) for _ in range(copies)]
-        table = ranges_in_use(get_heuristics_config(self._layers[0].humming_config), token_counts)
-        with_pdl = [(low, high, {**config, "use_pdl": True}) for low, high, config in table]
-        self._tables = {"humming": json.dumps(table), "humming_pdl": json.dumps(with_pdl)}
-
-    def contenders(self, x: torch.Tensor) -> dict[str, Contender]:
-        def with_table(table: str) -> Contender:
-            return lambda copy: self._layers[copy](x, tuning_config=table)
-
-        return {name: with_table(table) for name, table in self._tables.items()}
-
-
-def ranges_in_use(table: Any, row_counts: Sequence[int]) -> list[Any]:
-    """Humming's table has a kernel for each range of M. Only these need to compile."""
-    return [entry for entry in table if any(entry[0] < m <= entry[1] for m in row_counts)]
-
-
-def humming_layer(weights: NVFP4Tensor, dtype: torch.dtype) -> Any:
-    """Of [N, K] or [E, N, K], with one global scale."""
-    from humming.layer import HummingLayer
-
-    *lead, n, k = weights.shape
-    stacked = (
-        {"num_experts": lead[0], "pad_n_to_multiple": 256, "pad_k_to_multiple": 128} if lead else {}
-    )
-    format_name = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
-    with weights.device:
-        layer = HummingLayer(
-            shape_n=n, shape_k=k, torch_dtype=dtype, weight_config=format_name, **stacked
-        )
-    layer.to(weights.device).load_from_tensors(
-        {
-            "weight": weights.data.clone(),
-            "weight_scale": weights.scales.view(torch.float8_e4m3fn).clone(),
-            "weight_scale_2": torch.as_tensor(weights.global_scale).expand(lead or [1]).clone(),
-        }
-    )
-    layer.transform()
-    return layer

@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=[*SUITES, "experts"],
         default="nvfp4",
         help="nvfp4: six NVFP4 x NVFP4 shapes (default); grid: five layers at ten sizes of M; "
+        "models: twelve real layers at eight sizes; "
         "experts: four models' expert layers at seven sizes",
     )
     what.add_argument(
@@ -104,6 +105,7 @@ def _run_products(arguments: argparse.Namespace) -> dict[str, Any]:
     for measurement in measure(problems, settings, device):
         print(report.row(measurement), flush=True)
         measurements.append(measurement)
+    print("", *report.summary(measurements), sep="\n")
     if arguments.plot:
         plot.draw(measurements, gpu_name, arguments.plot)
     return report.as_json(report.results(measurements), gpu_name, layout=settings.layout)
