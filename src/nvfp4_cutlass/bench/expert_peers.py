@@ -8,9 +8,14 @@ import torch
 
 from ..formats.tensor import NVFP4Tensor
 from . import expert_glue
-from .humming import layer_of, ranges_in_use
+from .humming import layer_of
 
 MODES = {"humming_indexed": "indexed", "humming_grouped": "grouped_contiguous"}
+
+
+def _ranges_in_use(table: Any, row_counts: Sequence[int]) -> list[Any]:
+    """Humming's table has a kernel for each range of M. Only these need to compile."""
+    return [entry for entry in table if any(entry[0] < m <= entry[1] for m in row_counts)]
 
 
 class _Product:
@@ -22,7 +27,7 @@ class _Product:
         self._experts = weights.shape[0]
         self._layers = [layer_of(weights, torch.bfloat16) for _ in range(copies)]
         self._tables = {
-            mode: ranges_in_use(
+            mode: _ranges_in_use(
                 get_heuristics_config(self._layers[0].humming_config, gemm_type=mode), row_counts
             )
             for mode in MODES.values()

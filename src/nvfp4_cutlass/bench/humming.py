@@ -104,11 +104,6 @@ class Humming:
         return lambda copy: self._layers[copy](x, tuning_config=table)
 
 
-def ranges_in_use(table: Any, row_counts: Sequence[int]) -> list[Any]:
-    """Humming's table has a kernel for each range of M. Only these need to compile."""
-    return [entry for entry in table if any(entry[0] < m <= entry[1] for m in row_counts)]
-
-
 def layer_of(weights: NVFP4Tensor, dtype: torch.dtype) -> Any:
     """Of [N, K] or [E, N, K], with one global scale."""
     from humming.layer import HummingLayer
