@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -120,6 +121,7 @@ def chosen(scope):
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["build", scope] if scope in SCOPES:
+            os.nice(19)  # the tests can use only one core, so they should have the whole of it
             jit.ensure_built([build.spec for build in chosen(scope)])
         case ["record"]:
             RECORD.write_text(json.dumps(digests(), indent=1) + "\n")
