@@ -59,7 +59,7 @@ class BuildSpec:
         parts = [self.source, platform.machine(), *self.flags]
         parts += (included or self.included_texts()).values()
         if self.uses_cutlass:
-            parts.append(toolchain.dotted(toolchain.find_cutlass().version))
+            parts.append(toolchain.cutlass_digest(toolchain.find_cutlass().root))
         return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
 
     def included_texts(self) -> dict[str, str]:

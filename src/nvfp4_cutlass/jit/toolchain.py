@@ -1,6 +1,8 @@
 """Finds nvcc, the CUTLASS headers and our own."""
 
 import functools
+import glob
+import hashlib
 import importlib.util
 import os
 import re
@@ -22,6 +24,8 @@ NVCC_REMEDY = (
     "(in a clone: pip install '.[nvcc]')."
 )
 CUTLASS_REMEDY = "Run `pip install 'nvidia-cutlass>=4.2'`, or point CUTLASS_DIR at a checkout."
+CUTLASS_INCLUDES = ("include", "tools/util/include")
+_HEADER_SUFFIXES = (".h", ".hpp", ".cuh", ".inl")
 
 Version = tuple[int, ...]
 
@@ -114,3 +118,14 @@ def _read_cutlass(root: Path) -> Cutlass:
             f"needed. {CUTLASS_REMEDY}"
         )
     return Cutlass(root, version)
+
+
+@functools.cache
+def cutlass_digest(root: Path) -> str:
+    """Hashes the names and contents of the CUTLASS headers, which each process reads once."""
+    digest = hashlib.sha256()
+    for folder in CUTLASS_INCLUDES:
+        for name in sorted(glob.glob(f"{folder}/**", root_dir=root, recursive=True)):
+            if name.endswith(_HEADER_SUFFIXES):
+                digest.update(os.fsencode(name) + b"\0" + (root / name).read_bytes() + b"\0")
+    return digest.hexdigest()
