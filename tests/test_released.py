@@ -1,6 +1,6 @@
-"""What earlier releases wrote still opens, and the names that they had still work.
+"""What release 0.1.0 wrote still opens, and the names that it had still work.
 
-Each folder in data/released was written by that release. Never write one again.
+The files in data/released/0.1.0 were written by that release. Never write them again.
 """
 
 import importlib

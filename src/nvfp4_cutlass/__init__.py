@@ -1,6 +1,6 @@
 """NVFP4 block-scaled GEMM and GEMV for PyTorch."""
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 import sys
 import types
