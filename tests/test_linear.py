@@ -40,8 +40,10 @@ def random_input(device, *lead, dtype=torch.bfloat16):
 
 
 def quantized_values(x, scale):
-    t = nv.quantize(x, scale)
-    return values_of(t.data, t.scales.view(torch.uint8)) * t.global_scale
+    """Without a scale, the largest value of each row becomes 6 x 448."""
+    scale = x.abs().amax(-1).float() * (1 / 2688) if scale is None else torch.tensor(scale)
+    t = nv.quantize(x, scale := scale.to(x.device))
+    return values_of(t.data, t.scales.view(torch.uint8)) * scale[..., None]
 
 
 @pytest.mark.parametrize("lead", [(), (1,), (2, 3), (130,), (0,)])
@@ -62,6 +64,37 @@ def test_nvfp4_activations(device, input_scale, lead):
     y = layer(x)
     assert y.dtype == x.dtype
     assert_product(y, quantized_values(x, input_scale), values, bias=layer.bias)
+
+
+@pytest.mark.parametrize("m", [2, 9, 130])
+@pytest.mark.parametrize("input_scale", [None, 2.0**-9])
+def test_one_row_never_changes_another(layer_device, input_scale, m):
+    weight = random_operand("nvfp4", (48, 96), layer_device, "linear", 0.3, MODERATE)
+    layer = nv.NVFP4Linear(weight.given, activations="nvfp4", input_scale=input_scale)
+    x = torch.randn(m, 96, device=layer_device).bfloat16()
+    before = layer(x)
+    assert_product(before, quantized_values(x, input_scale), weight.values)
+    for value in (1e7, torch.inf, torch.nan):
+        x[1, 0] = value
+        after = layer(x)
+        assert torch.equal(after[0], before[0]) and torch.equal(after[2:], before[2:])
+        assert after[1].isfinite().all() if value == 1e7 else after[1].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("m", "k"), [(1, 16), (5, 464), (5, 8240), (131, 64)])
+def test_rows_of_any_size_get_their_own_scale(layer_device, m, k, dtype):
+    weight = random_operand("nvfp4", (24, k), layer_device, "linear", 0.3, MODERATE)
+    bias = torch.randn(24, device=layer_device)
+    sizes = torch.tensor([1e20, 0, 1, 1e-20, 300])[torch.arange(m) % 5, None]
+    x = (torch.randn(m, k + 16) * sizes).to(layer_device, dtype)[:, :k]
+    seen = quantized_values(x, None)
+    assert ((seen - x).norm(dim=1) <= 0.2 * x.double().norm(dim=1)).all()
+    layer = nv.NVFP4Linear(weight.given, activations="nvfp4")
+    assert_product(layer(x), seen, weight.values)
+    assert torch.equal(
+        nv.NVFP4Linear(weight.given, bias, activations="nvfp4")(x * 0)[0], bias.to(x)
+    )
 
 
 def test_pre_quant_scale_multiplies_the_input_first(device, mode):

@@ -48,13 +48,25 @@ def row_shards(mesh, rank):
         for factor in (0.013, 0.0):
             x = torch.randn(2, 3, K).bfloat16()
             x[..., COLUMNS[0]] *= factor
+            x[1, 1] *= 1e7
             seen = x * layer.pre_quant_scale
             if mode:
-                seen = nv.quantize(seen, layer.input_scale).dequantize(torch.float64)
+                scale = mode.get("input_scale", seen.abs().amax(-1) * (1 / 2688))
+                seen = nv.quantize(seen, scale).dequantize(torch.float64)
             y = shard(x[..., COLUMNS[rank]])
             assert y.dtype == x.dtype
             assert_product(y, seen.double(), layer.weight.dequantize(torch.float64), 1, layer.bias)
         assert shard(torch.ones(0, shard.in_features)).shape == (0, N)
+
+
+def a_nan_on_one_rank_stays_in_its_row(mesh, rank):
+    shard = sharded(random_layer(N, K, activations="nvfp4"), mesh, nv.RowwiseParallel())
+    x = torch.randn(3, K).bfloat16()
+    before = shard(x[:, COLUMNS[rank]])
+    assert torch.equal(shard(x[0, COLUMNS[rank]]), before[0])
+    x[0, -1] = torch.nan
+    after = shard(x[:, COLUMNS[rank]])
+    assert after[0].isnan().all() and torch.equal(after[1:], before[1:])
 
 
 def each_rank_keeps_only_its_shard(mesh, rank):
@@ -130,6 +142,7 @@ def misuse_is_refused(mesh, rank):
 CHECKS = [
     column_shards,
     row_shards,
+    a_nan_on_one_rank_stays_in_its_row,
     each_rank_keeps_only_its_shard,
     a_ragged_shard_eager_and_compiled,
     an_mlp_and_its_gradients,

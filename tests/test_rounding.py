@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import filled, random_operand
+from oracle import assert_product, filled, random_operand
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.runtime.kernel import Kernel
@@ -74,6 +74,24 @@ def test_other_tokens_get_a_launch_of_their_own(hopper, planned, k, dtype):
     weight = random_operand("nvfp4", (24, k), hopper, "linear", 0.01, (0x30, 0x40)).given
     _, families = compare(torch.randn(1, k, device=hopper).to(dtype), weight, planned)
     assert families == ["quantize", "gemv"]
+
+
+@pytest.mark.parametrize("m", [1, 301])
+def test_a_row_shard_s_scale_for_each_row_is_used(hopper, planned, m):
+    weight = random_operand("nvfp4", (2056, 64), hopper, "linear", 0.01, (0x30, 0x40))
+    x = (torch.randn(m, 64) * torch.logspace(-9, 9, m)[:, None]).to(hopper, torch.bfloat16)
+    x[1::7] = 0
+    scales = x.abs().amax(1).float() / 2000
+    result = nv.NVFP4Linear(weight.given, activations="nvfp4")._multiply(x, None, scales, x.dtype)
+    assert planned == ["gemv" if m == 1 else "sm90"]
+    assert_product(result, nv.quantize(x, scales).dequantize(torch.float64), weight.values)
+
+
+@pytest.mark.parametrize("m", [1, 301])
+def test_fitting_a_scale_to_each_row_takes_one_launch(hopper, planned, m):
+    weight = random_operand("nvfp4", (24, 64), hopper, "linear", 0.01, (0x30, 0x40)).given
+    nv.NVFP4Linear(weight, activations="nvfp4")(torch.randn(m, 64, device=hopper).bfloat16())
+    assert planned == ["gate_and_quantize", "gemv" if m == 1 else "sm90"]
 
 
 @pytest.mark.parametrize("arch", [80, 100])

@@ -45,9 +45,9 @@ def test_nothing_is_built_after_warmup(pretend, monkeypatch, arch, mode, dtype, 
     gpu = pretend(arch)
     model = torch.nn.ModuleList(
         nv.NVFP4Linear(
-            filled((200, k), "cpu"), torch.ones(200, dtype=dtype), activations=mode, input_scale=1.0
+            filled((200, k), "cpu"), torch.ones(200, dtype=dtype), activations=mode, input_scale=s
         )
-        for k in (2048, 480, 464)
+        for k, s in ((2048, 1.0), (480, 1.0), (464, 1.0 if is_row_shard else None))
     )
     if is_row_shard:
         monkeypatch.setattr(parallel, "_summed", lambda tensor, mesh: tensor)

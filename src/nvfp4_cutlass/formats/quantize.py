@@ -15,7 +15,7 @@ from ..runtime.steps import Steps
 from . import codes, scaling
 from .dtypes import FLOAT_TYPES, KERNEL_DTYPES, kind_of
 from .matrix import Matrix, Operand, batched_shape, narrowed, per_row, pieces, scale_shape
-from .scale_layout import check_layout, tile_counts, to_blocked
+from .scale_layout import check_layout, padded_extent, to_blocked
 from .tensor import LARGEST_K, GlobalScale, NVFP4Tensor, check_multiplier
 
 
@@ -171,10 +171,8 @@ def _launch(
     steps: Steps, values: Matrix, number: float | None, data: torch.Tensor, fitted: torch.Tensor
 ) -> None:
     batch, rows, _ = values.data.shape
-    padded_rows, padded_blocks = rows, values.blocks
-    if values.layout == "blocked":
-        down, across = tile_counts(rows, values.blocks)
-        padded_rows, padded_blocks = down * 128, across * 4
+    assert values.layout is not None
+    padded_rows, padded_blocks = padded_extent(rows, values.blocks, values.layout)
     readable = Matrix(values.data).aligned(steps, "values to quantize").data
     args = Args(
         x=replace(values, data=readable).operand(),

@@ -47,6 +47,12 @@ def tile_counts(rows: int, cols: int) -> tuple[int, int]:
     return ceil_div(rows, 128), ceil_div(cols, 4)
 
 
+def padded_extent(rows: int, cols: int, layout: str) -> tuple[int, int]:
+    """Returns the rows and columns of scales that a layout stores, with its padding."""
+    down, across = tile_counts(rows, cols)
+    return (down * 128, across * 4) if layout == "blocked" else (rows, cols)
+
+
 def blocked_size(rows: int, cols: int) -> int:
     down, across = tile_counts(rows, cols)
     return down * across * 512

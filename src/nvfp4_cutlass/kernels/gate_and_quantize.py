@@ -6,7 +6,7 @@ import torch
 
 from ..formats import codes, quantize
 from ..formats.matrix import Matrix, Operand, scale_shape
-from ..formats.scale_layout import tile_counts
+from ..formats.scale_layout import padded_extent
 from ..runtime.kernel import Kernel, Queue, Struct, ints
 from ..runtime.placeholders import address_of
 from ..runtime.steps import Steps
@@ -32,7 +32,9 @@ KERNEL = Kernel("gate_and_quantize", "gate_and_quantize.cuh", "gate_and_quantize
 
 
 def row_scales(rows: torch.Tensor) -> torch.Tensor:
-    """Global scales, one for each row, so that a token's result does not depend on the others."""
+    """Fits a global scale to each row, so that a token's result does not depend on the others."""
+    if rows.shape[-1] == 0:
+        return rows.new_zeros(rows.shape[:-1], dtype=torch.float32)
     largest: torch.Tensor = torch.linalg.vector_norm(rows, torch.inf, dim=-1).float()
     return largest * (1 / (codes.LARGEST_CODE * codes.LARGEST_SCALE))
 
@@ -42,13 +44,14 @@ def by_rows(
     values: torch.Tensor,
     activation: Activation | None = None,
     used_rows: torch.Tensor | None = None,
+    layout: str = "blocked",
 ) -> Matrix:
-    """Scratch that will hold the result, with a global scale fitted to each row."""
+    """Adds the steps that quantize `values` into scratch, with a global scale for each row."""
     _, rows, k = values.shape
     to = Matrix(
         steps.scratch((1, rows, k // 2), torch.uint8),
-        steps.scratch((1, *scale_shape(rows, k, "blocked")), torch.uint8),
-        "blocked",
+        steps.scratch((1, *scale_shape(rows, k, layout)), torch.uint8),
+        layout,
         steps.scratch((1, rows), torch.float32),
     )
     add_steps(steps, values, activation, to, None, used_rows)
@@ -65,13 +68,15 @@ def add_steps(
 ) -> None:
     """`values` is [1, rows, K], or for a gate [2, rows, K]; with an activation, in float32.
 
-    `to` has blocked scales. Its global scale, or else `number`, is used; with no `number`, filled.
+    The global scale of `to`, or else `number`, is used. With no `number`, it is fitted to each row.
     `used_rows` counts the first rows, if only those hold anything.
     """
     if not KERNEL.is_usable(steps.device):
         steps.in_torch(_in_pytorch, values, activation, to, number)
         return
-    rows, (down, across) = values.shape[1], tile_counts(values.shape[1], to.blocks)
+    assert to.layout is not None
+    rows = values.shape[1]
+    padded_rows, padded_blocks = padded_extent(rows, to.blocks, to.layout)
     args = Args(
         values=abi.output(Matrix(values).aligned(steps, "values to quantize").data),
         activation=abi.activation(activation),
@@ -80,8 +85,8 @@ def add_steps(
         is_gated=len(values) == 2,
         rows=rows,
         blocks=to.blocks,
-        padded_rows=down * 128,
-        padded_blocks=across * 4,
+        padded_rows=padded_rows,
+        padded_blocks=padded_blocks,
     )
     if number is None:
         args.fitted, args.to.global_scale.data = address_of(to.global_scale), None
@@ -96,7 +101,7 @@ def _in_pytorch(
     rows, scale = values[0] if activation is None else activation(*values), to.global_scale
     if number is None and scale is not None:
         scale.copy_(row_scales(rows))
-    packed = quantize.quantize(rows, number if scale is None else scale[0], layout="blocked")
-    assert to.scales is not None
+    assert to.scales is not None and to.layout is not None
+    packed = quantize.quantize(rows, number if scale is None else scale[0], layout=to.layout)
     to.data.copy_(packed.data)
     to.scales.copy_(packed.scales.view(torch.uint8))

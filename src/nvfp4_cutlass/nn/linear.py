@@ -33,7 +33,7 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
         bias: [N].
         activations: "16bit", or "nvfp4" to quantize the input too.
         input_scale: the calibrated global scale of a quantized input. Without one, each call
-            fits its own.
+            fits a scale to each row.
         pre_quant_scale: [K]; multiplies the input first.
     """
 

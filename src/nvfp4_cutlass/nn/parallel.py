@@ -9,9 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from ..formats.codes import BLOCK
-from ..formats.quantize import quantize
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.call import Problem
+from ..kernels.gate_and_quantize import row_scales
 from .linear import NVFP4Linear
 
 
@@ -64,20 +64,15 @@ class _RowShard(_Shard):
         x = self._prepared(input)
         scale = self.input_scale
         if self.activations == "nvfp4" and scale is None:
-            scale = self._shared_input_scale(x)
+            # The ranks agree on each row's scale, so they round as the whole layer would.
+            scale = row_scales(x.detach())
+            dist.all_reduce(scale, dist.ReduceOp.MAX, group=self.mesh.get_group())
         partial = self._multiply(x, None, scale, torch.float32)
         total: torch.Tensor = _SumOutputs.apply(partial, self.mesh)
         return (total if self.bias is None else total + self.bias).to(x.dtype)
 
     def _problems(self, dtype: torch.dtype) -> list[Problem]:
         return [replace(p, out_dtype=torch.float32) for p in super()._problems(dtype)]
-
-    def _shared_input_scale(self, x: torch.Tensor) -> Any:
-        """What quantize would fit to the whole input."""
-        largest = x.detach().abs().amax() if x.numel() else x.new_zeros(())
-        block = largest.float().repeat(BLOCK)
-        dist.all_reduce(block, dist.ReduceOp.MAX, group=self.mesh.get_group())
-        return quantize(block).global_scale
 
 
 def _summed(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:

@@ -17,6 +17,7 @@ from ..ops.grouped import grouped_gemm
 from ..runtime.device import default_device, gpu_of
 from ..tuning import builds, first_use, selection
 from ..tuning.models import input_dtypes, layers_of, problems_of
+from .linear import NVFP4Linear
 
 
 def warmup(target: torch.nn.Module | None = None) -> None:
@@ -77,6 +78,8 @@ def _warm(device: torch.device, problems: list[Problem]) -> None:
                     gemm(
                         a, weights, residual=added, out_dtype=problem.out_dtype, config=config.name
                     )
+        if problem.activations == "nvfp4" and not problem.features:
+            NVFP4Linear(weights, activations="nvfp4")(x.to(problem.out_dtype))
         if problem.groups and problem.out_dtype in HALF_DTYPES:
             first_use.expert_fault(problem.out_dtype, device)
         # Without a compiler, the backends that stand in for ours need their checks too.

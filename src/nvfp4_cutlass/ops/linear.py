@@ -9,6 +9,7 @@ from ..formats import quantize
 from ..formats.dtypes import HALF_DTYPES, KERNEL_DTYPES, activation_dtypes, kind_of
 from ..formats.matrix import Matrix, narrowed, per_row
 from ..formats.tensor import NVFP4Tensor, check_multiplier
+from ..kernels import gate_and_quantize
 from ..kernels.call import Call
 from ..runtime.device import gpu_of
 from ..runtime.operator import Operator
@@ -26,7 +27,7 @@ class Linear(NamedTuple):
     weight_scales: Bytes
     weight_global_scale: torch.Tensor
     bias: torch.Tensor | None
-    input_scale: torch.Tensor | None
+    input_scale: torch.Tensor | None  # one, or one for each row; without it, each row's is fitted
     layout: str
     quantizes: bool
     out_dtype: torch.dtype | None
@@ -55,27 +56,34 @@ def _describe(given: Linear) -> list[Result]:
         raise ValueError(f"input is on {x.device}, but the layer is on {given.weight.device}")
     weight = NVFP4Tensor(given.weight, given.weight_scales, given.weight_global_scale, given.layout)
     if given.input_scale is not None:
-        check_multiplier("input_scale", given.input_scale, (), x.device)
+        check_multiplier("input_scale", given.input_scale, x.shape[:-1], x.device)
     shape = (*arguments.check(x, weight, given.bias).lead, weight.shape[-2])
     return [Result(shape, arguments.check_out(None, given.out_dtype, x, shape))]
 
 
 def _add_steps(steps: Steps, given: Linear, out: torch.Tensor) -> None:
     def add_quantizing(steps: Steps, call: Call, backend: str, config: str | None) -> None:
-        if given.input_scale is None or not _add_rounding(steps, call, given.input_scale):
-            a = _quantized(steps, call.a.data, given.input_scale, given.layout)
-            product.add_call(steps, replace(call, a=a), backend, config)
+        x = call.a.data
+        if given.input_scale is None:
+            a = gate_and_quantize.by_rows(steps, x, layout=given.layout)
+        else:
+            scale = per_row(narrowed(steps, given.input_scale), given.input.shape[:-1])
+            scale = steps.reshaped(scale, x.shape[:-1])
+            if _add_rounding(steps, call, scale):
+                return
+            a = _quantized(steps, x, scale, given.layout)
+        product.add_call(steps, replace(call, a=a), backend, config)
 
-    add = add_quantizing if given.quantizes else product.add_call
+    add = add_quantizing if given.quantizes and given.input.shape[-1] else product.add_call
     product.add_steps(steps, _as_product(given), out, add)
 
 
 def _add_rounding(steps: Steps, call: Call, scale: torch.Tensor) -> bool:
     """A product that quantizes its own input. False, with nothing added, if there is none."""
     x, gpu = call.a.data, gpu_of(steps.device)
-    if gpu is None or x.dtype not in HALF_DTYPES or scale.dtype not in KERNEL_DTYPES:
+    if gpu is None or x.dtype not in HALF_DTYPES:
         return False
-    call = replace(call, a=Matrix(x, global_scale=per_row(scale, x.shape[:-1]), is_unrounded=True))
+    call = replace(call, a=Matrix(x, global_scale=scale, is_unrounded=True))
     backend, chosen = product.chosen_for(steps, call, "auto", None)
     config = backend.rounding_config(call, chosen, gpu)
     if config is None or not can_be_built(
@@ -86,12 +94,11 @@ def _add_rounding(steps: Steps, call: Call, scale: torch.Tensor) -> bool:
     return True
 
 
-def _quantized(steps: Steps, x: torch.Tensor, scale: torch.Tensor | None, layout: str) -> Matrix:
+def _quantized(steps: Steps, x: torch.Tensor, scale: torch.Tensor, layout: str) -> Matrix:
     operands = quantize.Operands(x, scale, None, layout)
     data, scales, fitted = (steps.scratch(*part) for part in quantize.describe(operands))
     quantize.add_steps(steps, operands, data, scales, fitted)
-    by_row = per_row(fitted if scale is None else narrowed(steps, scale), x.shape[:-1])
-    return Matrix(data, scales, layout, by_row)
+    return Matrix(data, scales, layout, scale)
 
 
 LINEAR = Operator("linear", Linear, _describe, _add_steps)

@@ -11,7 +11,7 @@ from .. import jit
 from ..errors import NoCompilerError
 from ..formats import CONVERSION_KERNELS
 from ..formats.dtypes import HALF_DTYPES
-from ..kernels import BACKENDS
+from ..kernels import BACKENDS, gate_and_quantize
 from ..kernels.call import Problem
 from ..runtime.device import Gpu, gpu_of
 from . import known_answers, selection
@@ -40,6 +40,8 @@ def specs_for(
     """Every library that problems of these kinds can need on `gpu`."""
     kernels = list(CONVERSION_KERNELS)
     for problem in problems:
+        if problem.activations == "nvfp4":
+            kernels.append(gate_and_quantize.KERNEL)
         if problem.groups and problem.out_dtype in HALF_DTYPES:
             kernels += known_answers.kernels_for_layer(problem.out_dtype)
         for backend, config in selection.candidates(problem, gpu, backends):
