@@ -5,6 +5,17 @@
 
 #include "adapter/gemm.cuh"
 
+// CUTLASS declares this size unsigned, and before 4.4.2 its sm120 builder passes it to cute::Int
+// with no cast. g++ makes that C<16u> where nvcc's front end makes C<16>, so the host would launch
+// an instance of the kernel that was never compiled for the device.
+template <class Schedule>
+struct cutlass::gemm::collective::detail::blockscaled::blockscaled_type<
+    Schedule, nvfp4::adapter::BlockScaled> {
+  using sf_type = cutlass::float_ue4m3_t;
+  using data_type = cutlass::float_e2m1_t;
+  static constexpr int SfVectorSize = 16;
+};
+
 namespace nvfp4::sm120 {
 
 template <class Out_, int kTileM, int kTileN, int kTileK, bool kSwapped_, bool kSplitK_>
