@@ -1,45 +1,42 @@
-"""The loader, on tiny libraries that need no GPU."""
+"""Keys, builds, loading and their errors. Only the tests marked nvcc run the real compiler."""
 
 import dataclasses
-import fcntl
 import io
-import multiprocessing
 import os
 import re
 import shutil
-import signal
 import struct
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
+from jit_support import fake_nvcc, hide_nvcc, stderr_as_a_user, stderr_of
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass import jit
+from nvfp4_cutlass.errors import NoCompilerError
 from nvfp4_cutlass.jit import cache, toolchain
-from nvfp4_cutlass.jit.job import Job
 
-pytestmark = pytest.mark.nvcc
-
-# Its "launch" fails with a message, which shows which source was built.
+# The launch fails with a message, which shows that the right headers were compiled.
 SOURCE = """
 #include "outer.h"
 #define API extern "C" __attribute__((visibility("default")))
 API const char* nvfp4_launch(const int* fail) { return *fail ? MESSAGE : nullptr; }
 """
+BUILD = "jit.ensure_built([jit.BuildSpec('probe', {!r}, 'sm_80')])"
+
+
+@pytest.fixture(autouse=True)
+def root(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("NVFP4_CUTLASS_CACHE", str(tmp_path / "a caché, with: $paces'\n\"|#"))
+    if not request.node.get_closest_marker("nvcc"):
+        fake_nvcc(tmp_path, monkeypatch)
+    return cache.root()
 
 
 @pytest.fixture
-def root(tmp_path, monkeypatch):
-    folder = tmp_path / "a cache, with $paces"
-    monkeypatch.setenv("NVFP4_CUTLASS_CACHE", str(folder))
-    return folder
-
-
-@pytest.fixture
-def spec(tmp_path, root):
+def spec(tmp_path):
     headers = tmp_path / "my headers"
     headers.mkdir()
     (headers / "outer.h").write_text('#include "inner.h"\n')
@@ -47,95 +44,37 @@ def spec(tmp_path, root):
     return jit.BuildSpec("probe", SOURCE, "sm_80", headers=headers)
 
 
-def message_of(spec):
-    entry = jit.load.__wrapped__(spec)
-    assert entry(struct.pack("i", 0)) is None
-    return entry(struct.pack("i", 1)).decode()
-
-
-def hide_nvcc(monkeypatch):
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.delenv("CUDA_HOME", raising=False)
-    monkeypatch.setattr(toolchain, "_package_dirs", lambda name: [])
-
-
-def fake_nvcc(folder, monkeypatch, body, version="13.0.1"):
-    script = folder / "toolkit" / "bin" / "nvcc"
-    script.parent.mkdir(parents=True)
-    script.write_text(
-        f'#!/bin/sh\ncase "$1" in --version) echo V{version};; --dryrun) ;; *) {body};; esac\n'
-    )
-    script.chmod(0o755)
-    monkeypatch.setenv("CUDA_HOME", str(script.parents[1]))
-
-
-def start_python(code, launcher=()):
-    imports = (
-        "import pathlib, sys, types\n"
-        # Skips the package's __init__, and with it the seconds that importing torch takes.
-        "package = sys.modules['nvfp4_cutlass'] = types.ModuleType('nvfp4_cutlass')\n"
-        f"package.__path__ = {list(nv.__path__)!r}\n"
-        "from nvfp4_cutlass import jit\n"
-    )
-    return subprocess.Popen(
-        [*launcher, sys.executable, "-c", imports + code],
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    )
-
-
-def start_loader(spec, launcher=()):
-    code = (
-        f"headers = pathlib.Path({str(spec.headers)!r})\n"
-        f"jit.load(jit.BuildSpec('probe', {SOURCE!r}, 'sm_80', headers=headers))(bytes(4))\n"
-        "assert 'torch' not in sys.modules"
-    )
-    return start_python(code, launcher)
-
-
-def as_a_user():
-    """A launcher under which file modes bind even root."""
-    if os.geteuid() != 0:
-        return []
-    launcher = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
-    if not shutil.which("setpriv") or subprocess.call([*launcher, "true"]):
-        pytest.skip("root needs setpriv to be bound by file modes")
-    return launcher
-
-
 @pytest.fixture
-def load_as_a_user():
-    """Loads in a process that file modes bind, even under root. Gives what it said."""
-    launcher = as_a_user()
-
-    def load(spec):
-        process = start_loader(spec, launcher)
-        said = process.communicate(timeout=300)[1]
-        assert process.returncode == 0, said
-        return said
-
-    return load
+def cutlass(tmp_path, monkeypatch):
+    """Makes a CUTLASS checkout of one header, and returns that header."""
+    header = tmp_path / "cutlass" / "include" / "cutlass" / "version.h"
+    header.parent.mkdir(parents=True)
+    header.write_text("#define CUTLASS_MAJOR 4\n#define CUTLASS_MINOR 7\n#define CUTLASS_PATCH 1\n")
+    monkeypatch.setenv("CUTLASS_DIR", str(header.parents[2]))
+    return header
 
 
-def test_builds_once_and_again_when_a_header_changes(spec, capsys):
-    assert message_of(spec) == "first"
-    assert capsys.readouterr().err.count("compiling probe-sm_80") == 1
-    assert message_of(spec) == "first"
-    assert capsys.readouterr().err == ""
-    (spec.headers / "inner.h").write_text('#define MESSAGE "second"\n')
-    assert message_of(spec) == "second"
+def built(spec):
+    return jit.ensure_built([spec])[0].read_text()
 
 
-def test_a_header_edited_during_a_build_leaves_nothing_stale(spec, monkeypatch):
-    start = Job.start
+@pytest.mark.nvcc
+def test_nvcc_builds_a_library_beside_one_that_fails(spec, root):
+    broken = dataclasses.replace(spec, name="broken", source="#error on purpose")
+    with pytest.raises(nv.BuildError, match=r"broken-sm_80 failed .*on purpose") as failure:
+        jit.ensure_built([broken, spec])
+    (log,) = root.glob("*.log")
+    assert str(log) in str(failure.value) and "on purpose" in log.read_text()
+    assert "ptxas" in cache.find(spec).with_name(cache.LOG).read_text()
+    entry = jit.load(spec)
+    assert [entry(struct.pack("i", fail)) for fail in (0, 1)] == [None, b"first"]
 
-    def edit_then_start(job):
-        (spec.headers / "inner.h").write_text('#define MESSAGE "second"\n')
-        start(job)
 
-    monkeypatch.setattr(Job, "start", edit_then_start)
-    assert [message_of(spec), message_of(spec)] == ["first", "second"]
+def test_a_header_is_built_once_and_again_when_it_changes(spec, tmp_path, monkeypatch, capsys):
+    edit = f"echo second > '{spec.headers}/inner.h'"  # This edit must not reach the first build.
+    fake_nvcc(tmp_path, monkeypatch, f"{edit}; cp include/inner.h out/kernel.so")
+    assert "first" in built(spec) and "second" in built(spec) and "second" in built(spec)
+    assert capsys.readouterr().err.count("compiling probe-sm_80") == 2
 
 
 def test_the_key_depends_on_content_alone(spec, tmp_path):
@@ -147,138 +86,117 @@ def test_the_key_depends_on_content_alone(spec, tmp_path):
     assert len({dataclasses.replace(spec, **change).key() for change in changes}) == len(changes)
 
 
-def test_keys_are_those_of_earlier_releases(spec, monkeypatch):
-    monkeypatch.setattr("platform.machine", lambda: "x86_64")
-    assert cache.folder_name(spec) == "probe-sm_80-43800db95f2c23e4"
+def test_a_subclass_may_add_flags(spec, tmp_path, monkeypatch):
+    class ObjectSpec(jit.BuildSpec):
+        flags = (*spec.flags, "-c")
+
+    fake_nvcc(tmp_path, monkeypatch, 'echo "$@" > out/kernel.so')
+    assert " -c " not in built(spec) and " -c " in built(ObjectSpec(**vars(spec)))
 
 
-@pytest.mark.parametrize("damage", ["truncate", "flip", "manifest", "delete"])
-def test_a_damaged_entry_is_rebuilt(spec, damage):
-    (library,) = jit.ensure_built([spec])
-    content = library.read_bytes()
-    if damage == "truncate":
-        library.write_bytes(content[:1000])
-    elif damage == "flip":
-        library.write_bytes(content.replace(b"first", b"wrong"))
-    elif damage == "manifest":
-        library.with_name("manifest.json").write_bytes(b"\xff{")
+def test_the_key_follows_the_contents_of_cutlass(spec, cutlass, tmp_path, monkeypatch):
+    spec = dataclasses.replace(spec, uses_cutlass=True)
+    key = spec.key()
+    monkeypatch.setenv("CUTLASS_DIR", str(shutil.copytree(cutlass.parents[2], tmp_path / "copy")))
+    assert spec.key() == key and built(spec) == SOURCE
+    (tmp_path / "copy/include/cutlass/version.h").write_text(cutlass.read_text() + "// edited")
+    with pytest.raises(nv.BuildError, match="changed while this program ran"):
+        built(dataclasses.replace(spec, name="other"))
+    toolchain.cutlass_digest.cache_clear()
+    assert spec.key() != key
+
+
+def test_cutlass_dir_overrides_the_wheel(cutlass):
+    assert toolchain.find_cutlass() == toolchain.Cutlass(cutlass.parents[2], (4, 7, 1))
+    cutlass.write_text(cutlass.read_text().replace("MAJOR 4", "MAJOR 3"))
+    with pytest.raises(nv.BuildError, match=r"holds CUTLASS 3\.7\.1"):
+        toolchain.find_cutlass()
+    cutlass.unlink()
+    with pytest.raises(nv.BuildError, match="holds no CUTLASS"):
+        toolchain.find_cutlass()
+
+
+@pytest.mark.parametrize(("tool", "remedy"), [("nvcc", "nvcc extra"), ("ninja", "install ninja")])
+def test_a_moved_cache_is_served_without_a_tool(spec, root, tmp_path, monkeypatch, tool, remedy):
+    built(spec)
+    fake_nvcc(tmp_path, monkeypatch, version="13.2.0")
+    if tool == "nvcc":
+        hide_nvcc(monkeypatch)
     else:
-        library.unlink()
-    assert message_of(spec) == "first"
-
-
-def test_a_moved_cache_loads_without_a_compiler(spec, root, tmp_path, monkeypatch):
-    jit.ensure_built([spec])
-    monkeypatch.setenv("NVFP4_CUTLASS_CACHE", str(root.rename(tmp_path / "elsewhere")))
-    hide_nvcc(monkeypatch)
-    assert message_of(spec) == "first"
-
-
-def test_no_compiler(spec, root, monkeypatch):
-    hide_nvcc(monkeypatch)
-    with pytest.raises(nv.BuildError, match=r"no working nvcc.*nvcc extra"):
-        jit.ensure_built([spec])
+        monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
+    moved = root.rename(tmp_path / "elsewhere")
+    with pytest.raises(NoCompilerError, match=remedy):
+        built(spec)
     assert not root.exists()
+    monkeypatch.setenv("NVFP4_CUTLASS_CACHE", str(moved))
+    assert built(spec) == SOURCE
 
 
-def test_a_compiler_too_old_for_the_target(spec, tmp_path, monkeypatch):
-    hide_nvcc(monkeypatch)
-    fake_nvcc(tmp_path, monkeypatch, "exit 1", version="12.4.131")
+def test_a_compiler_too_old_for_the_target(spec, monkeypatch):
+    monkeypatch.setattr(toolchain, "_probe_nvcc", lambda path: toolchain.Nvcc(path, (12, 4, 131)))
     with pytest.raises(nv.BuildError, match=r"is version 12\.4\.131, .* needs 12\.9 or later"):
-        jit.ensure_built([dataclasses.replace(spec, target="sm_100f")])
+        built(dataclasses.replace(spec, target="sm_100f"))
 
 
+@pytest.mark.nvcc
 def test_no_host_compiler(spec, tmp_path, monkeypatch):
     monkeypatch.setenv("NVCC_CCBIN", str(tmp_path / "g++"))
     with pytest.raises(nv.BuildError, match=r"needs a g\+\+.*install"):
-        jit.ensure_built([spec])
+        built(spec)
 
 
-def test_a_build_needs_no_stderr(spec, monkeypatch):
-    with open("/dev/full", "wb", buffering=0) as full, monkeypatch.context() as patch:
-        patch.setattr(sys, "stderr", io.TextIOWrapper(full, write_through=True))
-        assert message_of(spec) == "first"
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("echo 'ld: Disk quota exceeded'; exit 1", "quota exceeded.*NVFP4_CUTLASS_CACHE"),
+        ("kill -9 $$", "signal 9.*out of memory"),
+    ],
+)
+def test_a_failure_names_its_remedy(spec, tmp_path, monkeypatch, body, message):
+    fake_nvcc(tmp_path, monkeypatch, body)
+    with pytest.raises(nv.BuildError, match=f"(?s){message}"):
+        built(spec)
 
 
-def test_a_compile_error_is_quoted_and_other_builds_are_kept(spec, root):
-    broken = dataclasses.replace(spec, name="broken", source="int x = undeclared;")
-    with pytest.raises(nv.BuildError, match=r"broken-sm_80 failed .*undeclared") as failure:
-        jit.ensure_built([broken, spec])
-    (log,) = root.glob("*.log")
-    assert str(log) in str(failure.value) and "undeclared" in log.read_text()
-    assert cache.find(spec) is not None
-
-
-@pytest.mark.parametrize("cause", ["No space left on device", "Disk quota exceeded"])
-def test_a_compiler_that_cannot_write_names_the_remedy(spec, tmp_path, monkeypatch, cause):
-    fake_nvcc(tmp_path, monkeypatch, f"echo 'ld: final link failed: {cause}'; exit 1")
-    with pytest.raises(nv.BuildError, match=f"{cause}.*NVFP4_CUTLASS_CACHE"):
-        jit.ensure_built([spec])
-
-
-@pytest.mark.parametrize("size", ["4k", "200k"])
-def test_a_disk_too_full_even_for_the_log(spec, root, size):
+@pytest.mark.nvcc
+@pytest.mark.parametrize("size", ["4k", "12k", "200k"])
+def test_a_disk_too_full_even_for_the_log(root, size):
     root.mkdir()
     mount = f'mount -t tmpfs -o size={size},mode=755 tmpfs "$0" && exec "$@"'
-    on_a_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, root]
-    if not shutil.which("unshare") or subprocess.call([*on_a_small_disk, "true"]):
-        pytest.skip("needs a mount namespace")
-    said = start_loader(spec, on_a_small_disk).communicate(timeout=300)[1]
-    assert re.search("BuildError: .*No space left.*Set NVFP4_CUTLASS_CACHE", said)
+    launcher = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, root]
+    said = stderr_of(BUILD.format(""), launcher)
+    assert re.search("(?s)BuildError: .*No space left.*Set NVFP4_CUTLASS_CACHE", said)
 
 
-def test_eight_processes_after_a_killed_build(spec, tmp_path, monkeypatch):
-    started = tmp_path / "started"
-    with monkeypatch.context() as patch:
-        fake_nvcc(tmp_path, patch, f"echo half > out/kernel.so; touch '{started}'; sleep 5")
-        victim = start_loader(spec)
-    deadline = time.monotonic() + 60
-    while not started.exists() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    os.killpg(victim.pid, signal.SIGKILL)
-    victim.communicate()
-    assert started.exists()
-
-    processes = [start_loader(spec) for _ in range(8)]
-    errors = [process.communicate(timeout=300)[1] for process in processes]
-    assert [process.returncode for process in processes] == [0] * 8, errors
-    assert sum("compiling" in text for text in errors) == 1
+def test_a_build_needs_no_stderr_and_no_torch(spec, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("raise ImportError")  # A rule has our sys.path.
+    monkeypatch.syspath_prepend(tmp_path)
+    with open("/dev/full", "wb", buffering=0) as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", io.TextIOWrapper(full, write_through=True))
+        assert built(spec) == SOURCE
 
 
 def test_a_cache_that_cannot_be_made_still_gives_a_result(spec, root):
     root.write_text("a file is in the way")
-    with pytest.warns(nv.PerformanceWarning, match="is not a folder.*NVFP4_CUTLASS_CACHE"):
-        assert message_of(spec) == "first"
+    with pytest.warns(nv.PerformanceWarning, match="(?s)is not a folder.*NVFP4_CUTLASS_CACHE"):
+        assert built(spec) == SOURCE
 
 
-def test_a_read_only_cache_serves_what_it_holds_and_warns_of_the_rest(spec, root, load_as_a_user):
-    jit.ensure_built([spec])
+def test_a_read_only_cache_serves_what_it_holds_and_warns_of_the_rest(root):
+    built(jit.BuildSpec("probe", "held", "sm_80"))
     subprocess.run(["chmod", "-R", "a-w", root], check=True)
-    assert load_as_a_user(spec) == ""
-    (spec.headers / "inner.h").write_text('#define MESSAGE "second"\n')
-    assert re.search("is read-only.*Set NVFP4_CUTLASS_CACHE", load_as_a_user(spec))
+    assert stderr_as_a_user(BUILD.format("held")) == ""
+    said = stderr_as_a_user(BUILD.format("new"))
+    assert re.search("is read-only.*Set NVFP4_CUTLASS_CACHE", said) and "Error" not in said
 
 
-def test_a_read_only_home_still_gives_a_result(spec, tmp_path, monkeypatch, load_as_a_user):
-    home = tmp_path / "my home"
-    home.mkdir(mode=0o555)
-    monkeypatch.setenv("HOME", str(home))
+def test_a_read_only_home_still_gives_a_result(tmp_path, monkeypatch):
+    (tmp_path / "my home").mkdir(mode=0o555)
+    monkeypatch.setenv("HOME", str(tmp_path / "my home"))
     monkeypatch.delenv("NVFP4_CUTLASS_CACHE")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
-    assert re.search("my home is read-only.*Set NVFP4_CUTLASS_CACHE", load_as_a_user(spec))
-
-
-def test_a_process_forked_during_a_build_does_not_keep_the_lock(tmp_path):
-    worker = multiprocessing.get_context("fork").Process(target=signal.pause)
-    with (tmp_path / ".lock").open("a") as rival:
-        with cache.lock(tmp_path):
-            with pytest.raises(BlockingIOError):
-                fcntl.flock(rival, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            worker.start()
-        try:
-            fcntl.flock(rival, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        finally:
-            worker.kill()
+    said = stderr_as_a_user(BUILD.format(""))
+    assert re.search("home is read-only.*Set NVFP4_CUTLASS_CACHE", said) and "Error" not in said
 
 
 def test_nothing_is_loaded_from_a_folder_that_others_can_write_to(spec, root):
@@ -287,19 +205,6 @@ def test_nothing_is_loaded_from_a_folder_that_others_can_write_to(spec, root):
     with pytest.warns(nv.PerformanceWarning, match="other users can write"):
         (private,) = jit.ensure_built([spec])
     assert root in exposed.parents and root not in private.parents
-
-
-def test_cutlass_dir_overrides_the_wheel(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUTLASS_DIR", str(tmp_path))
-    with pytest.raises(nv.BuildError, match="holds no CUTLASS"):
-        toolchain.find_cutlass()
-    header = tmp_path / "include" / "cutlass" / "version.h"
-    header.parent.mkdir(parents=True)
-    header.write_text("#define CUTLASS_MAJOR 4\n#define CUTLASS_MINOR 7\n#define CUTLASS_PATCH 1\n")
-    assert toolchain.find_cutlass() == toolchain.Cutlass(tmp_path, (4, 7, 1))
-    header.write_text(header.read_text().replace("MAJOR 4", "MAJOR 3"))
-    with pytest.raises(nv.BuildError, match=r"holds CUTLASS 3\.7\.1"):
-        toolchain.find_cutlass()
 
 
 def test_importing_writes_nothing_and_does_not_start_cuda(root):

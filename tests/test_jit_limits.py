@@ -1,25 +1,21 @@
-"""How many compilers run at once, on made-up machines and cgroups."""
+"""The cores and memory that builds may use, on made-up machines and cgroups."""
 
 import os
 
 import pytest
-from test_jit import fake_nvcc
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass import jit
 from nvfp4_cutlass.jit import resources
-from nvfp4_cutlass.jit.job import Job
+from nvfp4_cutlass.jit.limits import Limits
 
 GB = 1 << 30
 
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """16 cores and 100 GB, with this process in /pod/box. Gives a writer of cgroup files."""
+    """Returns a writer of cgroup files for 16 cores and 100 GB, with this process in /pod/box."""
     monkeypatch.setattr(resources, "_PROC", tmp_path / "proc")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16))
-    monkeypatch.setenv("NVFP4_CUTLASS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.delenv("MAX_JOBS", raising=False)
 
     def write(files, top="/"):
         mounts = str(tmp_path / "c groups").replace(" ", r"\040")
@@ -37,26 +33,6 @@ def machine(tmp_path, monkeypatch):
             (tmp_path / name).write_text(f"{text}\n")
 
     return write
-
-
-@pytest.fixture
-def build(tmp_path, monkeypatch):
-    """Builds jobs of these gigabytes. Gives the sizes of those running, after each start."""
-    fake_nvcc(tmp_path, monkeypatch, "echo built > out/kernel.so")
-    start, started, moments = Job.start, [], []
-
-    def record(job):
-        start(job)
-        started.append(job)
-        moments.append([job.spec.gigabytes for job in started if job.work.exists()])
-
-    def run(*sizes):
-        specs = [jit.BuildSpec(f"k{i}", "", "sm_80", gigabytes=gb) for i, gb in enumerate(sizes)]
-        assert len(jit.ensure_built(specs)) == len(sizes)
-        return moments
-
-    monkeypatch.setattr(Job, "start", record)
-    return run
 
 
 V2_IN_USE = {
@@ -100,31 +76,13 @@ def test_free_memory(machine, files, top, free):
         ({"cpu/pod/cpu.cfs_quota_us": -1, "cpu/pod/cpu.cfs_period_us": 100000}, 16),
     ],
 )
-def test_jobs_fit_the_cpu_quota_and_fill_it(machine, build, files, cores):
+def test_cores(machine, files, cores):
     machine(files)
-    assert max(map(len, build(*[1] * (cores + 1)))) == cores
-
-
-def test_jobs_of_all_sizes_fit_the_limit_together_biggest_first(machine, build):
-    machine({"v2/pod/memory.max": 9 * GB})
-    moments = build(1, 1, 1, 2, 2, 6, 6)
-    assert moments[2] == [6, 2, 1]
-    assert max(map(sum, moments)) == 9
-
-
-def test_a_job_too_big_for_the_limit_runs_alone(machine, build):
-    machine({"v2/pod/memory.max": 4 * GB})
-    assert build(1, 6, 1) == [[6], [1], [1, 1]]
-
-
-def test_max_jobs_overrides_cores_and_memory(machine, build, monkeypatch):
-    machine({"v2/pod/memory.max": GB, "v2/pod/cpu.max": "100000 100000"})
-    monkeypatch.setenv("MAX_JOBS", "3")
-    assert max(map(len, build(6, 6, 6, 6))) == 3
+    assert resources.cores() == cores
 
 
 @pytest.mark.parametrize("value", ["0", "many"])
-def test_a_bad_max_jobs(machine, build, monkeypatch, value):
+def test_a_bad_max_jobs(monkeypatch, value):
     monkeypatch.setenv("MAX_JOBS", value)
     with pytest.raises(nv.BuildError, match=f"MAX_JOBS must be .*{value}"):
-        build(1)
+        Limits.measure(1)

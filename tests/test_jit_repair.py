@@ -1,17 +1,17 @@
 """A cache in a bad state is repaired, or the error names what is wrong with it."""
 
+import hashlib
 import os
 import re
 import shutil
 
 import pytest
-from test_jit import as_a_user, fake_nvcc, hide_nvcc, start_python
+from jit_support import fake_nvcc, hide_nvcc, stderr_as_a_user
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass import jit
 from nvfp4_cutlass.errors import NoCompilerError
 from nvfp4_cutlass.jit import cache
-from nvfp4_cutlass.jit.job import Job
 
 pytestmark = pytest.mark.filterwarnings("error::nvfp4_cutlass.PerformanceWarning")
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
@@ -20,21 +20,25 @@ SPEC = jit.BuildSpec("probe", "good", "sm_80", gigabytes=6)
 KEY = cache.folder_name(SPEC)
 ENTRY = f"{KEY}/nvcc-13.0.1"
 LIBRARY = f"{ENTRY}/kernel.so"
+DIGEST = hashlib.sha256(b"good\n").hexdigest()
+MANIFEST_1 = f'{{"version": 1, "size": 5, "sha256": "{DIGEST}"}}'
 OBSTACLES = ["file", "folder", "pipe", "dangling link", "link to a file", "link to a folder"]
 
 
 @pytest.fixture
 def root(tmp_path, monkeypatch):
+    """Returns a cache that holds one entry, as the first release wrote it."""
     monkeypatch.setenv("NVFP4_CUTLASS_CACHE", str(tmp_path / "the cache"))
     fake_nvcc(tmp_path, monkeypatch, "grep good out/kernel.cu > out/kernel.so")
-    monkeypatch.setattr("nvfp4_cutlass.jit.locks.POLL_S", 0.005)
-    jit.ensure_built([SPEC])
+    (cache.root() / ENTRY).mkdir(mode=0o755, parents=True)
+    (cache.root() / LIBRARY).write_text("good\n")
+    (cache.root() / ENTRY / "manifest.json").write_text(MANIFEST_1)
     return cache.root()
 
 
 @pytest.fixture(params=OBSTACLES)
 def obstruct(request, root, tmp_path):
-    """Puts something in a path's place, and checks afterwards that nothing else was harmed."""
+    """Yields a function that blocks a path, and checks afterwards that nothing else was harmed."""
     outside = tmp_path / "outside"
     precious = [outside / "nvcc-13.0.1" / "mine", outside / ".lock" / "mine", root / "my" / "notes"]
     for file in precious:
@@ -61,8 +65,17 @@ def obstruct(request, root, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [KEY, ENTRY, LIBRARY, f"{ENTRY}/manifest.json", f"{KEY}/.lock", ".start.lock"]
+    ("name", "content"),
+    [("kernel.so", b"go"), ("kernel.so", b"evil\n"), ("manifest.json", b"\xff")],
 )
+def test_a_damaged_entry_is_rebuilt(root, name, content):
+    assert cache.find(SPEC) == root / LIBRARY
+    (root / ENTRY / name).write_bytes(content)
+    assert cache.find(SPEC) is None
+    assert jit.ensure_built([SPEC])[0].read_text() == "good\n"
+
+
+@pytest.mark.parametrize("name", [KEY, ENTRY, LIBRARY, f"{ENTRY}/manifest.json", f"{KEY}/.lock"])
 def test_what_stands_in_an_entrys_place_is_replaced(root, obstruct, name):
     (root / LIBRARY).unlink()
     obstruct(root / name)
@@ -89,25 +102,17 @@ def test_nothing_is_deleted_through_a_linked_folder_of_tables(root, obstruct):
         pass
 
 
-@pytest.mark.parametrize(
-    ("owner", "step"), [(cache, "try_lock"), (Job, "start"), (Job, "publish"), (cache, "publish")]
-)
-def test_the_cache_is_deleted_during_a_build(root, monkeypatch, owner, step):
-    original = getattr(owner, step)
-
-    def delete_first(*arguments):
-        monkeypatch.setattr(owner, step, original)
-        shutil.rmtree(root)
-        return original(*arguments)
-
-    (root / LIBRARY).unlink()
-    monkeypatch.setattr(owner, step, delete_first)
-    assert jit.ensure_built([SPEC]) == [root / LIBRARY] == [cache.find(SPEC)]
+@pytest.mark.parametrize("then", ["exit 1", "true"])
+def test_the_cache_is_deleted_during_a_build(root, tmp_path, monkeypatch, then):
+    once = f"mkdir '{tmp_path}/once' && rm -r '{root}' && {then} || cp out/kernel.cu out/kernel.so"
+    fake_nvcc(tmp_path, monkeypatch, once)
+    specs = [jit.BuildSpec(name, name, "sm_80", gigabytes=2) for name in "abc"]
+    assert [library.read_text() for library in jit.ensure_built(specs)] == ["a", "b", "c"]
 
 
 def test_a_cache_that_is_deleted_again_and_again(root, tmp_path, monkeypatch):
-    fake_nvcc(tmp_path / "other", monkeypatch, 'rm -r "$NVFP4_CUTLASS_CACHE"; exit 1', "13.0.2")
-    with pytest.raises(nv.BuildError, match=r"in 3 builds.*deleting .*the cache"):
+    fake_nvcc(tmp_path, monkeypatch, f"rm -r '{root}'; exit 1", "13.0.2")
+    with pytest.raises(nv.BuildError, match=r"in 3 attempts.*deleting .*the cache"):
         jit.ensure_built([SPEC])
 
 
@@ -156,9 +161,7 @@ def test_the_mode_is_not_blamed_for_a_library_that_is_not_there(root, monkeypatc
 @pytest.mark.parametrize("name", ["", LIBRARY])
 def test_without_nvcc_the_error_names_what_cannot_be_read(root, name):
     code = "jit.toolchain._probe_nvcc = lambda path: None\n"
-    code += "jit.ensure_built([jit.BuildSpec('probe', 'good', 'sm_80')])"
-    launcher = as_a_user()
     (root / name).chmod(0)
-    said = start_python(code, launcher).communicate(timeout=60)[1]
+    said = stderr_as_a_user(code + "jit.ensure_built([jit.BuildSpec('probe', 'good', 'sm_80')])")
     (root / name).chmod(0o755)
     assert re.search(f"NoCompilerError: .*cannot read {re.escape(str(root / name))},.*mode 0", said)

@@ -7,12 +7,13 @@ import time
 from pathlib import Path
 
 import pytest
-from test_jit import fake_nvcc, start_python
+from jit_support import fake_nvcc, start_python
 
 from nvfp4_cutlass import jit
-from nvfp4_cutlass.jit import cache, locks
+from nvfp4_cutlass.jit import cache
 
-# A kernel's source is its name. Like nvcc, the script leaves the work to a child.
+# A kernel's source is its name: one letter, which is a capital if its compiler needs 6 GB.
+# Like nvcc, the script leaves the work to a child.
 COMPILE = """
 name=$(cat out/kernel.cu)
 sh -c 'echo "$0 $$" >> "$GATES/started"
@@ -20,12 +21,12 @@ sh -c 'echo "$0 $$" >> "$GATES/started"
 echo built > out/kernel.so
 """
 BUILD = """
-import os, signal
+import signal
 from concurrent.futures import ThreadPoolExecutor
 signal.signal(signal.SIGINT, signal.default_int_handler)
-signal.signal(signal.SIGUSR1, lambda *_: os.fork() or (os.write(2, b"forked\\n"), signal.pause()))
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 jit.resources.cores, jit.resources.free_gigabytes = lambda: {cores}, lambda: {free}
-specs = [jit.BuildSpec(name, name, "sm_80", gigabytes={gigabytes}) for name in {names!r}]
+specs = [jit.BuildSpec(n, n, "sm_80", gigabytes=6 if n.isupper() else 1) for n in {names!r}]
 build = lambda: jit.ensure_built(specs)
 {run}
 """
@@ -56,8 +57,8 @@ class Builds:
     def __init__(self, gates):
         self.gates, self.processes = gates, []
 
-    def start(self, names, cores=1, free=100, gigabytes=1, run="build()"):
-        code = BUILD.format(names=names, cores=cores, free=free, gigabytes=gigabytes, run=run)
+    def start(self, names, cores=1, free=100, run="build()"):
+        code = BUILD.format(names=names, cores=cores, free=free, run=run)
         self.processes.append(start_python(code))
         return self.processes[-1]
 
@@ -66,6 +67,9 @@ class Builds:
 
     def started(self):
         return "".join(sorted(name for name, _ in self.compilers()))
+
+    def have_ended(self):
+        return not any(is_running(pid) for _, pid in self.compilers())
 
     def wait_for(self, names):
         wait_until(lambda: self.started() == names)
@@ -89,9 +93,9 @@ def builds(tmp_path, monkeypatch):
         process.communicate()
 
 
-@pytest.mark.parametrize("name", ["z", "f"], ids=["unrelated", "queued"])
+@pytest.mark.parametrize("name", ["z", "e"], ids=["unrelated", "queued"])
 def test_one_kernel_does_not_wait_for_a_warmup_that_fills_the_machine(builds, name):
-    warmup = builds.start("abcdef", free=1)
+    warmup = builds.start("abcde", free=1)
     builds.wait_for("a")
     builds.finish(name)
     assert succeeds(builds.start(name, free=1))
@@ -101,7 +105,7 @@ def test_one_kernel_does_not_wait_for_a_warmup_that_fills_the_machine(builds, na
 
 
 def test_a_library_is_published_while_the_warmup_goes_on(builds):
-    warmup = builds.start("abcdef")
+    warmup = builds.start("abcde")
     builds.wait_for("a")
     waiter = builds.start("a")
     assert "waiting" in waiter.stderr.readline()
@@ -112,41 +116,76 @@ def test_a_library_is_published_while_the_warmup_goes_on(builds):
 
 
 def test_warmups_share_the_work_in_whatever_order_they_ask(builds):
-    processes = [builds.start(names) for names in ("abcdef", "abcdef", "fedcba")]
-    builds.wait_for("abf")
+    processes = [builds.start(names) for names in ("abcde", "abcde", "edcba")]
+    builds.wait_for("abe")
     builds.finish("all")
     assert all(map(succeeds, processes))
-    assert builds.started() == "abcdef"
+    assert builds.started() == "abcde"
+
+
+def test_eight_processes_compile_a_key_once(builds):
+    builds.finish("a")
+    assert all(map(succeeds, [builds.start("a") for _ in range(8)]))
+    assert builds.started() == "a"
 
 
 def test_warmups_share_the_memory(builds):
-    first = builds.start("abc", cores=8, free=13, gigabytes=6)
-    builds.wait_for("ab")
-    second = builds.start("abc", cores=8, free=13, gigabytes=6)
+    first = builds.start("AB", cores=8, free=13)
+    builds.wait_for("AB")
+    second = builds.start("C", cores=8, free=13)
     assert "waiting" in second.stderr.readline()
     builds.finish("all")
     assert succeeds(first) and succeeds(second)
-    assert builds.started() == "abc"
 
 
-def test_a_killed_build_holds_neither_key_nor_memory_though_its_fork_lives(builds):
-    victim = builds.start("a", free=6, gigabytes=6)
-    assert "compiling" in victim.stderr.readline()
-    victim.send_signal(signal.SIGUSR1)
-    assert "forked" in victim.stderr.readline()
-    victim.kill()
-    victim.wait()
-    heir = builds.start("a", free=6, gigabytes=6)
-    assert "compiling" in heir.stderr.readline()
+def test_warmups_share_the_cores_but_each_has_one(builds):
+    builds.start("AB", cores=2)
+    builds.wait_for("AB")
+    second = builds.start("CD", cores=2)
+    assert any("waiting" in line for line in second.stderr)
+    wait_until(lambda: builds.started() in ("ABC", "ABD"))
 
 
-def test_a_stuck_build_is_not_waited_for_for_ever(builds, monkeypatch):
-    stuck = builds.start("a")
+@pytest.mark.parametrize(
+    ("names", "free", "max_jobs", "first"),
+    [("aABb", 8, "", "Aab"), ("aB", 4, "", None), ("ABCD", 1, "3", "ABC")],
+    ids=["small ones fill the room", "too big runs alone", "MAX_JOBS overrides"],
+)
+def test_which_jobs_run_together(builds, monkeypatch, names, free, max_jobs, first):
+    monkeypatch.setenv("MAX_JOBS", max_jobs)
+    process = builds.start(names, cores=1 if max_jobs else 8, free=free)
+    if first:
+        builds.wait_for(first)
+    else:
+        assert any("waiting" in line for line in process.stderr)
+    builds.finish("all")
+    assert succeeds(process) and builds.started() == "".join(sorted(names))
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_killed_build_leaves_no_compiler_key_or_claim(builds, send):
+    victim = builds.start("A", free=6)
+    builds.wait_for("A")
+    send(victim.pid, signal.SIGKILL)
+    wait_until(builds.have_ended)
+    builds.finish("A")
+    assert succeeds(builds.start("A", free=6))
+
+
+def test_a_stuck_build_is_not_waited_for_for_ever(builds, tmp_path, monkeypatch):
+    builds.start("a")
     builds.wait_for("a")
-    os.killpg(stuck.pid, signal.SIGSTOP)
-    builds.finish("a")
-    monkeypatch.setattr(locks, "PATIENCE_S", 0)
+    fake_nvcc(tmp_path / "another", monkeypatch)
+    monkeypatch.setattr(cache, "STUCK_S", 0)
     assert jit.ensure_built([spec("a")])
+
+
+def test_a_hangup_does_not_stop_a_build_under_nohup(builds):
+    process = builds.start("a", run="signal.signal(signal.SIGHUP, signal.SIG_IGN); build()")
+    builds.wait_for("a")
+    os.killpg(process.pid, signal.SIGHUP)
+    builds.finish("a")
+    assert succeeds(process)
 
 
 @pytest.mark.parametrize(
@@ -160,10 +199,10 @@ def test_a_stuck_build_is_not_waited_for_for_ever(builds, monkeypatch):
 )
 def test_ctrl_c_stops_the_compilers_and_keeps_what_is_done(builds, send, run):
     builds.finish("a")
-    warmup = builds.start("abcdef", cores=2, run=run)
+    warmup = builds.start("abcde", cores=2, run=run)
     builds.wait_for("abc")
     send(warmup.pid, signal.SIGINT)
     warmup.wait(timeout=30)
-    wait_until(lambda: not any(is_running(pid) for _, pid in builds.compilers()))
+    wait_until(builds.have_ended)
     assert builds.started() == "abc" and cache.find(spec("a"))
     assert not list(cache.root().glob(".build-*"))

@@ -33,6 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     gpu = gpu_of(default_device())
     tools = {
         "nvcc": _attempt(lambda: _nvcc(gpu)),
+        "ninja": _attempt(lambda: Finding(True, str(toolchain.find_ninja()))),
         "C++": _host_compiler(),
         "CUTLASS": _attempt(_cutlass),
     }

@@ -1,4 +1,8 @@
-"""Compiles CUDA sources into cached shared libraries. Knows nothing of GEMM or torch."""
+"""Compiles CUDA sources into cached shared libraries. It knows nothing of GEMM or torch.
+
+`build` makes a `job` of each `spec` that the `cache` lacks, and `runner` gives the jobs to ninja.
+For each job ninja starts a `rule`, which locks the key, keeps within the `limits` and runs nvcc.
+"""
 
 from .build import ensure_built
 from .library import Entry, load

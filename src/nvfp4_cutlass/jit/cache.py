@@ -1,15 +1,16 @@
-"""The folder of built libraries: <root>/<label>-<key>/nvcc-<version>/.
+"""Keeps each built library in an entry: the folder <root>/<label>-<key>/nvcc-<version>/.
 
 An entry appears by one rename and never changes afterwards, so reading takes no lock.
 """
 
 import atexit
 import contextlib
-import functools
+import errno
 import glob
 import hashlib
 import json
 import os
+import re
 import shutil
 import stat
 import sys
@@ -19,14 +20,19 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import filelock
+
 from ..errors import BuildError, PerformanceWarning
-from . import locks, permissions, toolchain
+from . import permissions, toolchain
 from .permissions import Objection
 from .spec import BuildSpec
 
 LIBRARY = "kernel.so"
 LOG = "build.log"
 LOCK = ".lock"
+# A lock only saves duplicate work, so a holder that is stuck is ignored after this long.
+STUCK_S = 600.0
+POLL_S = 0.1
 _MANIFEST = "manifest.json"
 _FORMAT_VERSION = 1
 _ANY_COMPILER = "nvcc-*"
@@ -36,12 +42,13 @@ REMEDY = "Set NVFP4_CUTLASS_CACHE to a folder with free space that only you can 
 def root() -> Path:
     if chosen := os.environ.get("NVFP4_CUTLASS_CACHE"):
         return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "nvfp4_cutlass")
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(caches, "nvfp4_cutlass").absolute()
 
 
 def why_unwritable(folder: Path) -> str | None:
-    """Why no build can be stored in `folder`, or None. Creates nothing."""
-    with contextlib.suppress(FileNotFoundError):  # deleted just now
+    """Returns the reason why no build can be stored in `folder`, or None. It creates nothing."""
+    with contextlib.suppress(FileNotFoundError):  # It may have been deleted just now.
         if os.path.isdir(folder) and (exposure := permissions.exposure(folder, root())):
             return exposure.cause
     existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
@@ -53,7 +60,7 @@ def why_unwritable(folder: Path) -> str | None:
 
 
 def _remove_unless(is_right_kind: Callable[[int], bool], path: Path) -> None:
-    """Clears one of our own names of what does not belong there. A link goes, not its target."""
+    """Deletes what is at `path` unless its mode passes the test. A link's target is kept."""
     if path.parent != root() and path.parent.is_symlink():
         return
     # Another process may have made the same repair meanwhile.
@@ -68,7 +75,7 @@ def _remove_unless(is_right_kind: Callable[[int], bool], path: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    """The root, or a folder just inside it, closed to other users whatever the umask."""
+    """Creates the root or a folder just inside it, closed to other users whatever the umask."""
     root().mkdir(mode=0o755, parents=True, exist_ok=True)
     if folder.parent == root() and not folder.is_dir():
         _remove_unless(stat.S_ISDIR, folder)
@@ -76,7 +83,7 @@ def make_folder(folder: Path) -> None:
 
 
 def writable_root() -> Path:
-    """The cache, or if that cannot be used, a folder that lasts as long as this process."""
+    """Returns the root or, if that is unusable, a folder that lasts as long as this process."""
     reason = why_unwritable(root())
     if reason is None:
         try:
@@ -88,7 +95,7 @@ def writable_root() -> Path:
 
 
 def writable_folder(name: str) -> Path:
-    """The folder for one key's entries, repaired if need be."""
+    """Returns a folder just inside the root, after creating or repairing it."""
     folder = writable_root() / name
     _remove_unless(stat.S_ISDIR, folder)
     folder.mkdir(mode=0o755, exist_ok=True)
@@ -113,13 +120,25 @@ def _stand_in(reason: str) -> Path:
             stacklevel=2,
         )
         _stand_ins[folder] = Path(tempfile.mkdtemp(prefix="nvfp4_cutlass-"))
-        atexit.register(functools.partial(_remove_if_owner, _stand_ins[folder], os.getpid()))
+        atexit.register(_remove_if_owner, _stand_ins[folder], os.getpid())
     return _stand_ins[folder]
 
 
 def _remove_if_owner(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child inherits exit handlers
+    if os.getpid() == owner:  # A forked child inherits exit handlers.
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_error(cause: object) -> BuildError:
+    return BuildError(f"cannot write to the kernel cache {root()}: {cause}. {REMEDY}")
+
+
+def check_for_full_disk(output: str) -> None:
+    """Raises BuildError if a tool's output shows that it had no room to write."""
+    if full := re.search("No space left on device|Disk quota exceeded", output):
+        raise write_error(full[0])
+    if "fatal error: when writing output to" in output:  # g++ can follow this with a stale errno.
+        raise write_error("g++ could not write its output (No space left on device, or a quota)")
 
 
 def say(message: str) -> None:
@@ -129,30 +148,40 @@ def say(message: str) -> None:
             print(f"nvfp4_cutlass: {message}", file=sys.stderr, flush=True)
 
 
-def try_lock(file: Path) -> contextlib.AbstractContextManager[bool]:
-    """Gives False, at once, if another has the lock."""
+@contextlib.contextmanager
+def try_lock(file: Path) -> Iterator[bool]:
+    """Holds the lock and yields True, or yields False at once if another process has it."""
     # After a run under sudo the file may be root's.
     _remove_unless(lambda mode: stat.S_ISREG(mode) and os.access(file, os.R_OK | os.W_OK), file)
-    return locks.attempt(file)
+    file.parent.stat()  # filelock would create a deleted cache again, with the wrong mode.
+    with contextlib.ExitStack() as held:
+        taken = True
+        try:
+            held.enter_context(filelock.FileLock(file, timeout=0, mode=0o644))
+        except filelock.Timeout:
+            taken = False
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):  # Some mounts have no locks.
+                raise
+        yield taken
 
 
 @contextlib.contextmanager
-def lock(folder: Path) -> Iterator[None]:
-    """Waits for the folder's lock, but not for ever."""
-    deadline, announced = time.monotonic() + locks.PATIENCE_S, False
+def lock(folder: Path, deadline: float | None = None) -> Iterator[None]:
+    """Holds the folder's lock. At the deadline it is taken from a holder that is stuck."""
+    deadline = deadline or time.monotonic() + STUCK_S
     while True:
         with try_lock(folder / LOCK) as taken:
-            if taken or time.monotonic() >= deadline:
+            if taken:
                 yield
                 return
-        if not announced:
-            say(f"waiting for another process that is writing to {folder}")
-        announced = True
-        time.sleep(locks.POLL_S)
+        if time.monotonic() >= deadline:
+            (folder / LOCK).unlink(missing_ok=True)
+        time.sleep(POLL_S)
 
 
 def write_text(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
+    """Replaces a file atomically, so a reader sees the old text or the new and never a part."""
     make_folder(path.parent)
     _remove_unless(stat.S_ISREG, path)
     with tempfile.TemporaryDirectory(dir=path.parent) as work:
@@ -160,8 +189,8 @@ def write_text(path: Path, text: str) -> None:
         Path(work, path.name).replace(path)
 
 
-def keep_failure_log(spec: BuildSpec, text: str) -> Path:
-    path = writable_root() / f"{spec.label}.failed.log"
+def keep_failure_log(label: str, text: str) -> Path:
+    path = writable_root() / f"{label}.failed.log"
     _remove_unless(lambda mode: stat.S_ISREG(mode) and os.access(path, os.W_OK), path)
     path.write_text(text, encoding="utf-8")
     return path
@@ -192,7 +221,7 @@ def _entries(folder: Path, pattern: str) -> list[Path]:
     return [folder / name for name in sorted(glob.glob(pattern, root_dir=folder))]
 
 
-def _entry_name(nvcc: toolchain.Nvcc) -> str:
+def entry_name(nvcc: toolchain.Nvcc) -> str:
     return f"nvcc-{toolchain.dotted(nvcc.version)}"
 
 
@@ -200,41 +229,42 @@ def folder_name(spec: BuildSpec, included: dict[str, str] | None = None) -> str:
     return f"{spec.label}-{spec.key(included)}"
 
 
+def is_sound(entry: Path) -> bool:
+    """Tells whether the entry's library is whole, and safe from other users."""
+    return _objection_to(entry) is None
+
+
 def find(spec: BuildSpec) -> Path | None:
-    """A sound library: the present compiler's, or with no compiler, any compiler's."""
+    """Returns the library that the present nvcc built or, if nothing can be built, any nvcc's."""
     try:
-        nvcc = toolchain.find_nvcc(spec.oldest_nvcc)
+        toolchain.find_ninja()
+        pattern = entry_name(toolchain.find_nvcc(spec.oldest_nvcc))
     except BuildError:
-        nvcc = None
-    return find_named(folder_name(spec), nvcc)
-
-
-def find_named(name: str, nvcc: toolchain.Nvcc | None) -> Path | None:
+        pattern = _ANY_COMPILER
+    name = folder_name(spec)
     for folder in filter(None, (root(), _stand_ins.get(root()))):
-        for entry in _entries(folder / name, _entry_name(nvcc) if nvcc else _ANY_COMPILER):
-            if _objection_to(entry) is None:
-                return entry / LIBRARY
+        for entry in filter(is_sound, _entries(folder / name, pattern)):
+            return entry / LIBRARY
     return None
 
 
 def why_refused(spec: BuildSpec) -> Objection | None:
-    """Why `find` passed over a library that is there, or could not look. None if there is none."""
+    """Returns the reason why `find` could not use or read a library, or None if there is none."""
     folder = root() / folder_name(spec)
     objections = filter(None, map(_objection_to, _entries(folder, _ANY_COMPILER)))
     return next(objections, None) or permissions.denial(folder)
 
 
-def publish(built: Path, name: str, nvcc: toolchain.Nvcc) -> Path:
-    """Moves a finished build folder into the cache, and returns its library."""
+def publish(built: Path, entry: Path) -> None:
+    """Moves a finished build into the cache, in the place of whatever damaged entry is there."""
     (built / _MANIFEST).write_text(json.dumps(_manifest_of(built / LIBRARY)))
-    built.chmod(0o755)
-    for file in built.iterdir():
-        file.chmod(0o644)
-    entry = writable_folder(name) / _entry_name(nvcc)
-    _remove_unless(lambda _: _objection_to(entry) is None, entry)
-    try:
-        built.rename(entry)
-    except OSError:
-        if _objection_to(entry):  # otherwise another process was first, which is as good
-            raise
-    return entry / LIBRARY
+    for path in (built, *built.iterdir()):
+        path.chmod(0o755 if path == built else 0o644)
+    _remove_unless(lambda _: is_sound(entry), entry)
+    # The build may lie on another file system, and only a rename within one is atomic.
+    with tempfile.TemporaryDirectory(prefix=".new-", dir=entry.parent) as beside:
+        try:
+            Path(shutil.move(built, beside)).rename(entry)
+        except OSError:
+            if not is_sound(entry):  # Otherwise another process was first, which is as good.
+                raise

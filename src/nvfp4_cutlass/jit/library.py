@@ -9,12 +9,13 @@ from . import cache
 from .build import ensure_built
 from .spec import BuildSpec
 
-# Takes a packed argument struct, and gives the message of a failure or None.
+# An entry point takes a packed argument struct, and returns an error message or None.
 Entry = Callable[[bytes], bytes | None]
 
 
 @functools.cache
 def load(spec: BuildSpec) -> Entry:
+    """Returns the entry point of a library, which is built first if the cache lacks it."""
     (path,) = ensure_built([spec])
     try:
         library = ctypes.CDLL(str(path))

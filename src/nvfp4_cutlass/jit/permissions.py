@@ -1,4 +1,4 @@
-"""Whether a path's owner and mode let us trust it and read it, and if not, the remedy."""
+"""Checks that a path's owner and mode let us trust it and read it, and gives a remedy if not."""
 
 import grp
 import os
@@ -15,7 +15,7 @@ class Objection(NamedTuple):
 
 
 def exposure(path: Path, cache: Path) -> Objection | None:
-    """How other users could change `path`, which lies in `cache`."""
+    """Returns the way in which other users could change `path`, in `cache`, or None."""
     if os.statvfs(path).f_flag & os.ST_RDONLY:
         return None
     status, quoted = path.stat(), shlex.quote(f"{cache}/")
@@ -35,7 +35,7 @@ def exposure(path: Path, cache: Path) -> Objection | None:
 
 
 def denial(path: Path) -> Objection | None:
-    """What keeps this process from reading `path`."""
+    """Returns what keeps this process from reading `path`, or None."""
     for step in (*reversed(path.parents), path):
         if os.path.exists(step) and not os.access(step, os.X_OK if step.is_dir() else os.R_OK):
             status = step.stat()
@@ -55,7 +55,7 @@ def _user(uid: int) -> str:
 
 
 def _is_own_group(gid: int) -> bool:
-    """Many systems give each user a group of one, and make new folders writable by it."""
+    """Tells whether this user is the group's only member, as many systems arrange by default."""
     try:
         group, user = grp.getgrgid(gid), pwd.getpwuid(os.geteuid()).pw_name
     except KeyError:

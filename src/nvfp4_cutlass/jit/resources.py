@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use: the machine's, within its cgroups' limits."""
+"""Measures the cores and memory that this process may use, within its cgroups' limits."""
 
 import math
 import os
@@ -26,7 +26,7 @@ def free_gigabytes() -> float:
         limits = _fields(stat, "hierarchical_memory_limit")
         limits += _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes")
         used = sum(_numbers(group, "memory.current", "memory.usage_in_bytes"))
-        # Not `file` or `cache`, which include shared memory, and that cannot be reclaimed.
+        # The fields `file` and `cache` would include shared memory, which cannot be reclaimed.
         page_cache = _fields(stat, "total_(?:in)?active_file") or _fields(
             stat, "(?:in)?active_file"
         )
@@ -35,7 +35,7 @@ def free_gigabytes() -> float:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of this process's group and its ancestors, in cgroup versions 1 and 2."""
+    """Yields the folders of this process's group and its ancestors, in cgroup versions 1 and 2."""
     memberships = re.findall(r"^\d+:([^:]*):(.*)$", _read(_PROC / "self/cgroup"), re.MULTILINE)
     groups = {name: Path(path) for names, path in memberships for name in names.split(",")}
     mount = r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$"

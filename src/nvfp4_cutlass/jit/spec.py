@@ -1,4 +1,4 @@
-"""What to build, and the key under which it is cached."""
+"""Describes a library to build, and computes the key under which it is cached."""
 
 import hashlib
 import platform
@@ -22,13 +22,17 @@ _COMMON_FLAGS = (
 
 @dataclass(frozen=True)
 class BuildSpec:
-    """One shared library. `target` is a machine code such as sm_90a, or PTX such as compute_80."""
+    """Describes one shared library.
+
+    `target` names machine code, such as sm_90a, or PTX, such as compute_80. `gigabytes` is the
+    memory that the compiler needs, and `headers` is the folder of the source's quoted includes.
+    """
 
     name: str
     source: str
     target: str
     uses_cutlass: bool = False
-    gigabytes: int = 1  # of memory, that the compiler needs
+    gigabytes: int = 1
     headers: Path = toolchain.HEADERS
 
     @property
@@ -55,7 +59,7 @@ class BuildSpec:
         )
 
     def key(self, included: dict[str, str] | None = None) -> str:
-        """Depends on content alone, so a cache stays valid when it or the package moves."""
+        """Hashes contents and never paths, so a cache stays valid when it or the package moves."""
         parts = [self.source, platform.machine(), *self.flags]
         parts += (included or self.included_texts()).values()
         if self.uses_cutlass:
@@ -63,7 +67,7 @@ class BuildSpec:
         return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
 
     def included_texts(self) -> dict[str, str]:
-        """Our own headers, which are the ones included with quotes."""
+        """Returns the text of each header that the source includes with quotes, at any depth."""
         texts: dict[str, str] = {}
         unread = [self.source]
         while unread:

@@ -1,4 +1,4 @@
-"""Finds nvcc, the CUTLASS headers and our own."""
+"""Finds nvcc, ninja, the CUTLASS headers and our own."""
 
 import functools
 import glob
@@ -8,15 +8,16 @@ import os
 import re
 import shutil
 import subprocess
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import BuildError
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-_CHECKOUT = _PACKAGE.parents[1]
+PACKAGE = Path(__file__).resolve().parents[1]
+_CHECKOUT = PACKAGE.parents[1]
 # A wheel carries the headers inside the package; a checkout keeps them at its top.
-HEADERS = _PACKAGE / "cpp" if (_PACKAGE / "cpp").is_dir() else _CHECKOUT / "cpp"
+HEADERS = PACKAGE / "cpp" if (PACKAGE / "cpp").is_dir() else _CHECKOUT / "cpp"
 
 OLDEST_CUTLASS = (4, 2, 0)
 NVCC_REMEDY = (
@@ -40,7 +41,7 @@ class Nvcc:
     version: Version
 
     def library_dirs(self) -> list[Path]:
-        """Where the static runtime lies. nvcc from a wheel does not look in its own `lib`."""
+        """Returns the folders of the static runtime, which nvcc from a wheel does not search."""
         # nvcc may be a wrapper script, so ask it for its root.
         plan = _output_of(self.path, "--dryrun", "-c", "-x", "cu", os.devnull)
         top = re.search(r"^#\$ TOP=(.*)$", plan, re.MULTILINE)
@@ -53,6 +54,7 @@ class Cutlass:
     version: Version
 
 
+@functools.cache
 def _output_of(program: Path, *arguments: str) -> str:
     try:
         done = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=60)
@@ -62,19 +64,18 @@ def _output_of(program: Path, *arguments: str) -> str:
 
 
 def _package_dirs(name: str) -> list[Path]:
-    """The folders of an installed package, found without importing it."""
+    """Returns the folders of an installed package without importing it."""
     spec = importlib.util.find_spec(name)
     return [Path(folder) for folder in spec.submodule_search_locations or ()] if spec else []
 
 
-@functools.cache
 def _probe_nvcc(path: Path) -> Nvcc | None:
     version = re.search(r"V(\d+)\.(\d+)\.(\d+)", _output_of(path, "--version"))
     return Nvcc(path, tuple(map(int, version.groups()))) if version else None
 
 
 def find_nvcc(oldest: Version = (12, 0)) -> Nvcc:
-    """The first nvcc that is new enough: in CUDA_HOME, on PATH, or in NVIDIA's wheels."""
+    """Returns the first nvcc that is new enough: in CUDA_HOME, on PATH, or in NVIDIA's wheels."""
     places = []
     if home := os.environ.get("CUDA_HOME"):
         places.append(Path(home, "bin", "nvcc"))
@@ -95,8 +96,17 @@ def find_nvcc(oldest: Version = (12, 0)) -> Nvcc:
     raise BuildError(f"no working nvcc in CUDA_HOME, on PATH or in a wheel. {NVCC_REMEDY}")
 
 
+def find_ninja() -> Path:
+    """Returns the ninja of this Python environment, which need not be active, else one on PATH."""
+    folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"), None]
+    for folder in folders:
+        if found := shutil.which("ninja", path=folder):
+            return Path(found).absolute()
+    raise BuildError("ninja was not found. Run `pip install ninja`.")
+
+
 def find_cutlass() -> Cutlass:
-    """CUTLASS_DIR, else a checkout in third_party/cutlass, else the wheel."""
+    """Returns the CUTLASS in CUTLASS_DIR, else in third_party/cutlass, else in the wheel."""
     if chosen := os.environ.get("CUTLASS_DIR"):
         return _read_cutlass(Path(chosen).absolute())
     wheels = [folder / "source" for folder in _package_dirs("cutlass_library")]
