@@ -52,18 +52,23 @@ def test_a_w4a4_layer_s_repeat_call_is_one_lookup(pretend, counted, arch, m, fam
     gpu, cases = pretend(arch), []
     if input_scale and m == 1:  # gemv then quantizes for itself
         families = families[1:]
+    elif not input_scale:
+        families = ["gate_and_quantize", *families[1:]]
     for _ in range(3):
         weight = random_operand("nvfp4", (48, 256), "cpu", "linear", 0.3, MODERATE)
         layer = nv.NVFP4Linear(
             weight.given, torch.randn(48), activations="nvfp4", input_scale=input_scale
         )
         x = torch.randn(m, 256).bfloat16()
-        t = nv.quantize(x, input_scale)
+        scale = (
+            torch.full((m,), input_scale) if input_scale else x.abs().amax(1).float() * (1 / 2688)
+        )
+        t = nv.quantize(x, scale)
         cases.append(
             (
                 layer,
                 x,
-                values_of(t.data, t.scales.view(torch.uint8)) * t.global_scale,
+                values_of(t.data, t.scales.view(torch.uint8)) * scale[:, None],
                 weight.values,
             )
         )
