@@ -42,7 +42,7 @@ def build(kind: str, shape: str) -> torch.nn.Module:
     model.get_input_embeddings().weight.normal_()  # smaller ones make the model amplify rounding
     if kind == "nvfp4":
         for layer in model.model.layers:  # one by one, so that both copies need not fit
-            nv.quantize_model(layer)
+            nv.quantize_model(layer, method="max")
     return model.eval()
 
 

@@ -15,7 +15,7 @@ import nvfp4_cutlass as nv
 
 
 def log_probabilities(model: torch.nn.Module, tokens: torch.Tensor) -> torch.Tensor:
-    """A sequence at a time, since 4-bit activations may fit their scale to the whole call."""
+    """Runs a sequence at a time, to save memory."""
     rows = tokens.to(model.device).split(1)
     return torch.cat([model(row).logits.float().log_softmax(-1) for row in rows])
 
@@ -61,7 +61,7 @@ def main() -> None:
     print("", "Model", *columns, "KL, both", "Weight MSE", "", sep=" | ")
     report("16-bit", original)
     ways = {
-        "max": {},
+        "max": {"method": "max"},
         "search": {"method": "search"},
         "search, calibrated": {"method": "search", "calibration": texts.for_calibration(tokenizer)},
     }

@@ -44,7 +44,7 @@ def main() -> None:
     print(torch.cuda.get_device_name())
     print(f"{'Method':<20}{'Seconds':>9}{'GB over the model':>18}{'Weight error':>14}")
     for label, keywords in (
-        ("max", {}),
+        ("max", {"method": "max"}),
         ("search", {"method": "search"}),
         ("search, calibrated", {"method": "search", "calibration": batches}),
     ):

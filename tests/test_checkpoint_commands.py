@@ -92,16 +92,32 @@ def test_streaming_holds_one_set_of_layers(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
-def test_calibration(tmp_path, model_type):
+def test_calibration(tmp_path, capsys, model_type):
     model = saved(tmp_path / "in", model_type)
     (text := tmp_path / "text").write_text(" ".join(map(str, IDS.tolist())), encoding="utf-8-sig")
     assert quantize(tmp_path, "--calibration", text, "--tokens", 550, "--activations", "nvfp4") == 0
+    assert "Calibration 550 tokens of text" in capsys.readouterr().out
     batches = IDS[:550].split(512)
     nv.quantize_model(model, method="search", activations="nvfp4", calibration=batches)
     nv.save_pretrained(model, tmp_path / "whole")
     ours = tensors_of(tmp_path / "out")
     assert "model.layers.0.self_attn.q_proj.input_global_scale" in ours
     torch.testing.assert_close(ours, tensors_of(tmp_path / "whole"))
+
+
+def test_calibrating_a_model_with_a_short_context(tmp_path, capsys):
+    saved(tmp_path / "in", "opt", max_position_embeddings=48, ffn_dim=64, word_embed_proj_dim=64)
+    (text := tmp_path / "text").write_text(" ".join(map(str, IDS[:200].tolist())))
+    assert quantize(tmp_path, "--calibration", text) == 0
+    assert "200 tokens of text; sequences: 5" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("words", "message"), [("5", "it gives 1,"), ("5 " * 600, "repeats")])
+def test_too_little_calibration_writes_nothing(tmp_path, capsys, words, message):
+    saved(tmp_path / "in")
+    (text := tmp_path / "text").write_text(words)
+    assert quantize(tmp_path, "--calibration", text, "--activations", "nvfp4") == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
 def test_a_draft_head_is_kept_in_floats(tmp_path):
@@ -120,8 +136,9 @@ def test_a_draft_head_is_kept_in_floats(tmp_path):
     [
         (["--activations", "nvfp4"], {}, {}, "needs --calibration"),
         (["--calibration", "absent"], {}, {}, "No such file"),
-        (["--calibration", "in/model.safetensors"], {}, {}, "must be UTF-8"),
-        (["--calibration", "in/config.json"], {}, {}, "needs its tokenizer"),
+        (["--calibration", "in/model.safetensors"], {}, {}, "is a file of tensors"),
+        (["--calibration", __file__], {}, {}, "needs its tokenizer"),
+        (["--calibration", __file__, "--tokens", 127], {}, {}, "--tokens must be from 128"),
         (["--ignore", "mpl"], {}, {}, r"no module matches \['mpl'\]"),
         (["--device", "cuda:99"], {}, {}, "--device must be"),
         ([], {}, {"intermediate_size": 100}, "multiple of 16.*--ignore model.layers.0.mlp.down"),

@@ -73,7 +73,7 @@ def test_each_method_beats_the_last(device, model_type):
     source.model.embed_tokens.weight.copy_(torch.randn(64, 6) @ torch.randn(6, 64))
     source.to(device, torch.float16)
     unseen, errors = torch.randint(3, 64, (16, 32)), []
-    for keywords in ({}, {"method": "search"}, {"method": "search", "calibration": BATCHES}):
+    for keywords in ({"method": "max"}, {}, {"calibration": BATCHES}):
         model = nv.quantize_model(copy.deepcopy(source), **keywords)
         errors.append(relative_error(logits_of(model, unseen), logits_of(source, unseen)))
     assert errors[2] < 0.8 * errors[1] < 0.8 * errors[0]
@@ -82,10 +82,10 @@ def test_each_method_beats_the_last(device, model_type):
 def test_calibration_skips_padding_and_leaves_no_trace():
     source = Made("llama").model.train()
     source.model.norm.eval()
-    mask = (torch.arange(32) < 5).long().expand(8, -1)
+    mask = (torch.arange(32) < 16).long().expand(8, -1)
     padded, cut = (
         nv.quantize_model(copy.deepcopy(source), calibration=iter([batch]))
-        for batch in ({"input_ids": BATCHES[0], "attention_mask": mask}, BATCHES[0, :, :5])
+        for batch in ({"input_ids": BATCHES[0], "attention_mask": mask}, BATCHES[0, :, :16])
     )
     torch.testing.assert_close(padded.state_dict(), cut.state_dict(), rtol=1e-5, atol=0)
     assert [name for name, m in cut.named_modules() if not m.training] == ["model.norm"]
@@ -98,6 +98,7 @@ def test_calibration_skips_padding_and_leaves_no_trace():
         ("some text", TypeError, "iterable of batches"),
         (["some text"], TypeError, "tensor of ids or a dict"),
         ([torch.full((2, 32), torch.inf)], ValueError, "NaN or infinity as the input of 0; 1"),
+        ([torch.randn(64, 32), torch.randn(63, 32)], ValueError, "too few tokens: it gives 127"),
         ([torch.ones(2, 16)], RuntimeError, "shapes"),
     ],
 )
@@ -109,13 +110,48 @@ def test_bad_calibration_changes_nothing(calibration, error, message):
     assert quantized_names(nv.quantize_model(model)) == ["0", "1"]
 
 
-def test_a_layer_that_calibration_never_reaches():
+@pytest.mark.parametrize(
+    ("calibration", "message"),
+    [
+        ([torch.tensor([5])], "too few tokens: it gives 1, and at least 128"),
+        ([{"input_ids": BATCHES[0], "attention_mask": torch.eye(8, 32)}], "it gives 8,"),
+        ([torch.tensor([5, 6, 7] * 50)], "repeats itself: it has 3 different"),
+        ([torch.arange(3, 13)] * 13, "repeats itself: it has 8 different"),
+        (BATCHES[0, :4].flatten(), "repeats itself: it has 0"),  # Each id is taken for a batch.
+    ],
+)
+def test_too_little_calibration_changes_nothing(calibration, message):
     model = Made("llama").model
-    model.model.layers[0].spare = torch.nn.Linear(32, 32)
-    with pytest.warns(UserWarning, match=r"never reached model\.layers\.0\.spare:"):
-        nv.quantize_model(model, activations="nvfp4", method="search", calibration=BATCHES[:1])
-    layer = model.model.layers[0]
-    assert (layer.spare.activations, layer.mlp.up_proj.activations) == ("16bit", "nvfp4")
+    with pytest.raises(ValueError, match=message):
+        nv.quantize_model(model, activations="nvfp4", calibration=calibration)
+    assert not quantized_names(model)
+
+
+def test_128_tokens_of_a_small_alphabet_are_enough():
+    model = nv.quantize_model(Made("llama").model, calibration=[torch.randint(3, 7, (128,))])
+    assert model.model.layers[0].mlp.up_proj.input_scale > 0
+
+
+def test_layers_that_calibration_hardly_reaches_keep_16_bit_activations():
+    model = built("BertModel", **BERT)
+    model.spare = torch.nn.Linear(32, 32)
+    # The pooler sees only the first token of each sequence.
+    with pytest.warns(UserWarning, match=r"128 tokens of calibration reached pooler.dense; spare:"):
+        nv.quantize_model(model, activations="nvfp4", calibration=[BATCHES[0, :, :16]])
+    for layer in (model.pooler.dense, model.spare):
+        assert (layer.activations, layer.input_scale) == ("16bit", None)
+    assert model.encoder.layer[0].output.dense.activations == "nvfp4"
+
+
+@pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
+@pytest.mark.parametrize("activation", ["silu", "mish"])  # No fused kernel has the second.
+def test_a_calibrated_state_dict_loads_into_an_uncalibrated_model(activation):
+    floats = made(hidden_act=activation).model
+    source = nv.quantize_model(copy.deepcopy(floats), activations="nvfp4", calibration=BATCHES[:1])
+    model = nv.quantize_model(floats, activations="nvfp4")
+    model.load_state_dict(source.state_dict())
+    torch.testing.assert_close(dict(model.state_dict()), dict(source.state_dict()), rtol=0, atol=0)
+    assert torch.equal(logits_of(model), logits_of(source))
 
 
 @pytest.mark.parametrize("model_type", SETTINGS)
@@ -144,7 +180,7 @@ def test_an_expert_s_gate_and_up_are_quantized_as_one(layer_device):
         nv.stack([nv.quantize(each.T.contiguous()) for each in weight]).dequantize()
         for weight in (floats.gate_up_proj, floats.down_proj)
     )
-    experts = nv.quantize_model(model).get_submodule(EXPERTS)
+    experts = nv.quantize_model(model, method="max").get_submodule(EXPERTS)
     assert torch.equal(experts.gate.dequantize(), gate_up[:, 0::2])
     assert torch.equal(experts.up.dequantize(), gate_up[:, 1::2])
     assert torch.equal(experts.down.dequantize(), down)
@@ -238,8 +274,10 @@ def test_patterns():
     model = Made("llama").model
     with pytest.raises(ValueError, match="not a regular expression"):
         nv.quantize_model(model, ignore="re:(")
-    with pytest.warns(UserWarning, match=r"no module matches \['lm_haed', 're:mlp'\]"):
-        nv.quantize_model(model, ignore=["re:.*self_attn$", "lm_haed", "re:mlp", "*_proj"])
+    with pytest.raises(ValueError, match=r"no module matches \['lm_haed', 're:mlp'\]"):
+        nv.quantize_model(model, ignore=["re:.*self_attn$", "lm_haed", "re:mlp"])
+    assert not quantized_names(model)
+    nv.quantize_model(model, ignore=["re:.*self_attn$", "mlp.*_proj"])
     assert quantized_names(model) == ["lm_head"]
 
 
@@ -291,8 +329,9 @@ def test_torch_s_encoder_runs_in_eval_mode():
         lambda weight, x: x @ torch.cat([weight]).t(),
     ],
 )
-def test_a_weight_that_is_used_as_a_tensor(use):
-    layer = nv.NVFP4Linear.from_linear(torch.nn.Linear(32, 8, bias=False))
+@pytest.mark.parametrize("factors", [None, torch.linspace(0.5, 2, 32)], ids=["plain", "awq"])
+def test_a_weight_that_is_used_as_a_tensor(use, factors):
+    layer = nv.NVFP4Linear(nv.quantize(torch.randn(8, 32)), pre_quant_scale=factors).float()
     x = torch.randn(3, 32)
     with pytest.warns(nv.PerformanceWarning, match="decoded for each use"):
         torch.testing.assert_close(use(layer.weight, x), layer(x))

@@ -199,6 +199,19 @@ def test_load_state_dict(device, assign):
     assert torch.equal(layer(x), source(x))
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_state_dict_brings_its_scales_to_a_layer_without_them(device, assign):
+    factors = torch.rand(K, device=device)
+    source, _ = random_layer(device, activations="nvfp4", input_scale=1e-4, pre_quant_scale=factors)
+    (layer, _), x = random_layer(device, activations="nvfp4"), random_input(device, 3)
+    with pytest.raises(RuntimeError, match="input_scale must be positive"):
+        layer.load_state_dict(source.state_dict() | {"input_scale": torch.zeros(1)})
+    assert layer.input_scale is None and layer.pre_quant_scale is None
+    layer.load_state_dict(source.state_dict(), assign=assign)
+    assert torch.equal(layer(x), source(x))
+    torch.testing.assert_close(layer.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+
 def test_a_layer_made_on_the_meta_device_loads():
     source, _ = random_layer("cpu")
     layer = nv.NVFP4Linear.from_linear(torch.nn.Linear(K, N, device="meta"))

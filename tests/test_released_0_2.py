@@ -48,10 +48,10 @@ def unpickled_with_transformers(file):
 def blank_layer(name):
     if name == "linear":
         weight = filled((16, 32), "cpu")
-        return nv.NVFP4Linear(weight, torch.zeros(16), activations="nvfp4", input_scale=1.0)
+        return nv.NVFP4Linear(weight, torch.zeros(16), activations="nvfp4")
     if name == "fp8":
         weight = FP8Tensor(torch.zeros(16, 32, dtype=torch.uint8), torch.ones(16, 1))
-        return FP8Linear(weight, torch.nn.Parameter(torch.zeros(16)), torch.ones(1))
+        return FP8Linear(weight, torch.nn.Parameter(torch.zeros(16)))
     if name == "embedding":
         return QuantizedEmbedding(filled((32, 16), "cpu"), multiplier=2.0).float()
     shapes = {"gate": (2, 16, 32), "up": (2, 16, 32), "down": (2, 32, 16)}

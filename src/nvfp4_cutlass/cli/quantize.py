@@ -10,15 +10,16 @@ from tqdm import tqdm
 
 from ..checkpoint.refusals import some_of
 from ..checkpoint.writer import SHARD_BYTES
+from ..conversion.calibration import LEAST_TOKENS, check_enough
+from ..conversion.samples import Sample, as_sequences, read_samples
 from ..formats.scaling import METHODS
 from ..integrations import require_transformers
 from ..runtime.device import default_device
 
 if TYPE_CHECKING:
-    from ..conversion.stream import Summary
+    from ..conversion.stream import Job, Summary
 
-_SEQUENCE = 512  # tokens
-_CHARACTERS_PER_TOKEN = 16  # more than any text has, so that a huge file is never read whole
+_MOST_TOKENS = 1 << 24
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--calibration",
         metavar="FILE",
         type=Path,
-        help="UTF-8 text like what the model will see; the whole model must then fit on the device",
+        help="text, or JSON Lines of texts or chats, like what the model will see; the whole "
+        "model must then fit on the device",
     )
     add(
         "--tokens",
@@ -50,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="PATTERN",
-        help="modules to leave in floats, besides heads and routers: names, globs or re:...",
+        help="modules to leave in floats, besides the default ones: names, globs or re:...",
     )
     add("--device", help="default: the current GPU, or else the CPU")
     add("--revision", help="of a model on the Hub")
@@ -70,17 +72,23 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.activations == "nvfp4" and arguments.calibration is None:
         raise ValueError("--activations nvfp4 needs --calibration, which gives the input scales")
     device = _device(arguments.device)
-    text = None
+    samples = []
     if arguments.calibration is not None:
-        text = _read(arguments.calibration, arguments.tokens * _CHARACTERS_PER_TOKEN)
+        if not LEAST_TOKENS <= arguments.tokens <= _MOST_TOKENS:
+            raise ValueError(
+                f"--tokens must be from {LEAST_TOKENS} to {_MOST_TOKENS}, got {arguments.tokens}"
+            )
+        samples = read_samples(arguments.calibration, arguments.tokens)
     job = Job(
         arguments.model, arguments.out, arguments.ignore, arguments.overwrite, arguments.revision
     )
-    if text is not None:
-        batches = _batches(job.folder, text, arguments.tokens)
+    if samples:
+        batches = _batches(job, samples, arguments.tokens)
+        check_enough(batches, str(arguments.calibration))
+        _print_amount(samples, batches)
         job.calibrate(tqdm(batches, desc="Calibrating"), arguments.method, device)
     summary = job.run(arguments.method, arguments.activations, device, arguments.shard_mb * 10**6)
-    _print(summary, arguments.out, is_calibrated=text is not None and arguments.method == "search")
+    _print(summary, arguments.out, is_calibrated=bool(samples) and arguments.method == "search")
     return 0
 
 
@@ -98,31 +106,21 @@ def _device(name: str | None) -> torch.device:
     return device
 
 
-def _read(file: Path, characters: int) -> str:
-    try:
-        with file.expanduser().open(encoding="utf-8-sig") as stream:
-            text = stream.read(characters)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file}: must be UTF-8 text: {error}") from None
-    if not text.strip():
-        raise ValueError(f"{file}: holds no text")
-    return text
-
-
-def _batches(folder: Path, text: str, tokens: int) -> list[torch.Tensor]:
-    """Each sequence gets the tokenizer's own first token, which models treat unlike any other."""
-    import transformers
+def _batches(job: "Job", samples: list[Sample], tokens: int) -> list[torch.Tensor]:
+    from transformers import AutoConfig, AutoTokenizer
 
     try:
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer: Any = AutoTokenizer.from_pretrained(job.folder, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
-        raise ValueError(f"{folder}: --calibration needs its tokenizer: {error}") from None
-    ids = tokenizer(text, verbose=False).input_ids[:tokens]
-    start = ids[:1] if ids[:1] == [tokenizer.bos_token_id] else []
-    if not (rest := ids[len(start) :]):
-        raise ValueError(f"{folder}: --calibration needs its tokenizer, which gave no tokens")
-    step = min(_SEQUENCE, tokenizer.model_max_length) - len(start)
-    return [torch.tensor([start + rest[at : at + step]]) for at in range(0, len(rest), step)]
+        raise ValueError(f"{job.folder}: --calibration needs its tokenizer: {error}") from None
+    return as_sequences(samples, tokenizer, AutoConfig.from_pretrained(job.folder), tokens)
+
+
+def _print_amount(samples: list[Sample], batches: list[torch.Tensor]) -> None:
+    tokens = sum(batch.numel() for batch in batches)
+    has_chats = any(isinstance(sample.content, list) for sample in samples)
+    kind = "chats, through the model's template" if has_chats else "text"
+    print(f"Calibration {tokens:,} tokens of {kind}; sequences: {len(batches):,}", flush=True)
 
 
 def _print(summary: "Summary", out: Path, is_calibrated: bool) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +16,17 @@ from .targets import Target
 
 Batch = torch.Tensor | Mapping[str, Any]
 
+# With less than this, input scales come out too small, and real inputs saturate. The measurements
+# are in docs/quantizing.md.
+LEAST_TOKENS = 128
+_LEAST_TRIGRAMS = 16  # Counting different tokens instead would refuse DNA, which has four.
+
 
 @dataclass
 class Seen:
     largest: torch.Tensor  # of all the experts together, so that it serves those never reached
     moments: Moments | None
+    rows: int = 0
 
 
 Observations = dict[str, dict[str, Seen]]  # by the target's first name, then by its input's
@@ -30,10 +36,14 @@ Observations = dict[str, dict[str, Seen]]  # by the target's first name, then by
 def observe(
     model: torch.nn.Module, targets: list[Target], batches: Iterable[Batch], wants_moments: bool
 ) -> Observations:
-    """Leaves out the targets that no batch reaches, and the model as it was."""
+    """Runs the batches, and returns what the inputs were like of each target that got enough.
+
+    The model is left as it was.
+    """
     if isinstance(batches, str | Mapping) or not isinstance(batches, Iterable):
         raise TypeError(f"calibration must be an iterable of batches, got {kind_of(batches)}")
     found: Observations = {}
+    token_ids: list[torch.Tensor] = []
     keep: torch.Tensor | None = None
 
     def note(target: Target, module: object, args: tuple[Any, ...], keywords: Any) -> None:
@@ -49,6 +59,7 @@ def observe(
                     inputs[name] = Seen(largest_of(x), moments)
                 seen = inputs[name]
                 seen.largest = torch.maximum(seen.largest, largest_of(x))
+                seen.rows += len(x)
                 if seen.moments is not None:
                     seen.moments.add(x, index)
 
@@ -65,8 +76,39 @@ def observe(
             mask = keywords.get("attention_mask")
             keep = mask.flatten() != 0 if getattr(mask, "ndim", 0) == 2 else None  # type: ignore[union-attr]
             model(*args, **keywords)
+            ids = args[0] if args else keywords.get("input_ids")
+            if isinstance(ids, torch.Tensor) and not ids.is_floating_point():
+                has_mask = keep is not None and len(keep) == ids.numel()
+                token_ids.append((ids.flatten()[keep] if has_mask else ids).cpu())
     _check(found)
-    return found
+    if token_ids:
+        check_enough(token_ids, "calibration")
+    rows = {name: min(seen.rows for seen in inputs.values()) for name, inputs in found.items()}
+    _check_count(max(rows.values()), "calibration")
+    return {name: inputs for name, inputs in found.items() if rows[name] >= LEAST_TOKENS}
+
+
+def check_enough(batches: Sequence[torch.Tensor], source: str) -> None:
+    """Refuses token ids that are too few, or too repetitive, to stand for a model's inputs."""
+    _check_count(sum(ids.numel() for ids in batches), source)
+    trigrams: set[tuple[int, ...]] = set()
+    for batch in batches:
+        ids = batch.flatten().tolist()
+        trigrams.update(zip(ids, ids[1:], ids[2:], strict=False))
+        if len(trigrams) >= _LEAST_TRIGRAMS:
+            return
+    raise ValueError(
+        f"{source} repeats itself: it has {len(trigrams)} different runs of three tokens, and at "
+        f"least {_LEAST_TRIGRAMS} are needed. Give text like what the model will see"
+    )
+
+
+def _check_count(tokens: int, source: str) -> None:
+    if tokens < LEAST_TOKENS:
+        raise ValueError(
+            f"{source} has too few tokens: it gives {tokens}, and at least {LEAST_TOKENS} are "
+            "needed, or the input scales would clip real inputs. A few thousand are better"
+        )
 
 
 def _arguments(batch: object, device: torch.device) -> tuple[list[Any], dict[str, Any]]:

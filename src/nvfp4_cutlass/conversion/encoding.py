@@ -10,7 +10,7 @@ from ..checkpoint.refusals import some_of
 from ..formats.feedback import quantize_with_feedback
 from ..formats.quantize import quantize
 from ..formats.scaling import global_scale_for
-from .calibration import Observations
+from .calibration import LEAST_TOKENS, Observations
 from .choice import in_fused_sets
 from .targets import Target
 
@@ -23,8 +23,8 @@ def in_sets(model: torch.nn.Module, targets: Sequence[Target]) -> list[list[Targ
 def warn_of_unreached(targets: Sequence[Target], observed: Observations) -> None:
     if names := [target.names[0] for target in targets if target.names[0] not in observed]:
         warnings.warn(
-            f"calibration never reached {some_of(names)}: they are quantized without it, and keep "
-            "16-bit activations",
+            f"fewer than {LEAST_TOKENS} tokens of calibration reached {some_of(names)}: they are "
+            "quantized without it, and keep 16-bit activations",
             stacklevel=3,
         )
 

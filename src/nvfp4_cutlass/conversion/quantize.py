@@ -1,6 +1,5 @@
 """quantize_model."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -23,7 +22,7 @@ def quantize_model(
     *,
     ignore: Ignore = ...,
     activations: str = "16bit",
-    method: str = "max",
+    method: str = "search",
     calibration: Iterable[Batch] | None = None,
 ) -> Model:
     """Quantizes the Linear layers and the experts of `model`, in place, and returns `model`.
@@ -33,11 +32,13 @@ def quantize_model(
 
     Args:
         ignore: names, globs or "re:" patterns of modules to leave alone, with all that is inside
-            them. A name may lack its leading parts. `...`, alone or among them, is the heads.
+            them. A name may lack its leading parts. `...`, alone or among them, is the heads and
+            all that servers hold only in floats. A pattern that matches nothing is an error.
         activations: "16bit", or "nvfp4" to quantize each layer's input too.
-        method: "max", or "search", which is slower and more accurate; see quantize.
+        method: "search", or "max", which is faster and less accurate; see quantize.
         calibration: batches, each a tensor of ids or a dict of the model's arguments. They give
-            the input scales, and let the search minimize the error of each layer's output.
+            the input scales, and let the search minimize the error of each layer's output. They
+            must hold at least 128 tokens.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {kind_of(model)}")
@@ -47,7 +48,7 @@ def quantize_model(
     check_method(method)
     choice = Choice(model, ignore)
     if choice.unmatched:
-        warnings.warn(f"ignore: no module matches {choice.unmatched}", stacklevel=2)
+        raise ValueError(f"ignore: no module matches {choice.unmatched}")
     choice.raise_if_refused(lambda patterns: f"pass ignore=[..., {str(patterns)[1:]}")
     observed = {}
     if calibration is not None:

@@ -159,6 +159,9 @@ class NVFP4Experts(FrozenLayer):
             held[f"{side}_scales"] = held[f"{side}_scales"].new_empty(()).expand(shape)
         return held
 
+    def _optional_scales(self) -> dict[str, tuple[int, ...]]:
+        return {f"{side}_input_scale": (self.num_experts,) for side in self._sides()}
+
     def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
         for side in _SIDES:
             if self._layout != "linear" and (name := f"{prefix}{side}_scales") in state:

@@ -35,6 +35,10 @@ class FrozenLayer(KernelLayer):
         """Tensors with the names, types and shapes of the state dict's."""
         return {name: t for name, t in (self._buffers | self._parameters).items() if t is not None}
 
+    def _optional_scales(self) -> dict[str, tuple[int, ...]]:
+        """Returns the shapes of the scales that a state dict may bring to a layer without them."""
+        return {}
+
     def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
         """Fits a checked state dict to our buffers, if they differ."""
 
@@ -57,6 +61,13 @@ class FrozenLayer(KernelLayer):
     ) -> None:
         # Module.load_state_dict hands us a copy of the dict, which we may change.
         held = self._held()
+        device = next(self.buffers()).device
+        added = {
+            name: torch.empty(shape, dtype=torch.float32, device=device)
+            for name, shape in self._optional_scales().items()
+            if name not in held and prefix + name in state_dict
+        }
+        held |= added
         given = {
             n: state_dict[prefix + n] for n in (*held, "format_version") if prefix + n in state_dict
         }
@@ -65,6 +76,8 @@ class FrozenLayer(KernelLayer):
         except ValueError as error:
             error_msgs.append(f"layer {prefix[:-1]!r}: {error}")
             return
+        for name, buffer in added.items():
+            self.register_buffer(name, buffer)
         for name, value in given.items():
             # One of the two may be by row.
             if name.endswith("_global_scale") and value.shape != held[name].shape:

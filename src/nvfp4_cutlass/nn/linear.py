@@ -139,7 +139,8 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
         buffers = self._buffers  # Module.__getattr__ takes a microsecond for each
         layout = "blocked" if buffers["weight_scales"] is None else "linear"
         data, scales = buffers["weight_data"], buffers[_SCALE_BUFFERS[layout]]
-        return LayerWeight(data, scales, buffers["weight_global_scale"], layout, self._dtype)
+        global_scale, factors = buffers["weight_global_scale"], buffers["pre_quant_scale"]
+        return LayerWeight(data, scales, global_scale, layout, self._dtype, factors)
 
     @property
     def activations(self) -> str:
@@ -229,6 +230,9 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
         held, shape = super()._held(), (self.out_features, self.in_features // BLOCK)
         scales = held.pop(_SCALE_BUFFERS[self.weight.layout])
         return held | {"weight_scales": scales.new_empty(()).expand(shape)}
+
+    def _optional_scales(self) -> dict[str, tuple[int, ...]]:
+        return {"input_scale": (1,), "pre_quant_scale": (self.in_features,)}
 
     def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
         if prefix + "weight_scales" in state:

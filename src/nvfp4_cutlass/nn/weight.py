@@ -25,7 +25,7 @@ class LayerWeight(NVFP4Tensor):
     would go stale when something swaps the buffers, as offloading and functional_call do.
     """
 
-    __slots__ = ("dtype",)
+    __slots__ = ("_pre_quant_scale", "dtype")
     requires_grad = False
 
     def __init__(
@@ -35,18 +35,24 @@ class LayerWeight(NVFP4Tensor):
         global_scale: torch.Tensor,
         layout: str,
         dtype: torch.dtype,
+        pre_quant_scale: torch.Tensor | None = None,
     ) -> None:
         self._data, self._scales, self._global_scale = data, scales, global_scale
-        self._layout = layout
+        self._layout, self._pre_quant_scale = layout, pre_quant_scale
         self.dtype = dtype  # of the activations: models cast their input to it
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "dtype": self.dtype}
+        return {
+            **super().__getstate__(),
+            "dtype": self.dtype,
+            "pre_quant_scale": self._pre_quant_scale,
+        }
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
         if isinstance(state, dict):
             self.dtype = state["dtype"]
+        self._pre_quant_scale = state.get("pre_quant_scale") if isinstance(state, dict) else None
 
     @classmethod
     def __torch_function__(
@@ -75,7 +81,10 @@ class LayerWeight(NVFP4Tensor):
             PerformanceWarning,
             stacklevel=1,
         )
-        return self.dequantize(self.dtype)
+        if self._pre_quant_scale is None:
+            return self.dequantize(self.dtype)
+        # The caller goes around the layer, which would have multiplied the input by this.
+        return (self.dequantize() * self._pre_quant_scale).to(self.dtype)
 
     @property
     def T(self) -> torch.Tensor:
