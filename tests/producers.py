@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import nvfp4_cutlass as nv
 
-E4M3 = torch.float8_e4m3fn
+E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 TOKENS = torch.arange(3, 15)[None]
 SIZES = dict(
     vocab_size=64, hidden_size=64, intermediate_size=96, num_hidden_layers=1, head_dim=16,
@@ -55,10 +55,26 @@ def _fp8(weight, kind):
     return {"weight": data, **stored[kind]}, data.float() * wide
 
 
-def encode(weight, kind):
+def _fp8_with_powers_of_two(weight, block, scale_name, scale_dtype):
+    sizes = torch.nn.functional.max_pool2d(weight.abs()[None], block, ceil_mode=True)[0]
+    scale, (n, k) = (sizes / 448).log2().ceil().exp2(), weight.shape
+    wide = scale.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:n, :k]
+    data = (weight / wide).to(E4M3)
+    return {"weight": data, scale_name: scale.to(E8M0).view(scale_dtype)}, data.float() * wide
+
+
+def encode(weight, kind, block=16):
     """The parts that are stored for a weight [..., N, K], and the values that they mean."""
     if kind.startswith("fp8"):
         return _fp8(weight, kind)
+    if kind == "mxfp8":
+        return _fp8_with_powers_of_two(weight, (1, 32), "weight_scale_inv", torch.uint8)
+    if kind == "deepseek-fp8":
+        return _fp8_with_powers_of_two(weight, (128, 128), "scale", E8M0)
+    if kind == "deepseek-fp4":
+        parts, meant = encode(weight, "mxfp4")
+        codes, bits = parts["weight_packed"], parts["weight_scale"]
+        return {"weight": codes.view(torch.int8), "scale": bits.view(E8M0)}, meant
     if kind == "mxfp4":
         powers = (weight.unflatten(-1, (-1, 32)).abs().amax(-1) / 6).log2().ceil()
         data, bits = (
@@ -67,15 +83,20 @@ def encode(weight, kind):
         )
         return {"weight_packed": data, "weight_scale": bits}, mxfp4_values(data, bits).float()
     multiplier = weight.abs().amax((-2, -1), keepdim=True) / (6 * 448)
-    scales = (
-        (weight.unflatten(-1, (-1, 16)).abs().amax(-1) / 6 / multiplier).clamp(2**-9, 448).to(E4M3)
-    )
-    data = _nearest_codes(weight / (scales.float() * multiplier).repeat_interleave(16, -1))
+    sizes = weight.unflatten(-1, (-1, block)).abs().amax(-1)
+    scales = (sizes / 6 / multiplier).clamp(2**-9, 448).to(E4M3)
+    data = _nearest_codes(weight / (scales.float() * multiplier).repeat_interleave(block, -1))
     parts = {"weight": data, "weight_scale_2": multiplier.squeeze()}
     if kind == "compressed-tensors":
         parts = {"weight_packed": data, "weight_global_scale": 1 / multiplier.flatten()}
-    meant = values_of(data, scales.view(torch.uint8)).float() * multiplier
+    bits = scales.view(torch.uint8).repeat_interleave(block // 16, -1)
+    meant = values_of(data, bits).float() * multiplier
     return parts | {"weight_scale": scales}, meant
+
+
+def _sizes(settings):
+    """Returns SIZES with these changes. A size that is set to None is left to the model."""
+    return {k: v for k, v in (SIZES | settings).items() if v is not None or k not in SIZES}
 
 
 class Made:
@@ -84,7 +105,7 @@ class Made:
     def __init__(self, model_type, **settings):
         import transformers
 
-        config = transformers.AutoConfig.for_model(model_type, **SIZES | settings)
+        config = transformers.AutoConfig.for_model(model_type, **_sizes(settings))
         self.model = transformers.AutoModelForCausalLM.from_config(config).float().eval()
         self.model.requires_grad_(False)
         for name, parameter in self.model.named_parameters():

@@ -113,8 +113,8 @@ def test_modelopt_and_comfyui_are_never_guessed(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text("{}")
     assert first_pair(file) == [1, 6]
 
-    marker = torch.tensor(list(b'{"format": "nvfp4"}'), dtype=torch.uint8)
-    assert first_pair(written(tmp_path, tensors | {"a.comfy_quant": marker})) == [6, 1]
+    marked = tensors | {"a.comfy_quant": marker(format="nvfp4")}
+    assert first_pair(written(tmp_path, marked)) == [6, 1]
     assert first_pair(written(tmp_path, tensors, {"_quantization_metadata": "{}"})) == [6, 1]
     with pytest.raises(ValueError, match="marked as ComfyUI's"):
         nv.load_layers(file, format="modelopt")
@@ -141,21 +141,35 @@ def test_modelopts_diffusers_export(tmp_path, rows, layout, has_comfyui_entry):
         assert_decodes(nv.load_layers(file)["a"], expected)
 
 
-def test_other_formats_are_left_out_aloud(tmp_path):
-    others = {
-        "q.weight": e4m3(4, 16),
-        "q.weight_scale": torch.tensor(1.0),
-        "k.weight": torch.ones(4, 16, dtype=torch.int8),
-        "k.weight_scale": torch.ones(4, 1),
-    }
+def marker(**settings):
+    return torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8)
+
+
+def test_fp8_layers_load_beside_the_others(tmp_path):
+    parts, meant = encode(torch.randn(4, 16), "fp8")
+    parts["comfy_quant"] = marker(format="float8_e4m3fn")
+    tensors = sample("comfy_kitchen") | {f"q.{part}": value for part, value in parts.items()}
+    layers = nv.load_layers(written(tmp_path, tensors), format="comfyui")
+    assert sorted(layers) == ["layer", "q"]
+    torch.testing.assert_close(layers["q"](torch.eye(16)).T, meant)
+
+
+@pytest.mark.parametrize(
+    ("parts", "cause"),
+    [
+        ({"weight": torch.ones(4, 16, dtype=torch.int8), "weight_scale": torch.ones(4, 1)}, "I8"),
+        (encode(torch.ones(2, 4, 16), "modelopt")[0], "stacked"),
+        ({"weight": e4m3(128, 128), "weight_scale": uint8(128, 4, byte=127)}, "MXFP8"),
+        ({"codes": uint8(4, 16), "factors": e4m3(4, 2)}, "unknown producer"),
+    ],
+)
+def test_a_layer_is_left_out_only_on_request(tmp_path, parts, cause):
     header = {"_quantization_metadata": json.dumps({"layers": {"k": {"convrot": True}}})}
-    with pytest.warns(UserWarning) as caught:
-        layers = nv.load_layers(written(tmp_path, sample("comfy_kitchen") | others, header))
-    assert list(layers) == ["layer"]
-    assert sorted(str(w.message).partition("left out ")[2] for w in caught) == [
-        "k: its format is integer quantization (I8), not NVFP4",
-        "q: its format is FP8, not NVFP4",
-    ]
+    tensors = sample("comfy_kitchen") | {f"k.{part}": value for part, value in parts.items()}
+    file = written(tmp_path, tensors, header)
+    with pytest.raises(ValueError, match=f"layer 'k': .*{cause}.*skip_unsupported=True"):
+        nv.load_layers(file)
+    assert list(nv.load_layers(file, skip_unsupported=True)) == ["layer"]
 
 
 @pytest.mark.parametrize("value", [0.0, -1.0, torch.inf, torch.nan])
@@ -281,6 +295,16 @@ def test_a_missing_shard(sharded):
         nv.load_layers(sharded)
 
 
+def test_an_absurd_count_of_shards(sharded):
+    (sharded / INDEX).unlink()
+    file = (sharded / SHARDS[0]).rename(sharded / "model-00001-of-99999.safetensors")
+    with pytest.raises(FileNotFoundError, match="this shard is missing"):
+        nv.load_layers(sharded)
+    file.rename(sharded / "model-00001-of-9999999999.safetensors")
+    with pytest.raises(ValueError, match="9,999,999,999 shards, but the limit is 99,999"):
+        nv.load_layers(sharded)
+
+
 @pytest.mark.parametrize("length", [0, 20, -1])
 def test_a_truncated_shard(sharded, length):
     file = sharded / SHARDS[1]
@@ -293,6 +317,7 @@ def test_a_truncated_shard(sharded, length):
     ("text", "message"),
     [
         ('{"weight_map": {', "not valid JSON"),
+        pytest.param("[" * 100_000, "not valid JSON", id="deep"),
         ("[]", "must hold a JSON object"),
         ("{}", "must have a weight_map"),
         ('{"weight_map": {"a": "../b.safetensors"}}', "must map to a file in this folder"),
@@ -319,7 +344,11 @@ DAMAGE = [
     ("modelopt", {"bias": torch.ones(7)}, r"bias must be floats of shape \[192\]"),
     ("modelopt", {"weight": uint8(192, 40).to(torch.uint32), "scales": uint8(192, 20)}, "MLX"),
     ("modelopt", {"weight.absmax": torch.ones(960)}, "bitsandbytes"),
-    ("modelopt", {"weight": torch.zeros(192, 320).to(torch.float8_e4m3fn)}, "FP8"),
+    ("modelopt", {"weight": torch.zeros(192, 320).to(torch.float8_e4m3fn)}, "a weight_scale_2"),
+    ("modelopt", {"input_scale": torch.ones(320)}, "an input scale for each channel"),
+    ("modelopt", {"act_scales": torch.ones(320)}, "act_scales, which is not"),
+    ("modelopt", {"output_scale": torch.ones(192)}, "output_scale, which is not"),
+    ("modelopt", {"smooth_scale": torch.ones(1)}, "smooth_scale, which is not"),
     ("modelopt", {"weight": uint8(2, 192, 160)}, "mixture-of-experts"),
     ("modelopt", {"qweight": torch.zeros(40, 192, dtype=torch.int32)}, "GPTQ"),
     ("compressed_tensors", {"weight_global_scale": None}, "weight_global_scale is missing"),

@@ -32,6 +32,7 @@ def test_other_formats_stay_small(device, tmp_path, kind):
     [
         ("weight_scale", None, "weight_scale is missing"),
         ("weight_scale", torch.ones(3, 1), "do not divide a weight"),
+        ("weight_scale", torch.ones(2), "neither one nor one for each of its 64 rows"),
         ("weight_scale", torch.tensor(0.0), "scales are zero"),
         ("weight_scale", torch.tensor(torch.inf), "must be finite"),
         ("weight", torch.full((64, 64), torch.nan).to(torch.float8_e4m3fn), "holds NaN"),
@@ -69,6 +70,11 @@ def test_a_layer_that_its_owner_never_calls(tmp_path, model_type):
     source.loaded(tmp_path)
     with pytest.raises(ValueError, match=r"dt_proj': .*MambaMixer needs its weight as floats"):
         source.quantize("dt_proj").loaded(tmp_path)
+
+
+def test_falcons_subclass_of_linear(tmp_path):
+    source = Made("falcon", head_dim=None).quantize("query_key_value|dense.*")
+    assert isinstance(source.loaded(tmp_path).transformer.h[0].mlp.dense_h_to_4h, nv.NVFP4Linear)
 
 
 def test_lora_on_fp8_layers(tmp_path):

@@ -131,6 +131,12 @@ def test_loading_makes_no_float_copy_of_a_quantized_weight():
         ({}, {"quantization_config": {"block_structure": [96, 96]}}, "powers of two, got 96"),
         ({f"{DOWN}.weight": torch.ones(192, 464)}, {}, f"layer '{DOWN}': it has a weight,"),
         ({}, {"hidden_act": "SILU"}, "config.json: .*does not know 'SILU'"),
+        ({}, {"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000, .* limit is 1,024"),
+        ({}, {"num_nextn_predict_layers": 10**9}, "limit is 1,024"),
+        ({}, {"vision_config": {"depths": [1, 10**9]}}, "depths is .*limit is 1,024"),
+        ({}, {"n_routed_experts": 10**9}, "limit is 16,384"),
+        ({}, {"num_attention_heads": 0}, "num_attention_heads must be at least 1"),
+        ({}, {"num_key_value_heads": 0}, "num_key_value_heads must be at least 1"),
         ({}, {"hidden_size": "192"}, "config.json: .*hidden_size"),
         ({}, {"quantization_config": {"transform_config": {"u": 1}}}, "transform_config"),
         (

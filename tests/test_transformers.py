@@ -211,6 +211,19 @@ def test_the_auto_classes(registered, tmp_path, kind, settings):
         assert torch.equal(logits_of(each), logits_of(ours))
 
 
+def test_the_auto_classes_take_fp4_experts_in_an_fp8_checkpoint(registered, tmp_path):
+    source = Made("mixtral", **MOE).split_experts("deepseek-fp4").quantize("q_proj", "deepseek-fp8")
+    source.config |= {"expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8"}}
+    source.assert_same(Auto.from_pretrained(source.write(tmp_path)))
+
+
+def test_the_auto_classes_refuse_an_absurd_count(registered, tmp_path):
+    source = llama()
+    source.config["num_hidden_layers"] = 10**9
+    with pytest.raises(ValueError, match="the limit is 1,024"):
+        Auto.from_pretrained(source.write(tmp_path))
+
+
 def test_other_classes_than_the_checkpoints(registered, tmp_path):
     source = llama().quantize("lm_head")
     body = transformers.AutoModel.from_pretrained(source.write(tmp_path))

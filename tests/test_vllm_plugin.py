@@ -65,11 +65,22 @@ def test_kinds_of_checkpoint(sample, kind):
         (MODELOPT | {"quant_algo": "MIXED_PRECISION"}, "lacks quantized_layers"),
         (MODELOPT | {"group_size": 32}, "group_size must be 16, got 32"),
         (MODELOPT | {"transform_config": {"location": "input"}}, "rotation"),
+        (MODELOPT | {"swap_weight_nibbles": True}, "swapped nibbles"),
+        (MODELOPT | {"checkpoint_weight_scale_layout": "swizzled"}, "swizzled scales"),
     ],
 )
 def test_checkpoints_that_are_refused(config, cause):
     with pytest.raises(ValueError, match=cause):
         settings.kind_of_checkpoint(config)
+
+
+def test_a_clamped_silu():
+    clamped = nv.ClampedSwiGLU(alpha=1, limit=10, up_offset=0)
+    assert settings.expert_activation("silu", 10.0, None, None) == clamped
+    assert settings.expert_activation("swigluoai_uninterleave", 10.0, None, None) == clamped
+    for name, alpha, beta in (("silu", 1.7, None), ("silu", 1.0, 1.0), ("swiglustep", None, None)):
+        with pytest.raises(ValueError, match=f"no kernel has the activation {name} with limit"):
+            settings.expert_activation(name, 10.0, alpha, beta)
 
 
 def test_the_choice_of_activations():

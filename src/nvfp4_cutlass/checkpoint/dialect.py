@@ -1,13 +1,18 @@
-"""ModelOpt and ComfyUI use the same names, but differ in nibble order and scale layout."""
+"""How a checkpoint lays out NVFP4 where the tensors' names do not say.
 
+ModelOpt and ComfyUI use the same names, but differ in nibble order and scale layout. SGLang's tools
+write ModelOpt's names in either order and layout, and declare which in the config.
+"""
+
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..formats.codes import BLOCK_BYTES
+from ..formats.codes import BLOCK
 from ..formats.scale_layout import tile_counts
 from .files import Checkpoint
-from .settings import is_by_modelopt
-from .survey import Stored
+from .settings import declared_values, is_by_modelopt
+from .survey import FP4_KINDS, Stored
 
 DATA_PARTS = {
     "modelopt": "weight",
@@ -21,13 +26,33 @@ _LAYOUTS = ("linear", "blocked")
 class Dialect(NamedTuple):
     swaps_nibbles: bool = False
     layout: str = "linear"
+    block_sizes: tuple[int, ...] = (BLOCK,)  # How many values may share a scale, likeliest first.
 
 
-def scale_shape(layout: str, rows: int, row_bytes: int) -> tuple[int, int]:
+def scale_shape(layout: str, rows: int, row_bytes: int, block: int = BLOCK) -> tuple[int, int]:
     if layout == "linear":
-        return rows, row_bytes // BLOCK_BYTES
-    down, across = tile_counts(rows, row_bytes // BLOCK_BYTES)
+        return rows, 2 * row_bytes // block
+    down, across = tile_counts(rows, 2 * row_bytes // block)
     return 128 * down, 4 * across
+
+
+def declared_order(declared: Mapping[str, Any]) -> tuple[bool | None, str | None]:
+    """Returns whether nibbles are swapped, and the scales' layout. Each is None if undeclared."""
+    swaps = _setting(declared, "swap_weight_nibbles", {False: False, True: True})
+    if swaps is None:  # SGLang takes this setting for the default of that one.
+        swaps = _setting(declared, "checkpoint_uses_packed_qkv", {False: None, True: True})
+    layouts = {"linear": "linear", "swizzled": "blocked"}
+    return swaps, _setting(declared, "checkpoint_weight_scale_layout", layouts)
+
+
+def _setting(declared: Mapping[str, Any], name: str, meanings: Mapping[Any, Any]) -> Any:
+    values = declared_values(declared, name)
+    if len(values) > 1 or any(value not in meanings for value in values):
+        raise ValueError(
+            f"{name} must be one of {json.dumps(list(meanings))}, and the same wherever it is "
+            f"set; got {', '.join(map(json.dumps, values))}"
+        )
+    return meanings[values[0]] if values else None
 
 
 def check_choices(format: str, layout: str) -> None:
@@ -43,40 +68,61 @@ def detect(
     format: str = "auto",
     layout: str = "auto",
 ) -> Dialect:
-    """Never guesses: where the file does not tell, it asks."""
+    """Returns the checkpoint's dialect. Raises ValueError where that would take a guess."""
+    sizes = [size for size in declared_values(declared, "group_size") if isinstance(size, int)]
+    blocks = (*sorted(size for size in sizes if size > 0 and size % BLOCK == 0), BLOCK)
+    swaps, declared_layout = declared_order(declared)
+    is_rearranged = swaps or declared_layout == "blocked"
+    for weight in weights if is_rearranged else ():
+        has_modelopts_names = weight.kind == "NVFP4" and weight.data_part == "weight"
+        is_declared_for = weight.kind in FP4_KINDS and weight.data_part != "weight_data"
+        if is_declared_for and not (has_modelopts_names and len(weight.shape) == 2):
+            raise ValueError(
+                f"{weight.where}: the settings declare swapped nibbles or swizzled scales, which "
+                "are supported only for NVFP4 matrices under ModelOpt's names"
+            )
     doubtful = [w for w in weights if w.kind == "NVFP4" and w.data_part == "weight"]
     if not doubtful or format not in ("auto", "modelopt", "comfyui"):
-        return Dialect()
+        return Dialect(block_sizes=blocks)
+    if layout == "auto" and format != "comfyui":
+        layout = declared_layout or layout
     # ModelOpt's diffusers export borrows ComfyUI's header entry, and adds one of its own.
     is_diffusers = "quantization_config" in checkpoint.metadata
     is_marked = any("comfy_quant" in weight.keys for weight in doubtful) or (
         "_quantization_metadata" in checkpoint.metadata and not is_diffusers
     )
+    where = doubtful[0].where
     if format == "modelopt" and is_marked:
-        raise ValueError(f"{doubtful[0].where}: is marked as ComfyUI's, but format is 'modelopt'")
-    fitting = [each for each in _LAYOUTS if all(_fits(weight, each) for weight in doubtful)]
-    if format == "auto" and (is_marked or not is_diffusers):
-        format = "comfyui" if is_marked or fitting == ["blocked"] else "modelopt"
-        if len(fitting) > 1 and not is_marked and not is_by_modelopt(declared):
-            raise ValueError(
-                f"{doubtful[0].where}: ModelOpt or ComfyUI could have written it, and they order "
-                "the values differently. Pass format='modelopt' or format='comfyui' to "
-                "load_layers, or put ModelOpt's hf_quant_config.json beside the file"
-            )
-    if layout != "auto":
-        return Dialect(format == "comfyui", layout)
-    if format == "comfyui":
-        return Dialect(True, "blocked")
-    if is_diffusers and len(fitting) > 1:
+        raise ValueError(f"{where}: is marked as ComfyUI's, but format is 'modelopt'")
+    if format == "auto" and is_marked and (swaps is False or declared_layout == "linear"):
         raise ValueError(
-            f"{doubtful[0].where}: ModelOpt may have swizzled its scales, and the file does not "
-            "say. Pass format='modelopt' to load_layers, with layout='blocked' if it was exported "
-            "with enable_swizzle_layout, and layout='linear' if not"
+            f"{where}: is marked as ComfyUI's, but the settings declare another order of nibbles "
+            "or scales. Correct them, or pass format='comfyui' to load_layers"
         )
-    return Dialect(False, "blocked" if fitting == ["blocked"] else "linear")
+    fitting = [each for each in _LAYOUTS if all(_fits(w, each, blocks) for w in doubtful)]
+    if format == "auto" and is_marked:
+        format = "comfyui"
+    elif format == "auto" and not is_diffusers and (swaps, declared_layout) == (None, None):
+        format = "comfyui" if fitting == ["blocked"] else "modelopt"
+        if len(fitting) > 1 and not is_by_modelopt(declared):
+            raise ValueError(
+                f"{where}: ModelOpt or ComfyUI could have written it, and they order the values "
+                "differently. Pass format='modelopt' or format='comfyui' to load_layers, or put "
+                "ModelOpt's hf_quant_config.json beside the file"
+            )
+    if layout == "auto" and format != "comfyui" and is_diffusers and len(fitting) > 1:
+        raise ValueError(
+            f"{where}: ModelOpt may have swizzled its scales, and the file does not say. Pass "
+            "format='modelopt' to load_layers, with layout='blocked' if it was exported with "
+            "enable_swizzle_layout, and layout='linear' if not"
+        )
+    if layout == "auto":
+        layout = "blocked" if format == "comfyui" or fitting == ["blocked"] else "linear"
+    return Dialect(format == "comfyui" or bool(swaps), layout, blocks)
 
 
-def _fits(weight: Stored, layout: str) -> bool:
+def _fits(weight: Stored, layout: str, blocks: Sequence[int]) -> bool:
     if len(weight.shape) != 2 or "weight_scale" not in weight.entries:
-        return layout == "linear"  # stacked experts, or damage that the adapter names
-    return weight.entries["weight_scale"].shape == scale_shape(layout, *weight.shape)
+        return layout == "linear"  # These are stacked experts, or damage that the adapter names.
+    (rows, row_bytes), shape = weight.shape, weight.entries["weight_scale"].shape
+    return any(shape == scale_shape(layout, rows, row_bytes, block) for block in blocks)

@@ -108,11 +108,15 @@ class StoredExperts:
             raise ValueError(f"the experts' {role} weights are not all in one format")
 
     def stacking(self, slot: Slot, stored: Stored) -> Stacking:
-        """A square weight is taken to lie as the model's own parameter does."""
-        own, (n, k) = self.architecture.stacking, self.architecture.shape(slot.role)
-        may_turn = len(stored.shape) == 3 and stored.data_part != "weight_fp8"
-        is_transposed = may_turn and stored.shape[1:] == (k, n) and (n != k or own.is_transposed)
-        return own._replace(is_transposed=is_transposed)
+        """Returns how this weight lies. A square one lies as the layer's other weights do."""
+        own = self.architecture.stacking
+        if len(stored.shape) != 3 or stored.data_part == "weight_fp8":
+            return own._replace(is_transposed=False)
+        for each_slot, each in ((slot, stored), *self.weights):
+            n, k = self.architecture.shape(each_slot.role)
+            if n != k and each.kind == "FP8" and len(each.shape) == 3:
+                return own._replace(is_transposed=each.shape[1:] == (k, n))
+        return own  # No shape tells, so the weight lies as the model's own parameter does.
 
     def _by_role(self) -> dict[str, list[tuple[Slot, Stored]]]:
         by_role: dict[str, list[tuple[Slot, Stored]]] = {}

@@ -3,12 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
+
+from .limits import MOST_SHARDS
 
 PathLike = str | os.PathLike[str]
 
@@ -82,7 +84,7 @@ class Checkpoint:
 
 
 def _header(file: Path, holds: str) -> tuple[dict[str, Any], int]:
-    """And where the tensors start."""
+    """Returns the header, and the offset at which the tensors start."""
     if not file.is_file():
         raise FileNotFoundError(f"{file}: this shard is missing{holds}")
     with file.open("rb") as stream:
@@ -102,7 +104,7 @@ def read_json(file: Path) -> dict[str, Any]:
     try:
         # From bytes, json detects a BOM and UTF-16.
         content = json.loads(file.read_bytes(), object_hook=_untagged)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{file}: not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{file}: must hold a JSON object, got a {type(content).__name__}")
@@ -129,16 +131,30 @@ def _files_of(path: Path) -> dict[Path, list[str]]:
     files = [file for file in files if not file.name.startswith("adapter_model")] or files
     if not files:
         raise FileNotFoundError(f"{path}: holds no .safetensors file, the only kind that is read")
-    # Without an index, only the shards' names can show that one is missing.
-    for file in list(files):
-        if match := re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.safetensors)", file.name):
-            stem, number, rest, count = match.groups()
-            files += [path / f"{stem}{i:0{len(number)}}{rest}" for i in range(1, int(count) + 1)]
-    return {file: [] for file in files}
+    return {file: [] for file in (*files, *_promised_shards(files))}
+
+
+def _promised_shards(files: list[Path]) -> Iterator[Path]:
+    """Yields every shard that the names count. Without an index, only they show a missing one."""
+    series = set()
+    for file in files:
+        match = re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.safetensors)", file.name)
+        if not match or (match[1], match[3]) in series:
+            continue
+        stem, number, rest, count = match.groups()
+        if int(count) > MOST_SHARDS:
+            raise ValueError(
+                f"{file}: its name counts {int(count):,} shards, but the limit is {MOST_SHARDS:,}"
+            )
+        series.add((stem, rest))
+        for index in range(1, int(count) + 1):
+            yield (shard := file.with_name(f"{stem}{index:0{len(number)}}{rest}"))
+            if not shard.is_file():
+                return
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:
-    """Less the "._" files that macOS leaves beside what it copies."""
+    """Returns the matching files, without the "._" ones that macOS leaves beside its copies."""
     return sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
 
 

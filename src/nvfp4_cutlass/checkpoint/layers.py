@@ -1,94 +1,114 @@
 """load_layers."""
 
-import warnings
-from collections import defaultdict
-from typing import cast
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
-from ..nn.linear import NVFP4Linear
 from . import dialect, settings
 from .files import Checkpoint, PathLike
 from .reader import Reader, linear_of
 from .refusals import Refusals, some_of
-from .survey import FP4_KINDS, Stored, survey, warn_of_cache_calibration
+from .statistics import warn_of_cache_calibration
+from .survey import FP4_KINDS, KINDS, Stored, survey
 
 Device = torch.device | str | int
 
 
 def load_layers(
-    path: PathLike, *, format: str = "auto", layout: str = "auto", device: Device = "cpu"
-) -> dict[str, NVFP4Linear]:
-    """The NVFP4 and MXFP4 layers of a safetensors file, an index of shards or a folder, by name.
+    path: PathLike,
+    *,
+    format: str = "auto",
+    layout: str = "auto",
+    device: Device = "cpu",
+    skip_unsupported: bool = False,
+) -> dict[str, torch.nn.Linear]:
+    """Returns the quantized layers of a safetensors file, an index of shards or a folder, by name.
 
-    The layers take 16-bit activations, and keep any calibrated input scale for
-    `layer.activations = "nvfp4"`. A warning names the quantized weights that are left out.
+    NVFP4 and MXFP4 weights become NVFP4Linear layers, and FP8 ones stay 8-bit. The layers take
+    16-bit activations, and keep any calibrated input scale for `layer.activations = "nvfp4"`.
 
     Args:
         format: "auto", "modelopt", "compressed-tensors", "torchao" or "comfyui".
         layout: of ModelOpt's block scales, where the file does not tell: "linear" or "blocked".
+        skip_unsupported: leave out stacked experts and weights in other formats, such as int8,
+            in place of refusing the checkpoint.
     """
     dialect.check_choices(format, layout)
     checkpoint = Checkpoint(path)
-    weights = survey(checkpoint)
-    reader = checked_reader(checkpoint, weights, format, layout)
+    reader, weights = readable_layers(checkpoint, format, layout, skip_unsupported)
     layers = {}
-    left_out = defaultdict(list)
     for stored in weights:
-        if reason := _why_left_out(stored):
-            left_out[reason].append(stored.name)
-            continue
         parts = reader.read(stored)
-        layers[stored.name] = cast(NVFP4Linear, linear_of(parts, parts.bias, torch.device(device)))
+        layers[stored.name] = linear_of(parts, parts.bias, torch.device(device))
     reader.warn()
     warn_of_cache_calibration(checkpoint, checkpoint.entries)
-    for reason, names in left_out.items():
-        warnings.warn(f"{checkpoint.path}: left out {some_of(names)}: {reason}", stacklevel=2)
     return layers
 
 
-def checked_reader(
-    checkpoint: Checkpoint, weights: list[Stored], format: str = "auto", layout: str = "auto"
-) -> Reader:
-    """Raises ValueError with every cause that the headers show."""
-    if not weights:
-        raise ValueError(
-            f"{checkpoint.path}: holds no NVFP4 layer. Load a 16-bit model as usual, then call "
-            "quantize_model"
-        )
-    wanted = [stored for stored in weights if not _why_left_out(stored)]
+def readable_layers(
+    checkpoint: Checkpoint,
+    format: str = "auto",
+    layout: str = "auto",
+    skip_unsupported: bool = False,
+) -> tuple[Reader, list[Stored]]:
+    """Returns a reader and the weights to read, or raises ValueError with every cause."""
+    weights, refusals = survey(checkpoint), Refusals(checkpoint.folder)
     declared = settings.declarations(checkpoint.folder, checkpoint.metadata)
-    settings.forget_layers(declared, (stored.name for stored in weights if _why_left_out(stored)))
-    refusals = Refusals(checkpoint.folder)
-    refusals.add(*settings.unsupported(declared))
+    matrices = [w for w in weights if w.kind in FP4_KINDS and not _is_stacked(w)]
     try:
-        spoken = dialect.detect(checkpoint, declared, wanted, format, layout)
-        reader = Reader(checkpoint, spoken, declared)
+        spoken = dialect.detect(checkpoint, declared, matrices, format, layout)
     except ValueError as error:
-        refusals.add(str(error))
+        refusals.add(*settings.unsupported(declared), str(error))
         refusals.raise_if_any()
-    for stored in wanted or weights:
+    reader, wanted, skipped = Reader(checkpoint, spoken, declared), [], []
+    for stored in weights:
         try:
-            _check_wanted(stored, format)
+            _check_layer(stored, format)
             reader.outline(stored)
+            wanted.append(stored)
         except ValueError as error:
-            refusals.add_layer(stored.where, error)
+            if stored.kind in FP4_KINDS and not _is_stacked(stored):
+                refusals.add_layer(stored.where, error)
+            elif skip_unsupported and matrices:
+                skipped.append(stored.name)
+            else:
+                remedy = "; skip_unsupported=True leaves such layers out" if matrices else ""
+                refusals.add_layer(stored.where, f"{error}{remedy}")
+    settings.forget_layers(declared, skipped)
+    refusals.add(*settings.unsupported(declared), *why_no_fp4(weights, declared))
     refusals.raise_if_any()
-    return reader
+    return reader, wanted
 
 
-def _why_left_out(stored: Stored) -> str | None:
-    if stored.kind not in FP4_KINDS:
-        return f"its format is {stored.kind}, not NVFP4"
-    if len(stored.shape) > 2:
-        return "only from_pretrained loads stacked mixture-of-experts weights"
-    return None
+def why_no_fp4(weights: Sequence[Stored], declared: Mapping[str, Any]) -> list[str]:
+    """Returns the cause for refusing a checkpoint that has no FP4 weight to read, or nothing."""
+    kinds = list(dict.fromkeys(stored.kind for stored in weights))
+    if any(kind in FP4_KINDS for kind in kinds):
+        return []
+    if foreign := [kind for kind in kinds if kind not in KINDS]:
+        return [f"it holds no 4-bit layer in a supported form, but {some_of(foreign)}"]
+    if settings.mentions_fp4(declared):
+        return [
+            "its settings declare FP4, but no tensors are packed as a known producer packs them. "
+            "Either an unknown producer wrote it, or it still holds the float weights"
+        ]
+    return [
+        "it holds no NVFP4 layer and no MXFP4 one. Load it as usual and, if it is a 16-bit model, "
+        "call quantize_model"
+    ]
 
 
-def _check_wanted(stored: Stored, format: str) -> None:
-    if reason := _why_left_out(stored):
-        raise ValueError(reason)
-    if format != "auto" and stored.data_part not in (None, dialect.DATA_PARTS[format]):
+def _is_stacked(stored: Stored) -> bool:
+    return len(stored.shape) == 3 + (stored.data_part == "blocks")
+
+
+def _check_layer(stored: Stored, format: str) -> None:
+    if stored.kind in KINDS and _is_stacked(stored):
+        raise ValueError("only from_pretrained loads stacked mixture-of-experts weights")
+    if stored.kind not in FP4_KINDS or format == "auto":
+        return
+    if stored.data_part not in (None, dialect.DATA_PARTS[format]):
         raise ValueError(
             f"it has a {stored.data_part}, where {format} has a {dialect.DATA_PARTS[format]}"
         )

@@ -12,13 +12,14 @@ from ..formats.tensor import NVFP4Tensor
 from ..nn import checks, sharing
 from ..nn.fp8 import FP8Linear
 from ..nn.linear import NVFP4Linear
-from . import damage
-from .adapters import BY_DATA_PART, BY_KIND, Parts, Source, Stacking
+from . import damage, four_over_six
+from .adapters import BY_DATA_PART, BY_KIND, Description, Parts, Source, Stacking
 from .dialect import Dialect
 from .files import Checkpoint, Entry
 from .refusals import some_of
 from .settings import quantized_inputs
-from .survey import KINDS, Stored, is_calibration
+from .statistics import is_calibration
+from .survey import KINDS, Stored
 
 _UNSTACKED = Stacking()
 
@@ -27,7 +28,7 @@ class Reader:
     def __init__(
         self, checkpoint: Checkpoint, dialect: Dialect, declared: Mapping[str, Any]
     ) -> None:
-        self._checkpoint, self._dialect = checkpoint, dialect
+        self._checkpoint, self._dialect, self._declared = checkpoint, dialect, declared
         self._said = quantized_inputs(declared)
         self._outlines: dict[Any, Parts] = {}
         self._uncalibrated: list[str] = []
@@ -74,7 +75,9 @@ class Reader:
                 stacklevel=3,
             )
 
-    def _description(self, stored: Stored) -> str | None:
+    def _description(self, stored: Stored) -> Description:
+        if stored.data_part == four_over_six.DATA_PART:
+            return four_over_six.encoding_of(stored, self._checkpoint, self._declared)
         return self._checkpoint.metadata.get(f"{stored.name}.weight".removeprefix("."))
 
     def _adapt(
@@ -92,9 +95,15 @@ class Reader:
             parts = (BY_KIND.get(stored.kind) or BY_DATA_PART[stored.data_part])(source)
         except TypeError as error:
             raise ValueError(str(error)) from None
-        if unknown := [part for part in source.left if not is_calibration(f".{part}")]:
-            raise ValueError(f"it has a {min(unknown)}, which is not supported")
         shape = parts.weight.shape
+        for part, tensor in sorted(source.left.items()):
+            # Stacked experts may have a scale each, and as many experts as rows or columns.
+            own_shape = tensor.shape[len(shape) - 2 :]
+            if not is_calibration(f".{part}", own_shape, shape[-2:]):
+                raise ValueError(f"it has a {part}, which is not supported")
+        scale = parts.input_scale
+        if scale is not None and scale.shape[len(shape) - 2 :][-1:] == shape[-1:]:
+            raise ValueError("it has an input scale for each channel, which is not supported")
         for name, vector, wanted in (
             ("bias", source.bias, shape[:-1]),
             ("pre_quant_scale", parts.pre_quant_scale, shape[-1:]),

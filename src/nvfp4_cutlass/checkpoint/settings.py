@@ -102,6 +102,12 @@ def _is_rotation(key: str, value: Any) -> bool:
     return bool(_ROTATION.search(key) or (is_word and _ROTATION.search(value)))
 
 
+def declared_values(declared: Mapping[str, Any], name: str) -> list[Any]:
+    """Returns the distinct values that the settings give this key, at any depth."""
+    scalars = (value for key, value in _walk(declared) if key == name)
+    return list(dict.fromkeys(each for each in scalars if isinstance(each, str | int | float)))
+
+
 def is_by_modelopt(declared: Mapping[str, Any]) -> bool:
     return "hf_quant_config.json" in declared or any(
         key == "quant_method" and str(value).startswith("modelopt")
@@ -122,6 +128,8 @@ def quantized_inputs(declared: Mapping[str, Any]) -> dict[str, bool]:
             by_bits[str(bits)] = by_bits.get(str(bits), False) or is_alike
         if re.search(r"A16|W4A8|_WO$", str(value.get("quant_algo"))):  # ModelOpt's
             said["NVFP4" if key in (*SECTIONS, "quantization") else key] = False
+        if value.get("quant_method") == "fouroversix":  # It fits its input scales in each call.
+            said["NVFP4"] = (value.get("activation_dtype") or value.get("dtype")) == "nvfp4"
         if isinstance(value.get("quantized_inputs"), dict):  # ours
             said |= value["quantized_inputs"]
     kinds = {"4": "NVFP4", "8": "FP8"}
@@ -135,5 +143,5 @@ def mentions_fp4(settings: Mapping[str, Any]) -> bool:
 def _is_fp4(key: str, value: Any) -> bool:
     if key == "weights" and isinstance(value, dict):
         return (value.get("num_bits"), value.get("type")) == (4, "float")
-    is_format = key in ("quant_method", "quant_algo", "format", "data_type")
-    return is_format and bool(re.search(r"(nv|mx)_?fp4|^nv_fp$", str(value), re.I))
+    is_format = key in ("quant_method", "quant_algo", "format", "data_type", "expert_dtype")
+    return is_format and bool(re.search(r"(nv|mx)_?fp4|^nv_fp$|^fp4$", str(value), re.I))

@@ -1,23 +1,31 @@
 """Which weights of a checkpoint are quantized, and how. The headers decide, not the config."""
 
 import re
-import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .files import Checkpoint, Entry
+from .statistics import is_cache_calibration, is_calibration
 
 FP4_KINDS = ("NVFP4", "MXFP4")
 KINDS = (*FP4_KINDS, "FP8")
 
 _PLAIN_FLOATS = ("F16", "BF16", "F32", "F64")
-_DATA_PARTS = ("weight_data", "weight_fp8", "weight_packed", "_weight_qdata", "blocks", "weight")
+_DATA_PARTS = (
+    "weight_data", "weight_fp8", "weight_packed", "_weight_qdata", "quantized_weight_values",
+    "blocks", "weight",
+)  # fmt: skip
 _SCALE_PARTS = (
     "weight_scale", "weight_scale_2", "weight_scale_inv", "weight_global_scale", "weight_scales",
     "_weight_scale", "_weight_per_tensor_scale",
 )  # fmt: skip
 _INPUT_SCALE_PARTS = ("input_scale", "input_global_scale", "_weight_act_per_tensor_scale")
+_GLOBAL_SCALE_PARTS = ("weight_scale_2", "weight_global_scale", "_weight_per_tensor_scale")
+_KNOWN_PARTS = {
+    *_DATA_PARTS, *_SCALE_PARTS, "bias", "pre_quant_scale", "comfy_quant", "format_version"
+}  # fmt: skip
+_CODE_DTYPES = ("U8", "I8", "F4", "U32", "I32")
 _FOREIGN_PARTS = {"qweight": "GPTQ or AWQ", "weight.absmax": "bitsandbytes"}
 
 # Stacked experts are parameters, not modules, so an underscore joins them to their parts.
@@ -25,10 +33,6 @@ _STACKED = re.compile(r"(.*\.(?:gate_up|gate|up|down)_proj)(?:_(\w+))?")
 _OWN_STACKED = re.compile(
     r"((?:.*\.)?(?:gate|up|down))_(data|scales|global_scale|bias|input_scale)"
 )
-_CACHE_CALIBRATION = re.compile(
-    r"(^|\.)(([qkv]|kv|prob)_(scale|bias|zero_point)|\w+_bmm_quantizer\.\w+)$"
-)
-_OTHER_CALIBRATION = re.compile(r"[._](output_scale|input_scale|input_global_scale|_amax)$")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +67,7 @@ class Stored:
 def survey(checkpoint: Checkpoint) -> list[Stored]:
     groups: dict[str, dict[str, str]] = defaultdict(dict)
     for key, entry in checkpoint.entries.items():
-        if not is_tripwire(entry) and not _CACHE_CALIBRATION.search(key):
+        if not is_tripwire(entry) and not is_cache_calibration(key):
             name, part = _split(key)
             groups[name][part] = key
     found = []
@@ -92,38 +96,55 @@ def _split(key: str) -> tuple[str, str]:
 
 
 def _kind(entries: dict[str, Entry], data_part: str | None) -> str | None:
+    data = entries[data_part] if data_part else None
+    if data is not None and data.dtype == "U32" and "scales" in entries:
+        return "MLX's (codes packed in uint32)"
+    if data_part == "quantized_weight_values":  # Four Over Six's settings confirm or deny this.
+        return "NVFP4"
+    if _is_unknown_nvfp4(entries):
+        return f"an unknown producer's NVFP4 (its parts are {', '.join(sorted(entries))})"
     for part, kind in _FOREIGN_PARTS.items():
         if part in entries:
             return kind
-    if data_part is None:  # with scales it is damaged, and its adapter says so
+    if data is None:  # With scales it is damaged, and its adapter says so.
         return "NVFP4" if any(part in entries for part in _SCALE_PARTS) else None
-    data = entries[data_part]
     if data.dtype == "F8_E4M3" or data_part == "weight_fp8":
         return "FP8"
-    if data.dtype == "U32" and "scales" in entries:
-        return "MLX's (codes packed in uint32)"
-    if data.dtype not in ("U8", "F4"):
+    scales = entries.get("weight_scale") or entries.get("scale")
+    if data.dtype not in ("U8", "F4") and not _is_fp4_in_int8(data, scales):
         return data.dtype if data.dtype.startswith("F") else f"integer quantization ({data.dtype})"
-    scales = entries.get("weight_scale")
-    has_global_scale = "weight_scale_2" in entries or "weight_global_scale" in entries
+    has_global_scale = any(part in entries for part in _GLOBAL_SCALE_PARTS)
     is_per_32 = scales is not None and scales.dtype in ("U8", "F8_E8M0") and not has_global_scale
     return "MXFP4" if is_per_32 or data_part == "blocks" else "NVFP4"
+
+
+def _is_fp4_in_int8(data: Entry, scales: Entry | None) -> bool:
+    """Tells FP4 codes held in int8, as DeepSeek-V4's are, from integers by their block scales."""
+    if data.dtype != "I8" or scales is None:
+        return False
+    block_bytes = {"F8_E8M0": 16, "U8": 16, "F8_E4M3": 8}.get(scales.dtype)
+    return block_bytes is not None and data.nbytes == block_bytes * scales.nbytes
+
+
+def _is_unknown_nvfp4(entries: dict[str, Entry]) -> bool:
+    """Returns whether the tensors have NVFP4's sizes, but names that no adapter reads."""
+    if all(part in _KNOWN_PARTS or is_calibration(f".{part}") for part in entries):
+        return False
+    is_complete = (
+        any(part in entries for part in _GLOBAL_SCALE_PARTS)
+        and any(part in entries for part in _DATA_PARTS)
+        and any(part in entries for part in ("weight_scale", "weight_scales", "_weight_scale"))
+    )
+    codes = {e.nbytes for e in entries.values() if e.dtype in _CODE_DTYPES and len(e.shape) > 1}
+    largest = max(codes, default=0)
+    # A block has eight bytes of codes. Scales that are known to be e4m3 may also be padded.
+    return not is_complete and any(
+        (each.dtype == "U8" and 8 * each.nbytes in codes)
+        or (each.dtype == "F8_E4M3" and each.nbytes < largest <= 8 * each.nbytes)
+        for each in entries.values()
+    )
 
 
 def is_tripwire(entry: Entry) -> bool:
     """What we save under a quantized weight's usual key, to stop a loader that is not ours."""
     return entry.dtype == "U8" and 0 in entry.shape
-
-
-def is_calibration(key: str) -> bool:
-    """Of a cache or of activations that we leave in 16 bits."""
-    return bool(_CACHE_CALIBRATION.search(key) or _OTHER_CALIBRATION.search(key))
-
-
-def warn_of_cache_calibration(checkpoint: Checkpoint, unused_keys: Iterable[str]) -> None:
-    if key := next(filter(_CACHE_CALIBRATION.search, unused_keys), None):
-        warnings.warn(
-            f"{checkpoint.path}: the key-value cache is not quantized, so {key!r} and the other "
-            "cache scales go unused",
-            stacklevel=3,
-        )

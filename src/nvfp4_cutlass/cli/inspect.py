@@ -8,7 +8,7 @@ from pathlib import Path
 from ..checkpoint import settings
 from ..checkpoint.experts import parse
 from ..checkpoint.files import Checkpoint
-from ..checkpoint.layers import checked_reader
+from ..checkpoint.layers import readable_layers
 from ..checkpoint.survey import FP4_KINDS, KINDS, Stored, survey
 from ..integrations import require_transformers
 
@@ -71,9 +71,10 @@ def _label(stored: Stored, said: dict[str, bool]) -> str:
 def _way_to_load(checkpoint: Checkpoint, weights: list[Stored]) -> str:
     proviso = "Damaged values show only as they are read."
     if not (checkpoint.folder / "config.json").is_file() or not checkpoint.path.is_dir():
-        checked_reader(checkpoint, weights)
-        return f"load_layers reads its 4-bit linear layers. {proviso}"
-    if not weights:
+        readable_layers(checkpoint)
+        return f"load_layers reads its quantized linear layers. {proviso}"
+    declared = settings.declarations(checkpoint.folder, checkpoint.metadata)
+    if not weights and not settings.mentions_fp4(declared):
         raise ValueError("it is not quantized; `nvfp4-cutlass quantize` makes a 4-bit checkpoint")
     require_transformers("inspect")
     from ..integrations.pretrained import check_loadable

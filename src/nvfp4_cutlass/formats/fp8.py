@@ -1,5 +1,6 @@
 """The FP8 weights that checkpoints hold beside NVFP4 ones."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -75,6 +76,15 @@ class FP8Tensor:
         scale = self.scale.index_select(-2, wanted // self._side(-2))
         return replace(self, data=self.data.index_select(-2, wanted), scale=scale)
 
+    def with_fewest_scales(self) -> "FP8Tensor":
+        """Returns a matrix that has scales for each row with one for each block of equal ones."""
+        count = self.shape[0]
+        for height in (count, 128):  # These are the heights that the kernel and servers take.
+            fewer = self.scale[::height]
+            if torch.equal(fewer.repeat_interleave(height, 0)[:count], self.scale):
+                return replace(self, scale=fewer.clone())
+        return self
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values, computed in float32 and rounded to `dtype`."""
         scale = self.scale
@@ -83,3 +93,15 @@ class FP8Tensor:
                 wide = scale.repeat_interleave(self._side(axis), axis)
                 scale = wide.narrow(axis, 0, self.shape[axis])
         return (self.data.view(torch.float8_e4m3fn).float() * scale).to(dtype)
+
+
+def cat(weights: Sequence[FP8Tensor]) -> FP8Tensor:
+    """Joins matrices along their rows. Each keeps its values, whatever its blocks."""
+    width, k = min(weight.block[1] for weight in weights), weights[0].shape[1]
+    columns = torch.arange(0, k, width, device=weights[0].device)
+    scales = []
+    for weight in weights:
+        rows = torch.arange(weight.shape[0], device=weight.device)
+        scales.append(weight.scale[rows[:, None] // weight.block[0], columns // weight.block[1]])
+    data = torch.cat([weight.data for weight in weights])
+    return FP8Tensor(data, torch.cat(scales)).with_fewest_scales()

@@ -206,14 +206,14 @@ def _holder(layer: NVFP4Experts | UnfusedExperts, side: str) -> tuple[FrozenLaye
 def _fused_activation(
     module: Any, wanted: Architecture, own: OwnFunctions
 ) -> str | ClampedSwiGLU | None:
-    """Found by what the module computes: its class and its settings' names prove nothing."""
+    """Returns our activation that gives the module's values, if any. Its names prove nothing."""
     candidates: list[str | ClampedSwiGLU] = [*NAMED]
     alpha, limit = (
         getattr(module, name, None) or getattr(module, f"swiglu_{name}", None)
         for name in ("alpha", "limit")
     )
-    if wanted.has_gate and alpha and limit:
-        candidates.append(ClampedSwiGLU(alpha, limit))
+    if wanted.has_gate and limit and limit > 0:
+        candidates += [ClampedSwiGLU(alpha or 1.0, limit, offset) for offset in (1.0, 0.0)]
     # Large values show a clamp, and small ones tell the two GELUs apart.
     sizes = torch.tensor([0.3, 1, 2.2, 4, 60, 6e4], dtype=torch.float32, device="cpu")
     pairs = torch.cartesian_prod(*[torch.cat((sizes, -sizes))] * 2)

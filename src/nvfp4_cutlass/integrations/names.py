@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,6 +24,20 @@ _EXPERT_NAMES = (
     {"gate": "w1", "up": "w3", "down": "w2"},
     {"gate": "fc1", "up": "fc3", "down": "fc2"},
 )
+# These steps of a converter move a matrix's rows whole, unless they are given another axis.
+_ROW_STEPS = ("Concatenate", "Chunk", "Split", "Interleave", "PermuteForRope")
+
+
+def moves_whole_rows(converter: WeightConverter) -> bool:
+    return all(
+        type(step).__name__ in _ROW_STEPS and getattr(step, "dim", 0) == 0
+        for step in converter.operations
+    )
+
+
+def _only_joins(converter: WeightConverter) -> bool:
+    steps = [type(step).__name__ for step in converter.operations]
+    return steps == ["Concatenate"] and moves_whole_rows(converter)
 
 
 class Diversion(WeightRenaming):
@@ -69,11 +83,42 @@ class Names:
         patterns = converter.target_patterns
         return [target.replace(patterns[0], pattern) for pattern in patterns], False
 
+    def row_order(
+        self, target: str, heights: Mapping[str, int]
+    ) -> tuple[list[str], torch.Tensor | None]:
+        """Returns how transformers makes the matrix `target` from stored ones of these heights.
+
+        That is the order in which to join their keys, and the rows to take of the result, or None
+        for all of them. transformers' own converter finds the rows, given their numbers as values.
+        """
+        first, rule = self.converted(self.renamed(next(iter(heights))))
+        converter = copy.deepcopy(rule)
+        patterns = {key: converter.rename_source_key(self.renamed(key))[1] for key in heights}
+        keys = sorted(heights, key=lambda key: converter.source_patterns.index(patterns[key]))
+        if _only_joins(converter):
+            return keys, None
+        numbers = torch.arange(sum(heights.values()), device="cpu")[:, None]
+        for key, own in zip(keys, numbers.split([heights[key] for key in keys]), strict=True):
+            converter.add_tensor(first, key, patterns[key], own)
+        try:
+            rows = converter.convert(first, model=self._model, config=self._model.config)[target]
+        except (RuntimeError, KeyError) as error:
+            raise ValueError(f"its shape contradicts config.json: {error}") from None
+        return keys, rows.flatten()
+
     def module(self, name: str) -> str | None:
         """Its name in the model, which may have a head that the stored one lacked, or lack one."""
         prefix = f"{self._model.base_model_prefix}."
         candidates = (name, prefix + name, name.removeprefix(prefix))
         return next((each for each in candidates if each in self.modules), None)
+
+    def channels_near(self, key: str) -> set[int]:
+        """Returns the sizes of the matrices in the innermost module that the key lies within."""
+        name = None
+        while name is None:
+            key = key.rpartition(".")[0]
+            name = self.module(key)
+        return {size for each in self.modules[name].parameters() for size in each.shape[-2:]}
 
     def note_renamings(self) -> None:
         """Saving undoes only those that were used, and transformers never sees our keys."""
@@ -116,22 +161,50 @@ class StoredNames:
     def expert(self, owner: str, number: int, side: str) -> str:
         return self.layer(f"{owner}.{number}.{self._expert_names[side]}")
 
+    def stored_rows(self, name: str, rows: int) -> dict[str, slice]:
+        """Returns the stored layers that make up a layer with this many rows, and the rows of each.
+
+        There are several where transformers joins equal parts as it loads them.
+        """
+        for joining in filter(_joins_named_parts, self._converters):
+            reverse = joining.reverse_transform()
+            key, pattern = reverse.rename_source_key(f"{name}.weight")
+            if pattern is not None:
+                first, height = reverse.target_patterns[0], rows // len(reverse.target_patterns)
+                keys = [key.replace(first, each) for each in reverse.target_patterns]
+                return {
+                    self.layer(each.removesuffix(".weight")): slice(n * height, (n + 1) * height)
+                    for n, each in enumerate(keys)
+                }
+        return {self.layer(name): slice(None)}
+
     def is_rearranged_in_loading(self, name: str) -> bool:
         return rename_source_key(f"{name}.weight", [], self._converters)[1] is not None
+
+    def rules_that_spare(self, quantized: Iterable[str]) -> list[Any]:
+        """Returns the rules to undo in saving, without those that would convert these layers."""
+        keys = [f"{name}.weight" for name in quantized]
+        return [r for r in self._used if isinstance(r, WeightRenaming) or not _makes_any(r, keys)]
 
     def floats(
         self, state: dict[str, torch.Tensor], quantized: Iterable[str]
     ) -> dict[str, torch.Tensor]:
-        """As transformers would save them, but apart where it would join one to a quantized one."""
-        keys, plain = [f"{name}.weight" for name in quantized], copy.copy(self._model)
-        plain._weight_conversions = [
-            rule
-            for rule in self._used
-            if isinstance(rule, WeightRenaming) or not _makes_any(rule, keys)
-        ]
+        """Returns the tensors as transformers saves them, but never joined to a quantized one."""
+        quantized, plain = list(quantized), copy.copy(self._model)
+        keys = [f"{name}.weight" for name in quantized]
+        # Float layers are stored in the same parts as stored_rows gives their quantized siblings.
+        joining = [r for r in self._converters if _joins_named_parts(r) and _makes_any(r, keys)]
+        plain._weight_conversions = [*self.rules_that_spare(quantized), *joining]
         for key in plain._keys_to_ignore_on_save or ():
             state.pop(key, None)
         return revert_weight_conversion(plain, remove_tied_weights_from_state_dict(state, plain))  # type: ignore[no-any-return]
+
+
+def _joins_named_parts(converter: WeightConverter) -> bool:
+    """Returns whether it joins the weights of several layers, as it may gate_proj and up_proj."""
+    patterns = converter.source_patterns
+    are_layers = len(patterns) > 1 and all(each.endswith(".weight") for each in patterns)
+    return are_layers and _only_joins(converter)
 
 
 def _makes_any(converter: WeightConverter, keys: list[str]) -> bool:

@@ -1,6 +1,8 @@
 """Where each tensor of a checkpoint goes in a model, worked out from the headers alone."""
 
+import functools
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,18 +12,13 @@ from transformers.utils.logging import tqdm
 from ..checkpoint import dialect, settings
 from ..checkpoint.experts import parse
 from ..checkpoint.files import Checkpoint
+from ..checkpoint.layers import why_no_fp4
 from ..checkpoint.reader import Reader
 from ..checkpoint.refusals import Refusals, some_of
-from ..checkpoint.survey import (
-    FP4_KINDS,
-    Stored,
-    is_calibration,
-    is_tripwire,
-    survey,
-    warn_of_cache_calibration,
-)
+from ..checkpoint.statistics import is_calibration, warn_of_cache_calibration
+from ..checkpoint.survey import Stored, is_tripwire, survey
 from .experts import ExpertsSite, is_experts
-from .names import DIVERTED, Diversion, Names
+from .names import DIVERTED, Diversion, Names, moves_whole_rows
 from .sites import DenseSite, Site
 
 # What transformers may do to experts as it loads them, and we do in our own way.
@@ -48,11 +45,8 @@ class Plan:
         declared = settings.declarations(checkpoint.folder, checkpoint.metadata)
         self._refusals.add(*settings.unsupported(declared))
         weights = survey(checkpoint)
-        if needs_fp4 and not any(stored.kind in FP4_KINDS for stored in weights):
-            self._refusals.add(
-                "it holds no NVFP4 layer and no MXFP4 one. Load it with transformers and, if it is "
-                "a 16-bit model, call quantize_model"
-            )
+        if needs_fp4:
+            self._refusals.add(*why_no_fp4(weights, declared))
         self._place_all(weights)
         self._share_tied_weights()
         try:
@@ -65,6 +59,8 @@ class Plan:
             for site in self._sites.values():
                 site.check(self._reader, self._refusals)
         self._check_coverage()
+        if needs_fp4:
+            self._check_float_experts()
         self._refusals.raise_if_any()
         self._names.note_renamings()
 
@@ -81,11 +77,11 @@ class Plan:
         warn_of_cache_calibration(self._checkpoint, unused)
 
     def _place_float(self, key: str) -> bool:
-        """False for calibration, which has no place and needs none."""
+        """Returns False for calibration, which has no place in the model and needs none."""
         names, shape = self._names, self._checkpoint.entries[key].shape
         targets, is_unchanged = names.targets(key)
         if targets[0] not in names.tensors:
-            if is_calibration(key):
+            if is_calibration(key) and is_calibration(key, shape, names.channels_near(targets[0])):
                 return False
             alias = re.sub(
                 r"(?<=\d\.)\w+(?=\.weight$)", lambda m: _MIXTRAL_NAMES.get(m[0], m[0]), key
@@ -101,8 +97,7 @@ class Plan:
 
     def _place_weight(self, stored: Stored) -> None:
         names, keys = self._names, dict(stored.keys)
-        is_module = keys[stored.main_part].startswith(f"{stored.name}.")
-        usual_key = f"{stored.name}.weight" if is_module else stored.name
+        usual_key = _float_key(stored)
         renamed = names.renamed(usual_key)
         converted, converter = names.converted(renamed)
         if stored.data_part in ("weight_data", "weight_fp8"):  # we save them as they are
@@ -119,8 +114,11 @@ class Plan:
             assert isinstance(site, ExpertsSite)
             site.add(slot, stored)
             self._sites[owner] = site
-        elif name and not converter and name not in self._sites:
-            self._sites[name] = DenseSite(self._model, name, stored)
+        elif modules := self._dense_modules(usual_key, name, converter):
+            for each in modules:
+                order = functools.partial(self._row_order, f"{each}.weight") if converter else None
+                site = self._sites.setdefault(each, DenseSite(self._model, each, order))
+                site.weights.append(stored)
             if "bias" in keys:  # transformers casts and places it as any other
                 self._place_float(keys.pop("bias"))
         elif converted in names.tensors or name:
@@ -135,16 +133,38 @@ class Plan:
             self._unplaced.setdefault(converted, []).extend(keys.values())
         self._diverted.update(keys.values())
 
+    def _dense_modules(self, key: str, name: str | None, converter: Any) -> list[str]:
+        """Returns the modules whose weights take whole rows of this stored matrix, if any do."""
+        if converter is None:
+            return [name] if name and name not in self._sites else []
+        targets = self._names.targets(key)[0]
+        are_weights = all(t.endswith(".weight") and t in self._names.tensors for t in targets)
+        if not are_weights or not moves_whole_rows(converter):
+            return []
+        modules = [target.removesuffix(".weight") for target in targets]
+        sites = [self._sites[each] for each in modules if each in self._sites]
+        are_joinable = all(isinstance(site, DenseSite) and site.row_order for site in sites)
+        return modules if are_joinable else []
+
+    def _row_order(
+        self, target: str, heights: Mapping[Stored, int]
+    ) -> tuple[list[Stored], torch.Tensor | None]:
+        by_key = {_float_key(stored): stored for stored in heights}
+        keys, rows = self._names.row_order(target, {k: heights[s] for k, s in by_key.items()})
+        return [by_key[key] for key in keys], rows
+
     def _share_tied_weights(self) -> None:
         """Of a tied pair, one that is not stored takes the other's quantized weight."""
         tied = self._model.all_tied_weights_keys
         for pair in list(tied.items()):
             modules = [key.removesuffix(".weight") for key in pair]
-            if not (sites := [self._sites[name] for name in modules if name in self._sites]):
+            placed = map(self._sites.get, modules)
+            if not (sites := [site for site in placed if isinstance(site, DenseSite)]):
                 continue
             for key, name in zip(pair, modules, strict=True):
                 if name not in self._sites and key not in self._provided:
-                    self._sites[name] = DenseSite(self._model, name, sites[0].weights[0])
+                    self._sites[name] = DenseSite(self._model, name, sites[0].row_order)
+                    self._sites[name].weights += sites[0].weights
             del tied[pair[0]]
             self._model.config.tie_word_embeddings = False
             self._model.config.get_text_config().tie_word_embeddings = False
@@ -170,6 +190,29 @@ class Plan:
         ):
             if keys:
                 self._refusals.add(f"it {cause}: {some_of(sorted(keys))}")
+
+    def _check_float_experts(self) -> None:
+        """Refuses square float experts that transformers should transpose, but will not.
+
+        It transposes stacked experts that are in an older order only if their shape is wrong.
+        """
+        turned, square = set(), {}
+        for key, entry in self._checkpoint.entries.items():
+            if len(entry.shape) != 3 or key in self._diverted:
+                continue
+            target, converter = self._names.converted(self._names.renamed(key))
+            steps = converter.operations if converter and target in self._names.tensors else ()
+            if any(getattr(step, "check_dims", False) for step in steps):
+                owner = target.rpartition(".")[0]
+                if entry.shape[1] == entry.shape[2]:
+                    square[key] = owner
+                elif entry.shape != self._names.tensors[target].shape:
+                    turned.add(owner)
+        if misread := [key for key, owner in square.items() if owner in turned]:
+            self._refusals.add(
+                "it has square float experts that are stored transposed, and transformers would "
+                f"not turn them. Store them as [experts, outputs, inputs]: {some_of(misread)}"
+            )
 
     def _is_near_a_module(self, key: str) -> bool:
         """Whether it is a part of one of the model's modules, or of one of its stacks of layers."""
@@ -199,3 +242,9 @@ class Plan:
         for site in tqdm(sites, desc="Loading quantized layers"):
             site.fill(self._reader, activations, shared)
         self._reader.warn()
+
+
+def _float_key(stored: Stored) -> str:
+    """Returns the key that the weight would have if it were stored in floats."""
+    is_module = stored.keys[stored.main_part].startswith(f"{stored.name}.")
+    return f"{stored.name}.weight" if is_module else stored.name

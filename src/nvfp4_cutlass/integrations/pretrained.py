@@ -12,6 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from ..checkpoint import settings
 from ..checkpoint.files import Checkpoint, Entry, PathLike, read_json
 from ..checkpoint.layers import Device
+from ..checkpoint.limits import check_counts
 from ..checkpoint.refusals import Refusals
 from ..formats.dtypes import activation_dtypes, check_dtype
 from ..runtime.device import default_device
@@ -84,8 +85,8 @@ def load(
             dtype=dtype or stored_dtype or torch.bfloat16,
             **keywords,
         )
-    except KeyError as error:
-        raise _unknown(files.folder, model_class, error) from error
+    except (KeyError, ZeroDivisionError) as error:
+        raise _bad_setting(files.folder, model_class, error) from error
     model = result[0] if isinstance(result, tuple) else result
     model.name_or_path = model.config.name_or_path = os.fspath(name)
     if given.has_adapter():
@@ -109,8 +110,8 @@ def skeleton(folder: Path) -> Any:
     with torch.device("meta"):
         try:
             return model_class(config).eval()
-        except KeyError as error:
-            raise _unknown(folder, model_class, error) from error
+        except (KeyError, ZeroDivisionError) as error:
+            raise _bad_setting(folder, model_class, error) from error
 
 
 def check_loadable(checkpoint: Checkpoint) -> str:
@@ -120,21 +121,24 @@ def check_loadable(checkpoint: Checkpoint) -> str:
     return type(model).__name__
 
 
-def _unknown(folder: Path, model_class: type, error: KeyError) -> ValueError:
-    """A KeyError is how transformers meets an unknown activation, for one."""
-    return ValueError(f"{folder / 'config.json'}: {model_class.__name__} does not know {error}")
+def _bad_setting(folder: Path, model_class: type, error: Exception) -> ValueError:
+    """Explains what transformers raises for an unknown activation or a count of zero."""
+    cause = f"does not know {error}" if isinstance(error, KeyError) else "divides by a size of 0"
+    return ValueError(f"{folder / 'config.json'}: {model_class.__name__} {cause}")
 
 
 def _architecture(folder: Path, keywords: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     """The model's class, its config, and the keywords that were not for the config."""
     file, config = folder / "config.json", keywords.pop("config", None)
     if isinstance(config, transformers.PreTrainedConfig):
+        check_counts("config", config.to_dict())
         return _model_class(file, config.to_dict()), copy.deepcopy(config), keywords
     if config is not None:
         file = Path(config) / "config.json" if os.path.isdir(config) else Path(config)
     if not file.is_file():
         raise FileNotFoundError(f"{file}: is missing; for layers without a model, use load_layers")
     content = read_json(file)
+    check_counts(file, content | keywords)
     model_class = _model_class(file, content)
     content["architectures"] = [model_class.__name__]
     try:

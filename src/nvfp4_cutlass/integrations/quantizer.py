@@ -23,6 +23,7 @@ from ..nn.checks import FORMAT_VERSION, check_format_version
 from ..nn.experts import NVFP4Experts
 from ..nn.frozen import FrozenLayer
 from ..nn.unfused import GroupedLinear
+from .names import StoredNames
 from .plan import Plan
 
 
@@ -154,9 +155,11 @@ class Quantizer(HfQuantizer):
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
             return None, {}
         state, seen = model.state_dict(), set()
-        for name, module in model.named_modules(remove_duplicate=False):
-            if not isinstance(module, FrozenLayer):
-                continue
+        modules = model.named_modules(remove_duplicate=False)
+        ours = {name: module for name, module in modules if isinstance(module, FrozenLayer)}
+        # transformers would split or join our buffers as if they were the float weight.
+        model._weight_conversions = StoredNames(model).rules_that_spare(ours)
+        for name, module in ours.items():
             # safetensors cannot store the memory that a tied head and its embedding share.
             for key in (f"{name}.{part}" for part in module.state_dict()):
                 if (storage := state[key].untyped_storage()) in seen:

@@ -11,11 +11,12 @@ from typing import Any
 from transformers import modeling_utils
 
 from ..checkpoint.files import Checkpoint
+from ..checkpoint.limits import check_counts
 from ..checkpoint.settings import OWN_METHOD, mentions_fp4
 from ..checkpoint.survey import FP4_KINDS, survey
 from .quantizer import Request, claim
 
-_METHODS = ("modelopt", "compressed-tensors", "mxfp4", "auto-round")
+_METHODS = ("modelopt", "compressed-tensors", "mxfp4", "auto-round", "fp8", "fouroversix")
 
 
 @functools.cache
@@ -26,6 +27,7 @@ def register() -> None:
     def choose(config: Any, quantization_config: Any, *args: Any, **keywords: Any) -> Any:
         # A caller who passes a quantization_config has asked for its handler.
         if quantization_config is None and _is_ours(config):
+            check_counts(f"{config.name_or_path}'s config", config.to_dict())
             claim(config, Request())
         return usual(config, quantization_config, *args, **keywords)
 
@@ -42,7 +44,12 @@ def _is_ours(config: Any) -> bool:
     method = str(settings.get("quant_method", "modelopt"))  # its older exports name none
     if method == OWN_METHOD or not method.startswith(_METHODS):
         return False
-    return mentions_fp4(settings) or _holds_fp4(config.name_or_path)
+    if method == "fouroversix":  # Its other formats have the same tensors as its NVFP4.
+        is_nvfp4 = (settings.get("weight_dtype") or settings.get("dtype")) == "nvfp4"
+        return is_nvfp4 and not settings.get("keep_master_weights")
+    # DeepSeek-V4 declares FP8, and says beside that section that its experts are FP4.
+    experts = {"expert_dtype": getattr(sections[1], "expert_dtype", None)}
+    return mentions_fp4(experts | settings) or _holds_fp4(config.name_or_path)
 
 
 def _holds_fp4(folder: str) -> bool:

@@ -4,6 +4,7 @@ While transformers loads the floats, such a module stays in the model without it
 stands for it: its size guides a device map, and where it ends up is where the weight belongs.
 """
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,14 +12,18 @@ import torch
 from ..checkpoint.adapters import Parts
 from ..checkpoint.reader import Reader, linear_of
 from ..checkpoint.refusals import Refusals
+from ..checkpoint.rows import check_joinable, join_rows, select_rows
 from ..checkpoint.survey import Stored
 from ..formats.tensor import NVFP4Tensor
+from ..nn.block_diagonal import BlockDiagonalLinear
 from ..nn.embedding import QuantizedEmbedding
 from ..nn.linear import NVFP4Linear
 
 _ROOM = "quantized_weights"
 # Linear layers whose owner multiplies by their weight, and never calls them.
 NEVER_CALLED = {(f"{kind}MambaMixer", "dt_proj") for kind in ("", "Falcon", "Jamba")}
+# From the heights of stored matrices, this gives the order to join them in and the rows to take.
+RowOrder = Callable[[Mapping[Stored, int]], tuple[list[Stored], torch.Tensor | None]]
 
 
 def mode_of(activations: str, *weights: Parts) -> str:
@@ -35,7 +40,7 @@ def succeed(module: torch.nn.Module, layer: torch.nn.Module) -> None:
         if [*child.parameters(), *child.buffers()]:
             layer.add_module(name, child)
     pass_hook(module, layer)
-    if not isinstance(module, torch.nn.Linear):
+    if not isinstance(layer, torch.nn.Linear):
         vars(layer)["predecessor"] = module  # for dequantize_model; not as a child
 
 
@@ -87,47 +92,92 @@ class Site:
 
 
 class DenseSite(Site):
-    """A Linear or an Embedding."""
+    """A Linear or an Embedding, whose weight may be made of the rows of several stored ones."""
 
-    def __init__(self, model: Any, name: str, stored: Stored) -> None:
+    def __init__(self, model: Any, name: str, row_order: RowOrder | None = None) -> None:
         super().__init__(model, name)
-        self.replaces, self.weights = ["weight"], [stored]
+        self.replaces, self.weights, self.row_order = ["weight"], [], row_order
+        self._rows: torch.Tensor | None = None
 
     def check(self, reader: Reader, refusals: Refusals) -> None:
-        (stored,), module = self.weights, self.module
+        outlines = {}
+        for stored in self.weights:
+            try:
+                outlines[stored] = reader.outline(stored)
+            except ValueError as error:
+                refusals.add_layer(stored.where, error)
+        if len(outlines) == len(self.weights):
+            try:
+                self._check_module()
+                self._check_shape(outlines)
+            except ValueError as error:
+                refusals.add_layer(self.weights[0].where, error)
+
+    def _check_module(self) -> None:
+        module = self.module
+        # Falcon's subclass computes what Linear does.
+        is_linear = type(module) is torch.nn.Linear or type(module).__name__ == "FalconLinear"
+        if not (is_linear or _is_plain_embedding(module) or _is_block_diagonal(module)):
+            raise ValueError(
+                f"it is quantized, but is a {type(module).__name__} and not a plain Linear or "
+                "Embedding, which is not supported"
+            )
+        path, _, attribute = self.name.rpartition(".")
+        if (owner := type(self.model.get_submodule(path)).__name__, attribute) in NEVER_CALLED:
+            raise ValueError(f"it is quantized, but {owner} needs its weight as floats")
+
+    def _check_shape(self, outlines: dict[Stored, Parts]) -> None:
+        pieces = list(outlines.values())
+        check_joinable(pieces)
+        if pieces[0].pre_quant_scale is not None and (
+            _is_block_diagonal(self.module) or _is_plain_embedding(self.module)
+        ):
+            raise ValueError(f"a {type(self.module).__name__} cannot take a pre_quant_scale")
+        heights = {stored: parts.weight.shape[0] for stored, parts in outlines.items()}
+        if self.row_order is not None:
+            self.weights, self._rows = self.row_order(heights)
+        total = sum(heights.values())
+        shape = [total if self._rows is None else len(self._rows), *pieces[0].weight.shape[1:]]
+        if shape != (wanted := list(self.module.weight.shape)):
+            cause = "its shape contradicts config.json"
+            if self.row_order is not None:
+                cause += f", or another part of {self.name} is missing or is not quantized"
+            raise ValueError(f"{cause}: the weight is {shape}, not {wanted}")
+        self.nbytes = sum(parts.weight.nbytes for parts in pieces) * shape[0] // max(total, 1)
+
+    def _read(self, reader: Reader) -> Parts:
+        pieces = [reader.read(stored) for stored in self.weights]
         try:
-            parts = reader.outline(stored)
-            if type(module) is not torch.nn.Linear and not _is_plain_embedding(module):
-                raise ValueError(
-                    f"it is quantized, but is a {type(module).__name__} and not a plain Linear or "
-                    "Embedding, which is not supported"
-                )
-            path, _, attribute = self.name.rpartition(".")
-            if (owner := type(self.model.get_submodule(path)).__name__, attribute) in NEVER_CALLED:
-                raise ValueError(f"it is quantized, but {owner} needs its weight as floats")
-            if parts.weight.shape != module.weight.shape:
-                shapes = f"{list(parts.weight.shape)}, not {list(module.weight.shape)}"
-                raise ValueError(f"its shape contradicts config.json: the weight is {shapes}")
-            self.nbytes = parts.weight.nbytes
+            parts = join_rows(pieces)
         except ValueError as error:
-            refusals.add_layer(stored.where, error)
+            raise ValueError(f"layer {self.name!r}: {error}") from None
+        return parts if self._rows is None else select_rows(parts, self._rows)
 
     def build(
         self, reader: Reader, device: torch.device, activations: str, shared: dict[Any, Parts]
     ) -> torch.nn.Module:
-        (stored,), module = self.weights, self.module
-        parts = shared.get((stored, device)) or reader.read(stored)
+        module, key = self.module, (*self.weights, device)
+        parts = shared.get(key) or self._read(reader)
         parts = parts._replace(weight=parts.weight.to(device))
         if isinstance(module, torch.nn.Embedding):
-            shared[stored, device] = parts  # for a tied head
+            shared[key] = parts  # A tied head takes the same weight.
             multiplier = torch.as_tensor(getattr(module, "embed_scale", 1.0))
             if isinstance(getattr(module, "embed_scale", None), torch.Tensor):
                 multiplier = multiplier.to(self.dtype)  # Gemma rounds it first
             return QuantizedEmbedding(parts.weight, module.padding_idx, float(multiplier))
+        if _is_block_diagonal(module):
+            input_scale = None if parts.input_scale is None else parts.input_scale.to(device)
+            grouped = BlockDiagonalLinear(parts.weight, module.n_groups, input_scale)
+            grouped.is_meant_to_quantize = parts.is_meant_to_quantize
+            return grouped
         layer = linear_of(parts, module.bias, device)
         if isinstance(layer, NVFP4Linear):
             layer.activations = mode_of(activations, parts)
         return layer
+
+
+def _is_block_diagonal(module: Any) -> bool:
+    return type(module).__name__ == "DeepseekV4GroupedLinear" and module.bias is None
 
 
 def _is_plain_embedding(module: Any) -> bool:

@@ -13,13 +13,15 @@ CURVES = ("none", "sigmoid", "erf", "relu2")  # the values of Curve
 
 @dataclass(frozen=True)
 class ClampedSwiGLU:
-    """gpt-oss's activation: (clamp(up, -limit, limit) + 1) * g * sigmoid(alpha * g).
+    """The activation (clamp(up, -limit, limit) + up_offset) * g * sigmoid(alpha * g).
 
-    g is min(gate, limit).
+    g is min(gate, limit), and up_offset is 0 or 1. The defaults are gpt-oss's. With alpha=1 and
+    up_offset=0, it is the clamped SiLU of DeepSeek-V4 and GLM-5.3.
     """
 
     alpha: float = 1.702
     limit: float = 7.0
+    up_offset: float = 1.0
 
     def __post_init__(self) -> None:
         for name, value in (("alpha", self.alpha), ("limit", self.limit)):
@@ -29,6 +31,8 @@ class ClampedSwiGLU:
             raise ValueError(f"alpha must be positive and finite, got {self.alpha}")
         if not self.limit > 0:
             raise ValueError(f"limit must be positive, got {self.limit}")
+        if self.up_offset not in (0, 1):
+            raise ValueError(f"up_offset must be 0 or 1, got {self.up_offset!r}")
 
 
 @dataclass(frozen=True)
@@ -85,11 +89,12 @@ NAMED = {
 
 
 def as_options(activation: object, gated: bool = True) -> tuple[str, float, float]:
-    """What the user gave, checked, in the form that an operator's schema can hold."""
+    """Checks the user's activation, and returns it in a form that an operator's schema holds."""
     if isinstance(activation, ClampedSwiGLU):
         if not gated:
             raise ValueError("activation ClampedSwiGLU needs a gate, but gate is None")
-        return "clamped", float(activation.alpha), float(activation.limit)
+        name = "clamped" if activation.up_offset else "clamped_without_offset"
+        return name, float(activation.alpha), float(activation.limit)
     if not isinstance(activation, str) or activation not in NAMED:
         names = ", ".join(map(repr, NAMED))
         raise ValueError(f"activation must be {names} or a ClampedSwiGLU, got {activation!r}")
@@ -97,4 +102,6 @@ def as_options(activation: object, gated: bool = True) -> tuple[str, float, floa
 
 
 def from_options(name: str, alpha: float, limit: float) -> Activation:
-    return Activation("sigmoid", alpha, 0.0, limit, 1.0) if name == "clamped" else NAMED[name]
+    if name in NAMED:
+        return NAMED[name]
+    return Activation("sigmoid", alpha, 0.0, limit, up_offset=float(name == "clamped"))

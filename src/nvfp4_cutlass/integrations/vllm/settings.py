@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ...checkpoint.dialect import declared_order
 from ...checkpoint.settings import OWN_METHOD, unsupported
 from ...formats.codes import BLOCK
 from ...kernels.activation import ClampedSwiGLU
@@ -42,6 +43,12 @@ def kind_of_checkpoint(config: Mapping[str, Any]) -> str:
         )
     if causes := unsupported({"quantization_config": config}):
         raise refusal("; ".join(causes))
+    swaps_nibbles, layout = declared_order(config)
+    if swaps_nibbles or layout == "blocked":
+        raise refusal(
+            "it declares swapped nibbles or swizzled scales, which vLLM's loaders would misread. "
+            "Convert it with nvfp4_cutlass.from_pretrained and save_pretrained"
+        )
     if method.startswith("modelopt"):
         return _modelopt_kind(config.get("quantization", config))
     if method == "compressed-tensors":
@@ -86,10 +93,13 @@ def follows_checkpoint(additional_config: object) -> bool:
 def expert_activation(
     name: str, limit: float | None, alpha: float | None, beta: float | None
 ) -> str | ClampedSwiGLU:
-    """Ours for vLLM's name and its swiglu settings."""
+    """Returns our activation for vLLM's name and its swiglu settings."""
     if name in _ACTIVATIONS and limit is None:
         return _ACTIVATIONS[name]
-    if name == "swigluoai_uninterleave" and limit is not None and beta == 1:
-        return ClampedSwiGLU(1.0 if alpha is None else alpha, limit)
+    # vLLM's own kernels disagree on whether its "silu" obeys an alpha or a beta.
+    is_clamped_silu = name == "silu" and alpha in (None, 1) and not beta
+    is_swiglu = name == "swigluoai_uninterleave" and beta in (None, 0, 1)
+    if limit is not None and (is_clamped_silu or is_swiglu):
+        return ClampedSwiGLU(1.0 if alpha is None else alpha, limit, beta or 0.0)
     details = "" if limit is None else f" with limit={limit}, alpha={alpha} and beta={beta}"
     raise ValueError(f"no kernel has the activation {name}{details}")

@@ -1,0 +1,51 @@
+"""BlockDiagonalLinear: a projection in which each group of inputs has weights of its own."""
+
+import torch
+
+from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES
+from ..formats.fp8 import FP8Tensor
+from ..kernels.call import Problem
+from ..ops.fp8 import fp8_linear
+from ..ops.gemm import gemm
+from .holder import Weight, WeightHolder
+
+
+class BlockDiagonalLinear(WeightHolder):
+    """Maps [..., groups, K] to [..., groups, N / groups], as DeepSeek-V4's attention output does.
+
+    Each group's weights are consecutive rows of one frozen NVFP4 or FP8 matrix [N, K]. The input is
+    never quantized: `input_scale` is the checkpoint's, kept only so that saving loses nothing.
+    """
+
+    def __init__(
+        self, weight: Weight, groups: int, input_scale: torch.Tensor | None = None
+    ) -> None:
+        rows = weight.shape[0]
+        has_blocks = isinstance(weight, FP8Tensor) and len(weight.scale) > 1
+        if isinstance(weight, FP8Tensor) and has_blocks and rows // groups % weight.block[0]:
+            # A block of scales would span two groups, so each row gets its own.
+            weight = weight.rows(torch.arange(rows, device=weight.device))
+        super().__init__(weight)
+        self.groups = groups
+        self.register_buffer("input_scale", input_scale)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if torch.is_autocast_enabled(input.device.type):
+            input = input.to(torch.get_autocast_dtype(input.device.type))
+        weight, inputs = self.weight, input.reshape(-1, *input.shape[-2:]).unbind(1)
+        height = weight.shape[0] // self.groups
+        if isinstance(weight, FP8Tensor):
+            is_shared = len(weight.scale) == 1
+            scales = [weight.scale] * self.groups if is_shared else weight.scale.chunk(self.groups)
+            operands = zip(inputs, weight.data.split(height), scales, strict=True)
+            outputs = [fp8_linear(x, data, scale, None) for x, data, scale in operands]
+        else:
+            starts = zip(inputs, range(0, weight.shape[0], height), strict=True)
+            outputs = [gemm(x, weight[start : start + height]) for x, start in starts]
+        return torch.stack(outputs, 1).view(*input.shape[:-1], height)
+
+    def _problems(self, dtype: torch.dtype) -> list[Problem]:
+        if dtype not in HALF_DTYPES or isinstance(self.weight, FP8Tensor):
+            return []
+        n, k = self.weight.shape
+        return [Problem(1, n // self.groups, k, 1, FLOAT_TYPES[dtype].name, dtype)]

@@ -1,0 +1,207 @@
+"""Models whose checkpoints hold other tensors than their modules do, such as parts to be joined."""
+
+import json
+import re
+
+import pytest
+import torch
+from producers import SIZES, Made, encode, logits_of, relative_error
+from safetensors.torch import load_file
+
+import nvfp4_cutlass as nv
+from nvfp4_cutlass.checkpoint.adapters import Parts
+from nvfp4_cutlass.checkpoint.rows import join_rows, select_rows
+from nvfp4_cutlass.formats.fp8 import FP8Tensor
+
+transformers = pytest.importorskip("transformers")
+
+
+class Published(Made):
+    """A random model under the names and shapes that its checkpoints have.
+
+    The float model that the checkpoint means is whatever transformers loads from decoded tensors.
+    """
+
+    def __init__(self, folder, class_name, **settings):
+        if not hasattr(transformers, class_name):
+            pytest.skip("needs a newer transformers")
+        self.model_class = getattr(transformers, class_name)
+        model = self.model_class(self.model_class.config_class(**settings)).float()
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias"):
+                parameter.data.normal_(std=0.1)
+        model.save_pretrained(folder / "float")
+        self.floats = {
+            k: v.clone() for k, v in load_file(folder / "float/model.safetensors").items()
+        }
+        self.tensors = dict(self.floats)
+        self.config = json.loads((folder / "float/config.json").read_text())
+
+    @property
+    def model(self):
+        config = self.model_class.config_class.from_dict(self.config)
+        vars(config).pop("quantization_config", None)
+        model, report = self.model_class.from_pretrained(
+            None, config=config, state_dict=self.floats, output_loading_info=True
+        )
+        assert not report["missing_keys"]
+        return model
+
+
+def deepseek_v4(folder):
+    return Published(
+        folder, "DeepseekV4ForCausalLM",
+        **SIZES | {"num_key_value_heads": 1, "head_dim": 32, "num_hidden_layers": 2},
+        q_lora_rank=32, o_groups=2, o_lora_rank=128, moe_intermediate_size=32, n_routed_experts=4,
+        num_experts_per_tok=2, sliding_window=8, partial_rotary_factor=0.25, swiglu_limit=1.5,
+        index_topk=8, index_head_dim=16, index_n_heads=4, mlp_layer_types=["hash_moe", "moe"],
+        layer_types=["heavily_compressed_attention", "compressed_sparse_attention"],
+    )  # fmt: skip
+
+
+def test_deepseek_v4_as_released(device, tmp_path):
+    source = deepseek_v4(tmp_path).quantize(r"\.experts\.\d\.w\d", "deepseek-fp4")
+    source.quantize(r"shared_experts\.w\d|\.w[qo]_[ab]|attn\.wkv", "deepseek-fp8")
+    source.rename(r"^model\.", "").rename("^embed_tokens", "embed")
+    source.tensors |= {f"mtp.0.{k[9:]}": v for k, v in source.tensors.items() if "s.1.ffn" in k}
+    source.config |= {
+        "expert_dtype": "fp4",
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    }
+    model = source.loaded(tmp_path / "first", device)
+    layer = model.model.layers[0]
+    assert type(layer.mlp.experts) is nv.NVFP4Experts
+    assert layer.mlp.experts.activation == nv.ClampedSwiGLU(alpha=1, limit=1.5, up_offset=0)
+    assert layer.self_attn.o_a_proj.weight.nbytes == 256 * 64 + 2 * 4
+    model.save_pretrained(tmp_path / "again")
+    again = nv.from_pretrained(tmp_path / "again", device=device, dtype=model.dtype)
+    assert torch.equal(logits_of(again), logits_of(model))
+
+
+@pytest.mark.parametrize("kind", ["modelopt", "fp8", "fp8-rows", "fp8-blocks", "deepseek-fp8"])
+def test_a_block_diagonal_layer(device, kind):
+    from nvfp4_cutlass.nn.block_diagonal import BlockDiagonalLinear
+
+    parts, meant = encode(torch.randn(3 * 64, 128), kind)
+    if kind == "modelopt":
+        weight = nv.NVFP4Tensor(parts["weight"], parts["weight_scale"], parts["weight_scale_2"])
+    else:
+        scale = next(v for k, v in parts.items() if "scale" in k and "input" not in k).float()
+        weight = FP8Tensor(parts["weight"].view(torch.uint8), torch.atleast_2d(scale))
+    x = torch.randn(2, 5, 3, 128).half().requires_grad_()
+    result = BlockDiagonalLinear(weight, 3).to(device)(x.to(device)).float().cpu()
+    expected = torch.einsum("btgk,gnk->btgn", x.float(), meant.view(3, 64, 128))
+    assert relative_error(result.detach(), expected.detach()) < 1e-3
+    grads = [torch.autograd.grad(y.square().sum(), x)[0].float() for y in (result, expected)]
+    assert relative_error(*grads) < 2e-3
+
+
+def minimax_m3(folder):
+    text = SIZES | {
+        "head_dim": 32, "rotary_dim": 16, "intermediate_size": 32, "dense_intermediate_size": 96,
+        "shared_intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2,
+        "num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"],
+    }  # fmt: skip
+    vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1,
+              "num_attention_heads": 2, "image_size": 28}  # fmt: skip
+    return Published(
+        folder, "MiniMaxM3SparseForConditionalGeneration", text_config=text, vision_config=vision,
+        projector_hidden_size=64, merged_hidden_size=256,
+    ).quantize(r"\.experts\.\d\.w\d")  # fmt: skip
+
+
+DENSE = r"layers\.0\.mlp\."
+
+
+@pytest.mark.parametrize(
+    "kinds", [("mxfp8", "mxfp8"), ("modelopt", "compressed-tensors"), ("fp8", "fp8-blocks")]
+)
+def test_parts_that_transformers_joins(device, tmp_path, kinds):
+    """The shared expert stays float, so transformers joins some parts and we join others."""
+    source = minimax_m3(tmp_path)
+    source.quantize(f"{DENSE}gate_proj", kinds[0]).quantize(f"{DENSE}up_proj", kinds[1])
+    model = source.loaded(tmp_path / "first", device)
+    assert model.model.language_model.layers[0].mlp.gate_up_proj.weight.nbytes < 1.2 * 192 * 64
+    model.save_pretrained(tmp_path / "again")
+    again = nv.from_pretrained(tmp_path / "again", device=device, dtype=model.dtype)
+    assert torch.equal(logits_of(again), logits_of(model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"), [("float", "another part of .* is not quantized"), ("fp8", "in format")]
+)
+def test_parts_that_one_layer_cannot_hold(tmp_path, kind, cause):
+    source = minimax_m3(tmp_path).quantize(f"{DENSE}gate_proj").quantize(f"{DENSE}up_proj", kind)
+    with pytest.raises(ValueError, match=f"gate_proj': .*{cause}"):
+        source.loaded(tmp_path / "first")
+
+
+@pytest.mark.parametrize("kind", ["modelopt", "fp8-blocks"])
+def test_a_weight_that_transformers_splits(tmp_path, kind):
+    sizes = SIZES | {"use_qkv_bias": True, "num_experts": 2, "num_experts_per_tok": 1}
+    source = Published(tmp_path, "SarvamMoeForCausalLM", **sizes)
+    model = source.quantize("query_key_value", kind).quantize("up_proj").loaded(tmp_path / "first")
+    assert model.model.layers[0].self_attn.k_proj.weight.nbytes < 1.1 * 32 * 64
+    model.save_pretrained(tmp_path / "own")
+    nv.save_pretrained(model, tmp_path / "export")
+    for folder in ("own", "export"):
+        source.assert_same(nv.from_pretrained(tmp_path / folder, device="cpu"))
+
+
+def test_rows_that_transformers_permutes(tmp_path):
+    from transformers.core_model_loading import Chunk, Interleave, PermuteForRope, WeightConverter
+
+    from nvfp4_cutlass.integrations.names import Names
+
+    model, attention = Made("llama", num_key_value_heads=4).model, "model.layers.0.self_attn"
+    steps = [Interleave(0), Chunk(0), PermuteForRope(permute_layer_names=["k_proj"])]
+    names = Names(model, [WeightConverter("qk.weight", ["q_proj.weight", "k_proj.weight"], steps)])
+    q, k = (
+        names.row_order(f"{attention}.{side}_proj.weight", {f"{attention}.qk.weight": 128})[1]
+        for side in "qk"
+    )
+    assert q.tolist() == list(range(0, 128, 2))
+    assert k.tolist()[:16] == [*range(1, 32, 4), *range(3, 32, 4)]
+
+
+def test_joining_and_selecting_rows_changes_no_value():
+    for seed in range(40):
+        torch.manual_seed(seed)
+        pieces = []
+        for rows in (torch.tensor([1, 48, 128, 256])[torch.randint(4, (3,))]).tolist():
+            height, width = (2 ** torch.randint(9, (2,))).tolist()
+            codes = torch.randint(0x7F, (rows, 160), dtype=torch.uint8)
+            fp8 = FP8Tensor(codes, torch.rand(-(-rows // height), -(-160 // width)))
+            pieces.append(Parts(fp8 if seed % 2 else nv.quantize(torch.randn(rows, 160))))
+        joined = join_rows(pieces)
+        values = torch.cat([piece.weight.dequantize() for piece in pieces])
+        assert torch.equal(joined.weight.dequantize(), values)
+        rows = torch.randperm(len(values))[:50]
+        assert torch.equal(select_rows(joined, rows).weight.dequantize(), values[rows])
+
+
+def test_joined_layers_keep_the_fewest_scales_and_the_largest_input_scale():
+    blocks = FP8Tensor(torch.zeros(256, 128, dtype=torch.uint8), torch.rand(2, 1))
+    assert join_rows([Parts(blocks)] * 2).weight.block == (128, 128)
+    weight = nv.quantize(torch.randn(8, 16))
+    joined = join_rows([Parts(weight, torch.tensor([scale])) for scale in (1.0, 3.0, 2.0)])
+    assert (joined.weight.global_scale.numel(), joined.input_scale.tolist()) == (1, [3.0])
+    with pytest.raises(ValueError, match="differ in pre_quant_scale"):
+        join_rows([Parts(weight, pre_quant_scale=torch.rand(16)) for _ in range(2)])
+
+
+def test_square_float_experts_in_the_old_order_are_not_misread(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    text = SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    text["rope_parameters"] = rope
+    source = Published(
+        tmp_path, "Qwen3VLMoeForConditionalGeneration", text_config=text,
+        vision_config={"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2,
+                       "out_hidden_size": 64, "deepstack_visual_indexes": []},
+    ).quantize("q_proj")  # fmt: skip
+    key = next(key for key in source.tensors if re.search(r"experts\.down_proj", key))
+    source.tensors[key] = source.floats[key] = torch.randn(4, 64, 32) / 8
+    source.loaded(tmp_path / "new")
+    source.tensors[key] = source.tensors[key].mT
+    with pytest.raises(ValueError, match=r"square float experts .*experts\.gate_up_proj"):
+        source.loaded(tmp_path / "old")
