@@ -75,7 +75,13 @@ def test_a_damaged_entry_is_rebuilt(root, name, content):
     assert jit.ensure_built([SPEC])[0].read_text() == "good\n"
 
 
-@pytest.mark.parametrize("name", [KEY, ENTRY, LIBRARY, f"{ENTRY}/manifest.json", f"{KEY}/.lock"])
+@pytest.mark.parametrize("name", [LIBRARY, f"{ENTRY}/manifest.json"])
+def test_what_stands_in_a_files_place_is_not_loaded(root, obstruct, name):
+    obstruct(root / name)
+    assert cache.find(SPEC) is None
+
+
+@pytest.mark.parametrize("name", [KEY, ENTRY, f"{KEY}/.lock"])
 def test_what_stands_in_an_entrys_place_is_replaced(root, obstruct, name):
     (root / LIBRARY).unlink()
     obstruct(root / name)

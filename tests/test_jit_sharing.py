@@ -21,10 +21,11 @@ sh -c 'echo "$0 $$" >> "$GATES/started"
 echo built > out/kernel.so
 """
 BUILD = """
-import signal
+import os, signal
 from concurrent.futures import ThreadPoolExecutor
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGUSR1, lambda *_: os.fork() or (os.write(2, b"forked\\n"), signal.pause()))
 jit.resources.cores, jit.resources.free_gigabytes = lambda: {cores}, lambda: {free}
 specs = [jit.BuildSpec(n, n, "sm_80", gigabytes=6 if n.isupper() else 1) for n in {names!r}]
 build = lambda: jit.ensure_built(specs)
@@ -93,10 +94,10 @@ def builds(tmp_path, monkeypatch):
         process.communicate()
 
 
-@pytest.mark.parametrize("name", ["z", "e"], ids=["unrelated", "queued"])
+@pytest.mark.parametrize("name", ["z", "b"], ids=["unrelated", "queued"])
 def test_one_kernel_does_not_wait_for_a_warmup_that_fills_the_machine(builds, name):
-    warmup = builds.start("abcde", free=1)
-    builds.wait_for("a")
+    warmup = builds.start("Ab", free=1)
+    builds.wait_for("A")
     builds.finish(name)
     assert succeeds(builds.start(name, free=1))
     builds.finish("all")
@@ -105,7 +106,7 @@ def test_one_kernel_does_not_wait_for_a_warmup_that_fills_the_machine(builds, na
 
 
 def test_a_library_is_published_while_the_warmup_goes_on(builds):
-    warmup = builds.start("abcde")
+    warmup = builds.start("ab")
     builds.wait_for("a")
     waiter = builds.start("a")
     assert "waiting" in waiter.stderr.readline()
@@ -116,11 +117,11 @@ def test_a_library_is_published_while_the_warmup_goes_on(builds):
 
 
 def test_warmups_share_the_work_in_whatever_order_they_ask(builds):
-    processes = [builds.start(names) for names in ("abcde", "abcde", "edcba")]
-    builds.wait_for("abe")
+    processes = [builds.start(names) for names in ("ABC", "ABC", "CBA")]
+    builds.wait_for("ABC")
     builds.finish("all")
     assert all(map(succeeds, processes))
-    assert builds.started() == "abcde"
+    assert builds.started() == "ABC"
 
 
 def test_eight_processes_compile_a_key_once(builds):
@@ -166,6 +167,8 @@ def test_which_jobs_run_together(builds, monkeypatch, names, free, max_jobs, fir
 def test_a_killed_build_leaves_no_compiler_key_or_claim(builds, send):
     victim = builds.start("A", free=6)
     builds.wait_for("A")
+    victim.send_signal(signal.SIGUSR1)  # A forked child must not keep the build alive.
+    assert "forked\n" in victim.stderr
     send(victim.pid, signal.SIGKILL)
     wait_until(builds.have_ended)
     builds.finish("A")
@@ -199,7 +202,7 @@ def test_a_hangup_does_not_stop_a_build_under_nohup(builds):
 )
 def test_ctrl_c_stops_the_compilers_and_keeps_what_is_done(builds, send, run):
     builds.finish("a")
-    warmup = builds.start("abcde", cores=2, run=run)
+    warmup = builds.start("abcd", cores=2, run=run)
     builds.wait_for("abc")
     send(warmup.pid, signal.SIGINT)
     warmup.wait(timeout=30)

@@ -185,15 +185,8 @@ def write_text(path: Path, text: str) -> None:
     make_folder(path.parent)
     _remove_unless(stat.S_ISREG, path)
     with tempfile.TemporaryDirectory(dir=path.parent) as work:
-        Path(work, path.name).write_text(text)
+        Path(work, path.name).write_text(text, encoding="utf-8")
         Path(work, path.name).replace(path)
-
-
-def keep_failure_log(label: str, text: str) -> Path:
-    path = writable_root() / f"{label}.failed.log"
-    _remove_unless(lambda mode: stat.S_ISREG(mode) and os.access(path, os.W_OK), path)
-    path.write_text(text, encoding="utf-8")
-    return path
 
 
 def _manifest_of(library: Path) -> dict[str, int | str]:

@@ -77,7 +77,8 @@ class Job:
         cache.publish(work / "out", self.entry)
 
     def _failure(self, log: str) -> BuildError:
-        kept = cache.keep_failure_log(self.label, log)
+        kept = cache.root() / f"{self.label}.failed.log"
+        cache.write_text(kept, log)
         first = re.search(r"^.*(error|fatal|not found|Killed).*$", log, re.MULTILINE | re.I)
         cause = first[0].strip()[:1000] if first else log.strip()[-200:] or "nvcc gave no reason"
         if "Killed" in log or "signal 9" in log:

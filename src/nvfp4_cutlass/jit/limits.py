@@ -4,12 +4,10 @@ Each running compiler holds the lock of a claim: a file whose name says how much
 """
 
 import contextlib
-import hashlib
 import os
 import socket
 import sys
 import time
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,12 +21,12 @@ _SMALL_REQUEST_GIGABYTES = 4
 
 @dataclass(frozen=True)
 class Limits:
-    """Says how many compilers may run, in how much memory, and whether other requests' count."""
+    """Bounds one request's compilers. If it is shared, those of other requests count as well."""
 
     jobs: int
     gigabytes: int
     is_shared: bool
-    request: str = field(default_factory=lambda: uuid.uuid4().hex)
+    requester: int = field(default_factory=os.getpid)
 
     @classmethod
     def measure(cls, request_gigabytes: int) -> "Limits":
@@ -47,22 +45,21 @@ class Limits:
         """Claims room for one compiler until `held` closes, or returns False if there is none."""
         if not self.is_shared:
             return True
-        host = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
-        folder = cache.writable_folder(f".claims-{host}")
+        folder = cache.writable_folder(f".claims-{socket.gethostname()}")
         with cache.lock(folder):  # Otherwise two rules could claim the same room.
             claims = list(self._running(folder))
-            # Each request may have one core, and a job that exceeds the memory runs alone.
-            has_core = len(claims) < self.jobs or all(by != self.request for by, _ in claims)
+            # Each process may have one core, and a job that exceeds the memory runs alone.
+            has_core = len(claims) < self.jobs or self.requester not in dict(claims)
             has_memory = not claims or sum(size for _, size in claims) + gigabytes <= self.gigabytes
-            claim = folder / f"{self.request}-{gigabytes}-{time.time_ns()}.claim"
+            claim = folder / f"{self.requester}-{gigabytes}-{time.time_ns()}.claim"
             return has_core and has_memory and held.enter_context(cache.try_lock(claim))
 
-    def _running(self, folder: Path) -> Iterator[tuple[str, int]]:
-        """Yields the request and gigabytes of each running compiler, except others' stuck ones."""
+    def _running(self, folder: Path) -> Iterator[tuple[int, int]]:
+        """Yields each running compiler's requester and gigabytes, skipping others' stuck ones."""
         for file in folder.glob("*-*-*.claim"):
-            request, gigabytes, start_ns = file.stem.split("-")
+            pid, gigabytes, start_ns = map(int, file.stem.split("-"))
             with cache.try_lock(file) as has_ended:
                 if has_ended:
                     file.unlink(missing_ok=True)
-                elif request == self.request or time.time() - int(start_ns) / 1e9 < cache.STUCK_S:
-                    yield request, int(gigabytes)
+                elif pid == self.requester or time.time() - start_ns / 1e9 < cache.STUCK_S:
+                    yield pid, gigabytes

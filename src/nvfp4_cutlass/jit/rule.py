@@ -4,6 +4,7 @@ It locks the key only while it compiles, and never waits for that lock, so it ca
 """
 
 import contextlib
+import functools
 import json
 import os
 import pickle
@@ -22,6 +23,7 @@ REPORT = "nvfp4 report: "
 def main(number: int, pipe: int) -> None:
     """Builds the numbered job of the current folder, and reports to the requester by `pipe`."""
 
+    @functools.cache  # Each state is reported once.
     def report(state: str, error: object = "") -> None:
         # One short write is never interleaved with those of other rules.
         os.write(pipe, f"\n{REPORT}{json.dumps([number, state, str(error)])}\n".encode())

@@ -1,6 +1,7 @@
 """Runs ninja on a list of jobs, in a build folder that no other request uses."""
 
 import contextlib
+import io
 import json
 import os
 import pickle
@@ -68,7 +69,8 @@ def _start_ninja(folder: Path, limits: Limits, cleanup: contextlib.ExitStack) ->
     """Returns the lines that ninja and its rules write. They are stopped when `cleanup` closes."""
     # ninja holds back a rule's output until it ends, so the rules write to this pipe directly.
     read_end, write_end = os.pipe()
-    lines = cleanup.enter_context(os.fdopen(read_end, errors="replace"))
+    reader = cleanup.enter_context(io.FileIO(read_end))
+    os.register_at_fork(after_in_child=reader.close)  # The rules must end with this process alone.
     variables = {"NVFP4_PYTHON": sys.executable, "NVFP4_PIPE": str(write_end)}
     with os.fdopen(write_end, "wb") as pipe:
         ninja = subprocess.Popen(
@@ -82,9 +84,9 @@ def _start_ninja(folder: Path, limits: Limits, cleanup: contextlib.ExitStack) ->
             # ninja stops on a hangup even where this process ignores it, as under nohup.
             start_new_session=signal.getsignal(signal.SIGHUP) == signal.SIG_IGN,
         )
-    for step in (ninja.wait, ninja.terminate, lines.close):  # These run from last to first.
+    for step in (ninja.wait, ninja.terminate, reader.close):  # These run from last to first.
         cleanup.callback(step)
-    return lines
+    return io.TextIOWrapper(reader, errors="replace")
 
 
 def _remove_abandoned(root: Path) -> None:
