@@ -368,7 +368,7 @@ def test_merging_keeps_the_adapters_change(device, tmp_path, size):
     model = with_lora(base, size, modules_to_save=["lm_head"])
     change = attention.q_proj.get_delta_weight("default").detach()
     head, bias = base.lm_head.modules_to_save["default"], attention.q_proj.bias.clone()
-    assert nv.merge_adapters(model) is base
+    assert nv.merge_adapters(model, allow_loss=size < 1) is base
     assert len(quantized_names(base)) == 7 and base.lm_head is head
     got = attention.q_proj.weight.dequantize() - before
     assert float((got * change).sum() / change.square().sum()) == pytest.approx(1, abs=0.1)
@@ -380,9 +380,85 @@ def test_merging_keeps_the_adapters_change(device, tmp_path, size):
         nv.save_pretrained(base, tmp_path)
 
 
-def test_merging_says_when_the_change_is_rounded_away():
-    with pytest.warns(UserWarning, match="only 0% of the adapters' change"):
-        nv.merge_adapters(with_lora(nv.quantize_model(Made("llama").model), 1e-6))
+@pytest.mark.parametrize("activations", ["16bit", "nvfp4"])
+def test_a_merge_keeps_most_of_the_effect_or_changes_nothing(device, activations):
+    base = nv.quantize_model(Made("llama").model.to(device, torch.float16))
+    unseen, refused = torch.randint(3, 64, (8, 24)), []
+    without = logits_of(base, unseen)
+    for size in (1e-4, 0.003, 0.01, 0.03, 0.3):
+        model = with_lora(copy.deepcopy(base), size, target_modules="all-linear").train()
+        adapted, modules = logits_of(model, unseen), list(model.modules())
+        layers = [module for module in modules if isinstance(module, nv.NVFP4Linear)]
+        for layer in layers:
+            layer.activations = activations
+        try:
+            merged = nv.merge_adapters(model)
+        except ValueError as error:
+            assert "the outputs would be off by" in str(error) and "allow_loss=True" in str(error)
+            assert list(model.modules()) == modules and all(each.training for each in modules)
+            refused.append(size)
+            merged = model
+        for layer in merged.modules():
+            if isinstance(layer, nv.NVFP4Linear):
+                assert layer.activations == activations
+                layer.activations = "16bit"
+        error = (logits_of(merged, unseen) - adapted).norm()
+        assert error == 0 if size in refused else error < 0.6 * (without - adapted).norm()
+    assert refused[:2] == [1e-4, 0.003] and 0.3 not in refused
+
+
+def test_an_untrained_adapter_merges_to_the_same_model():
+    base = nv.quantize_model(Made("llama").model)
+    logits = logits_of(base)
+    assert torch.equal(logits_of(nv.merge_adapters(with_lora(base, 0))), logits)
+
+
+def test_rounding_to_16_bits_counts_as_a_loss():
+    model = with_lora(Made("llama").model.bfloat16(), 1e-4)
+    with pytest.raises(ValueError, match="the outputs would be off by"):
+        nv.merge_adapters(model)
+
+
+def test_layers_that_tokens_do_not_reach_are_judged_by_their_weights():
+    def adapted(size):
+        return with_lora(nv.quantize_model(two_layers()), size, target_modules=["0"])
+
+    with pytest.raises(ValueError, match=r"the weights would be off by .* do not run 0\)"):
+        nv.merge_adapters(adapted(0.001))
+    assert quantized_names(nv.merge_adapters(adapted(0.001), allow_loss=True)) == ["0", "1"]
+    assert quantized_names(nv.merge_adapters(adapted(1))) == ["0", "1"]
+    model = Made("llama").model
+    model.model.spare = torch.nn.Linear(32, 32)
+    model = with_lora(nv.quantize_model(model), 1, target_modules=["q_proj", "spare"])
+    model.base_model.model.model.spare.lora_B["default"].weight.data *= 0.001
+    with pytest.raises(ValueError, match=r"do not run model\.spare\)"):
+        nv.merge_adapters(model)
+
+
+@pytest.mark.parametrize(
+    ("class_name", "settings", "target"),
+    [
+        ("BertModel", BERT, "value"),
+        ("T5ForConditionalGeneration", dict(SIZES, d_kv=16, d_ff=32, num_layers=1), "v"),
+    ],
+)
+def test_encoders_are_judged_by_their_outputs(class_name, settings, target):
+    base = nv.quantize_model(built(class_name, **settings))
+    with pytest.raises(ValueError, match="the outputs would be off by"):
+        nv.merge_adapters(with_lora(copy.deepcopy(base), 1e-4, target_modules=[target]))
+    assert nv.merge_adapters(with_lora(base, 1, target_modules=[target])) is base
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_an_adapter_on_a_tied_head_leaves_the_embedding_alone(tmp_path):
+    base = nv.quantize_model(Made("llama", tie_word_embeddings=True).model)
+    model = with_lora(base, 0.3, target_modules=["lm_head"])
+    adapted = logits_of(model)
+    merged = nv.merge_adapters(model)
+    merged.tie_weights()
+    nv.save_pretrained(merged, tmp_path)
+    for each in (merged, nv.from_pretrained(tmp_path, device="cpu")):
+        assert relative_error(logits_of(each), adapted) < 1e-5
 
 
 def test_merging_into_fp8_mxfp4_and_float_layers(tmp_path):

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,10 +64,7 @@ def observe(
                     seen.moments.add(x, index)
 
     device = next(model.parameters()).device
-    with contextlib.ExitStack() as undo:
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-        model.eval()
+    with evaluating(model), contextlib.ExitStack() as undo:
         for target in targets:
             hook = functools.partial(note, target)
             undo.enter_context(target.module.register_forward_pre_hook(hook, with_kwargs=True))
@@ -86,6 +83,16 @@ def observe(
     rows = {name: min(seen.rows for seen in inputs.values()) for name, inputs in found.items()}
     _check_count(max(rows.values()), "calibration")
     return {name: inputs for name, inputs in found.items() if rows[name] >= LEAST_TOKENS}
+
+
+@contextlib.contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Puts the model in eval mode, and afterwards gives each module its own mode back."""
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        model.eval()
+        yield
 
 
 def check_enough(batches: Sequence[torch.Tensor], source: str) -> None:

@@ -1,14 +1,14 @@
 """merge_adapters."""
 
 import copy
+import functools
 import math
-import warnings
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from ..checkpoint.adapters import Parts
 from ..checkpoint.reader import linear_of
 from ..checkpoint.refusals import Refusals
 from ..formats.codes import LARGEST_CODE, LARGEST_SCALE
@@ -16,25 +16,25 @@ from ..formats.dtypes import kind_of
 from ..formats.feedback import Moments, quantize_with_feedback
 from ..formats.fp8 import FP8Tensor
 from ..formats.scaling import largest_of
-from ..formats.tensor import NVFP4Tensor
-from ..integrations import is_peft, unwrapped
+from ..integrations import is_peft, transformers_models, unwrapped
 from ..integrations.sites import pass_hook
+from ..nn.holder import Weight
 from ..nn.linear import NVFP4Linear
 from .choice import in_fused_sets
 from .dequantize import float_linear
 from .layers import quantized_layers, sides_of
+from .merge_loss import Trial, check_loss
 from .targets import LinearTarget
 
-_LEAST_KEPT = 0.8
 _RANGE = LARGEST_CODE * LARGEST_SCALE * 1.001  # in global scales; with room for rounding
 
 
 @torch.no_grad()
-def merge_adapters(peft_model: torch.nn.Module) -> Any:
+def merge_adapters(peft_model: torch.nn.Module, *, allow_loss: bool = False) -> Any:
     """Folds the active adapters into the base model, in place, and returns that model.
 
-    Quantized layers are quantized again. A warning says so if that rounds much of the adapters'
-    change away.
+    Quantized layers are quantized again. If that would put the model off by more than half of the
+    adapters' own effect, it raises ValueError and changes nothing, unless `allow_loss` is true.
     """
     wrapper = unwrapped(peft_model)
     if not isinstance(wrapper, torch.nn.Module):
@@ -44,14 +44,21 @@ def merge_adapters(peft_model: torch.nn.Module) -> Any:
     _check(model, layers)
     linears = [name for name, layer in layers.items() if isinstance(layer, torch.nn.Linear)]
     merged: dict[str, torch.nn.Module] = {}
-    tally = _Tally()
+    squares: dict[str, tuple[float, float]] = {}
     for names in in_fused_sets(model, linears):
         if any(map(_is_adapted, names)):
-            merged |= _merged_set(model, {name: layers[name] for name in names}, tally)
+            merged |= _merged_set(model, {name: layers[name] for name in names}, squares)
+    if not allow_loss:
+        trials = {
+            name.removesuffix(".base_layer"): Trial(layers[name].forward, layer, *squares[name])
+            for name, layer in merged.items()
+        }
+        check_loss(model, trials | _float_trials(model))
 
     for name, layer in merged.items():  # nothing has changed until here
         pass_hook(layers[name], layer)
         model.set_submodule(name.removesuffix(".base_layer"), layer)
+    _untie_adapted(model)
     for name, module in list(_peft_modules(model)):
         if hasattr(module, "unload_and_optionally_merge_module"):
             plain = module.unload_and_optionally_merge_module(True, True, None)
@@ -59,28 +66,33 @@ def merge_adapters(peft_model: torch.nn.Module) -> Any:
             plain = _folded(module)
         model.set_submodule(name, plain)
     _forget_peft(model)
-    tally.warn()
+    if outermost := next(iter(transformers_models(model).values()), None):
+        # With this, loading can refuse a folder that holds these weights beside their adapter.
+        outermost.config.has_merged_adapters = True
     return model
 
 
-class _Tally:
-    """How much of the adapters' change is in the quantized weights, by projection onto it."""
+def _float_trials(model: torch.nn.Module) -> dict[str, Trial]:
+    """Returns a trial for each adapted float Linear, since 16-bit weights round a change too."""
+    return {
+        name: Trial(tuner.base_layer, functools.partial(_run_merged, tuner))
+        for name, tuner in _peft_modules(model)
+        if type(getattr(tuner, "base_layer", None)) is torch.nn.Linear
+    }
 
-    def __init__(self) -> None:
-        self._kept = self._whole = 0.0
 
-    def add(self, wanted: torch.Tensor, got: torch.Tensor) -> None:
-        self._kept += float((wanted * got).sum())
-        self._whole += float(wanted.square().sum())
+def _run_merged(tuner: Any, x: torch.Tensor) -> Any:
+    """Merges into a copy for this call alone, so that the floats are never all held twice."""
+    return _folded_into(copy.deepcopy(tuner.base_layer), tuner)(x)
 
-    def warn(self) -> None:
-        if self._kept < _LEAST_KEPT * self._whole:
-            warnings.warn(
-                f"only {self._kept / self._whole:.0%} of the adapters' change survived quantizing, "
-                "since it is small beside the steps between codes. Keep them as adapters, or merge "
-                "them into the 16-bit model and quantize that",
-                stacklevel=4,
-            )
+
+def _untie_adapted(model: Any) -> None:
+    """Copies each adapted weight that is tied, or its adapter would change the other user too."""
+    users = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    for name, module in model.named_modules():
+        weight = module._parameters.get("weight")
+        if _is_adapted(name) and weight is not None and users[id(weight)] > 1:
+            module.weight = copy.deepcopy(weight)
 
 
 def _is_adapted(name: str) -> bool:
@@ -119,16 +131,22 @@ def _folded(tuner: Any) -> Any:
     return _folded(base) if hasattr(base, "base_layer") else base
 
 
+def _folded_into(linear: torch.nn.Linear, tuner: Any) -> Any:
+    """Folds a tuner's adapters into `linear` in place of its own base layer, and returns it."""
+    twin = copy.copy(tuner)
+    twin._modules = twin._modules | {"base_layer": linear}
+    vars(twin)["merged_adapters"] = list(tuner.merged_adapters)
+    return _folded(twin)
+
+
 def _merged_set(
-    model: torch.nn.Module, layers: dict[str, Any], tally: _Tally
+    model: torch.nn.Module, layers: dict[str, Any], squares: dict[str, tuple[float, float]]
 ) -> dict[str, torch.nn.Module]:
+    """Returns the new layers of a fused set, and notes each one's squared error and change."""
     floats = {name: float_linear(layer, torch.float32) for name, layer in layers.items()}
     for name in filter(_is_adapted, layers):
-        twin = copy.copy(model.get_submodule(name.removesuffix(".base_layer")))
-        twin._modules = twin._modules | {"base_layer": floats[name]}
-        vars(twin)["merged_adapters"] = []
         floats[name].bias = copy.deepcopy(floats[name].bias)
-        _folded(twin)
+        _folded_into(floats[name], model.get_submodule(name.removesuffix(".base_layer")))
     for name, layer in layers.items():
         if (scale := getattr(layer, "pre_quant_scale", None)) is not None:
             floats[name].weight.div_(torch.where(scale == 0, 1.0, scale))
@@ -143,7 +161,11 @@ def _merged_set(
     for name, layer in layers.items():
         if _is_adapted(name) or (growth > 1 and isinstance(layer, NVFP4Linear)):
             parts, linear = sides_of(layer)[""], floats.pop(name)
-            parts = _requantized(parts, linear.weight.detach(), growth, tally)
+            wanted = linear.weight.detach()
+            change = wanted - parts.weight.dequantize()
+            parts = parts._replace(weight=_requantized(parts.weight, wanted, change, growth))
+            error = parts.weight.dequantize() - wanted
+            squares[name] = float(error.square().sum()), float(change.square().sum())
             new: Any = linear_of(parts, None, linear.weight.device).to(layer.weight.dtype)
             new.bias = linear.bias
             if isinstance(layer, NVFP4Linear):
@@ -152,23 +174,17 @@ def _merged_set(
     return merged
 
 
-def _requantized(parts: Parts, floats: torch.Tensor, growth: float, tally: _Tally) -> Parts:
-    old = parts.weight
-    before = old.dequantize()
-    change = floats - before
-    new: NVFP4Tensor | FP8Tensor
+def _requantized(old: Weight, floats: torch.Tensor, change: torch.Tensor, growth: float) -> Weight:
+    if growth == 1 and not change.any():
+        return old
     if isinstance(old, FP8Tensor):
-        new = _as_fp8(floats, old)
-    else:
-        scale = torch.as_tensor(old.global_scale) * growth
-        # Rounding to nearest would undo a small change. So we take the change's own rows for
-        # calibration: errors then go where the adapter does not look.
-        moments = Moments(1, floats.shape[1], LinearTarget.longest_span, floats.device)
-        moments.add(change / largest_of(change).clamp(min=torch.finfo().tiny))
-        moments.tokens[0] = math.inf  # this is no sample, to be doubted
-        new = quantize_with_feedback(floats, scale, moments)
-    tally.add(change, new.dequantize() - before)
-    return parts._replace(weight=new)
+        return _as_fp8(floats, old)
+    # Rounding to nearest would undo a small change. So we take the change's own rows for
+    # calibration: errors then go where the adapter does not look.
+    moments = Moments(1, floats.shape[1], LinearTarget.longest_span, floats.device)
+    moments.add(change / largest_of(change).clamp(min=torch.finfo().tiny))
+    moments.tokens[0] = math.inf  # this is no sample, to be doubted
+    return quantize_with_feedback(floats, torch.as_tensor(old.global_scale) * growth, moments)
 
 
 def _as_fp8(floats: torch.Tensor, like: FP8Tensor) -> FP8Tensor:
@@ -185,5 +201,6 @@ def _forget_peft(model: Any) -> None:
         vars(model).pop(name, None)
     if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
         head, table = model.get_output_embeddings(), model.get_input_embeddings()
-        if head is not None and head.weight is not table.weight:  # one was trained as a copy
+        if head is not None and head.weight is not table.weight:  # One was trained or adapted.
             model.config.tie_word_embeddings = False
+            model.config.get_text_config().tie_word_embeddings = False

@@ -26,9 +26,6 @@ class FP8Linear(torch.nn.Linear, WeightHolder):  # type: ignore[misc]
 
     reset_parameters = WeightHolder.reset_parameters
 
-    def _optional_scales(self) -> dict[str, tuple[int, ...]]:
-        return {"input_scale": (1,)}
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         held = self._buffers
         return fp8_linear(input, held["weight_fp8"], held["weight_scale"], self.bias)

@@ -1,5 +1,6 @@
 """A module that holds one weight, NVFP4 or FP8, for the layers that take either."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,9 @@ class WeightHolder(FrozenLayer):
 
     def _problems(self, dtype: torch.dtype) -> list[Problem]:
         return []
+
+    def _optional_scales(self) -> dict[str, tuple[int, ...]]:
+        return {"input_scale": (math.prod(self.weight.shape[:-2]),)}
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         self._dtype = fn(self.weight.data.new_empty(0, dtype=self._dtype)).dtype

@@ -30,9 +30,6 @@ class GroupedLinear(WeightHolder):
             out[rows] = fp8_linear(x[rows], weight.data[expert], weight.scale[expert], own_bias)
         return out
 
-    def _optional_scales(self) -> dict[str, tuple[int, ...]]:
-        return {"input_scale": (self.weight.shape[0],)}
-
     def _problems(self, dtype: torch.dtype) -> list[Problem]:
         if dtype not in HALF_DTYPES or isinstance(self.weight, FP8Tensor):
             return []
