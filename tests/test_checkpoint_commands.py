@@ -120,17 +120,6 @@ def test_too_little_calibration_writes_nothing(tmp_path, capsys, words, message)
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
-def test_a_draft_head_is_kept_in_floats(tmp_path):
-    source = Made("llama")
-    source.tensors["mtp.fc.weight"] = torch.ones(16, 32)
-    del source.config["quantization_config"]
-    source.write(tmp_path / "in")
-    assert quantize(tmp_path) == 0
-    assert tensors_of(tmp_path / "out")["mtp.fc.weight"].sum() == 512
-    settings = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
-    assert settings["ignore"] == ["mtp.fc", "lm_head"]
-
-
 @pytest.mark.parametrize(
     ("flags", "tensors", "settings", "message"),
     [
@@ -143,7 +132,7 @@ def test_a_draft_head_is_kept_in_floats(tmp_path):
         (["--device", "cuda:99"], {}, {}, "--device must be"),
         ([], {}, {"intermediate_size": 100}, "multiple of 16.*--ignore model.layers.0.mlp.down"),
         ([], {}, {"vocab_size": 80}, "contradict config.json"),
-        ([], {}, {"quantization_config": {"quant_method": "fp8"}}, "quantized already"),
+        ([], {}, {"quantization_config": {"quant_algo": "NVFP4"}}, "quantized already"),
         ([], {"model.norm.weight": None}, {}, "lacks tensors"),
         ([], {"model.layers.0.mlp.down_proj.weight": torch.ones(64, 96) / 0}, {}, "down_proj.*NaN"),
     ],
@@ -161,10 +150,7 @@ def test_a_refusal_writes_nothing(tmp_path, monkeypatch, capsys, flags, tensors,
 
 def test_a_model_is_replaced_only_on_request_and_never_by_itself(tmp_path, capsys):
     saved(tmp_path / "in")
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "tokenizer.json").write_text("mine")
     assert quantize(tmp_path) == 0
-    assert (tmp_path / "out" / "tokenizer.json").read_text() == "mine"
     assert quantize(tmp_path) == 1 and "--overwrite" in capsys.readouterr().err
     assert quantize(tmp_path, "--overwrite") == 0
     assert main(["quantize", str(tmp_path / "in"), f"{tmp_path}/out/../in", "--overwrite"]) == 1

@@ -43,7 +43,7 @@ def test_the_sets_that_servers_fuse():
     ]
     names = [name for each in sets for name in each]
     assert fused_sets(names) == sets
-    assert fused_sets(names, only_certain=True)[:2] == [sets[0][:3], ["0.attn.g_proj"]]
+    assert fused_sets(names, ["llama"])[:2] == [sets[0][:3], ["0.attn.g_proj"]]
 
 
 @pytest.mark.parametrize("method", ["max", "search"])

@@ -1,40 +1,24 @@
-"""save_pretrained."""
+"""What save_pretrained writes, and what servers and transformers make of it."""
 
-import json
-import multiprocessing
-import os
-import signal
 from pathlib import Path
 
 import pytest
 import torch
-from producers import SIZES, TOKENS, Made, as_a_server_reads, logits_of, relative_error
-from safetensors.torch import load_file
-
-import nvfp4_cutlass as nv
-from nvfp4_cutlass.checkpoint.staging import staged
 
 transformers = pytest.importorskip("transformers")
 
-from test_expert_models import CASES, EXPERTS, ROUTED, SETTINGS, made  # noqa: E402
+from expert_models import CASES, EXPERTS, SETTINGS, made  # noqa: E402
+from exports import LATENT, MULTIMODAL, built, is_listed, quantize, settings_of, tensors_of  # noqa: E402
+from producers import SIZES, Made, as_a_server_reads, logits_of, relative_error  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
+
+import nvfp4_cutlass as nv  # noqa: E402
 
 MODELS = Path(__file__).parent / "data" / "models"
-LATENT = dict(
-    ROUTED, q_lora_rank=32, kv_lora_rank=32, qk_rope_head_dim=16, qk_nope_head_dim=16,
-    v_head_dim=16, num_key_value_heads=4, n_group=1, topk_group=1, first_k_dense_replace=0,
-)  # fmt: skip
 
 
-def llama():
-    return nv.quantize_model(Made("llama").model)
-
-
-def settings_of(folder):
-    return json.loads((folder / "config.json").read_text())["quantization_config"]
-
-
-def contents(folder):
-    return {str(p.relative_to(folder)): p.is_dir() or p.read_bytes() for p in folder.rglob("*")}
+def llama(**keywords):
+    return nv.quantize_model(Made("llama").model, method="max", **keywords)
 
 
 @pytest.mark.filterwarnings("error")
@@ -51,18 +35,95 @@ def test_a_server_gets_the_logits_that_we_get(tmp_path, model_type, settings, me
     assert relative_error(logits_of(as_a_server_reads(tmp_path, model)), logits_of(model)) < 1e-5
 
 
-def test_siblings_that_differ_are_named(tmp_path):
+def test_siblings_with_unequal_scales_are_refused(tmp_path):
     model = Made("llama").quantize(r"\.\w_proj").loaded(tmp_path / "first")
-    with pytest.warns(UserWarning, match=r"q_proj, \S+k_proj, \S+v_proj\. "):
-        nv.save_pretrained(model, tmp_path / "again")
-    served = as_a_server_reads(tmp_path / "again", model)
-    assert relative_error(logits_of(served), logits_of(model)) > 0.01
-    model = nv.quantize_model(Made("llama").model, ignore=[..., "up_proj"])
-    with pytest.warns(UserWarning, match=r"gate_proj, \S+up_proj\. "):
-        nv.save_pretrained(model, tmp_path / "half")
+    with pytest.raises(ValueError, match=r"(?s)for_servers=False.*q_proj; \S+k_proj; \S+v_proj: "):
+        nv.save_pretrained(model, out := tmp_path / "again")
+    assert not out.exists()
+    nv.save_pretrained(model, out, for_servers=False)
+    assert relative_error(logits_of(nv.from_pretrained(out, device="cpu")), logits_of(model)) < 1e-5
+    assert relative_error(logits_of(as_a_server_reads(out, model)), logits_of(model)) > 0.01
 
 
-@pytest.mark.filterwarnings("ignore:vLLM and SGLang")
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: Made("llama").quantize("up_proj"), r"up_proj; \S+gate_proj: servers run them"),
+        (lambda: Made("llama").quantize("up_proj").quantize("gate_proj", "fp8"), "run them as one"),
+        (lambda: made().split_experts(), r"experts\.0\.gate_proj; \S+up_proj: servers run them"),
+        (lambda: Made("gemma").quantize("embed_tokens"), "an embedding only in floats"),
+        (lambda: Made("deepseek_v3", **LATENT).quantize("kv_b_proj"), "kv_b_proj.*only in floats"),
+    ],
+)
+def test_what_else_a_server_would_misread_or_reject(tmp_path, make, cause):
+    with pytest.raises(ValueError, match=cause):
+        nv.save_pretrained(make().loaded(tmp_path / "first"), tmp_path / "again")
+
+
+def test_the_command_refuses_to_split_a_fused_set(tmp_path, capsys):
+    Made("llama").model.save_pretrained(source := tmp_path / "in")
+    assert quantize(source, tmp_path / "out", "--ignore", "q_proj") == 1
+    error = capsys.readouterr().err
+    assert "--no-servers" in error and "Quantizing" not in error
+    assert quantize(source, tmp_path / "out", "--ignore", "q_proj", "--no-servers") == 0
+
+
+@pytest.mark.parametrize("class_name", MULTIMODAL)
+def test_only_the_language_model_is_quantized(tmp_path, class_name):
+    model = built(class_name)
+    model.save_pretrained(tmp_path / "in")
+    assert quantize(tmp_path / "in", tmp_path / "streamed") == 0
+    nv.save_pretrained(nv.quantize_model(model, method="max"), tmp_path / "whole")
+    for folder in (tmp_path / "streamed", tmp_path / "whole"):
+        stored, ignore = tensors_of(folder), settings_of(folder)["ignore"]
+        packed = [key.removesuffix(".weight_packed") for key in stored if key.endswith("_packed")]
+        assert len(packed) >= 7 and all("language_model" in name for name in packed)
+        assert not any(is_listed(name, ignore) for name in packed)
+        matrices = (key for key, value in stored.items() if value.ndim == 2 and "embed" not in key)
+        floats = [key.removesuffix(".weight") for key in matrices if key.endswith(".weight")]
+        assert floats and set(floats) <= set(ignore)
+        again = nv.from_pretrained(folder, device="cpu")
+        assert relative_error(logits_of(again), logits_of(model)) < 1e-5
+
+
+def test_a_tower_is_quantized_on_request_but_not_for_servers(tmp_path):
+    model = nv.quantize_model(built("LlavaForConditionalGeneration"), ignore="lm_head")
+    with pytest.raises(ValueError, match=r"vision_tower.*tower, or of its projector only in"):
+        nv.save_pretrained(model, tmp_path)
+
+
+def test_a_sparse_indexer_stays_float():
+    sizes = SIZES | LATENT | dict(index_topk=8, index_head_dim=32, index_n_heads=4)
+    attention = nv.quantize_model(built("GlmMoeDsaForCausalLM", **sizes)).model.layers[0].self_attn
+    ours = {name for name, m in attention.named_modules() if isinstance(m, nv.NVFP4Linear)}
+    assert ours == {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"}
+
+
+def test_a_mixed_model_names_the_layers_of_every_group(tmp_path):
+    model = made().quantize(r"\.\w_proj", "fp8").quantize("lm_head").loaded(tmp_path / "first")
+    nv.save_pretrained(nv.quantize_model(model, method="max"), tmp_path / "again")
+    groups = settings_of(tmp_path / "again")["config_groups"].values()
+    targets = {group["weights"]["num_bits"]: group["targets"] for group in groups}
+    assert targets[8] == [f"model.layers.0.self_attn.{side}_proj" for side in "qkvo"]
+    assert targets[4] == [r"re:model\.layers\.0\.mlp\.experts\..*", "lm_head"]
+
+
+def test_a_quantized_head_is_named_because_servers_take_it_for_no_linear(tmp_path):
+    nv.save_pretrained(llama(ignore=[]), tmp_path)
+    assert settings_of(tmp_path)["config_groups"]["group_0"]["targets"] == ["Linear", "lm_head"]
+
+
+def test_plain_transformers_reads_dense_models_and_stops_at_experts(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    nv.save_pretrained(model := llama(), tmp_path / "dense")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    plain = load(tmp_path / "dense", dtype=torch.bfloat16)
+    assert relative_error(logits_of(plain), logits_of(model)) < 3 * 2**-7
+    nv.save_pretrained(nv.quantize_model(made().model, method="max"), tmp_path / "experts")
+    with pytest.raises(ValueError, match="load with nvfp4_cutlass or a server"):
+        load(tmp_path / "experts")
+
+
 @pytest.mark.parametrize(
     "name",
     [folder.name for folder in MODELS.glob("*/") if folder.is_dir() and "mxfp4" not in folder.name],
@@ -72,7 +133,8 @@ def test_a_load_and_save_loses_nothing(tmp_path, name):
     modes = {m.activations for m in model.modules() if hasattr(m, "activations")}
     assert modes == {"16bit" if name.endswith("a16") else "nvfp4"}
     nv.from_pretrained(MODELS / name, device="cpu").save_pretrained(tmp_path / "own")
-    nv.save_pretrained(nv.from_pretrained(tmp_path / "own", device="cpu"), tmp_path / "again")
+    own = nv.from_pretrained(tmp_path / "own", device="cpu")
+    nv.save_pretrained(own, tmp_path / "again", for_servers="unfused" not in name)
     again = nv.from_pretrained(tmp_path / "again", device="cpu", activations="checkpoint")
     torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=2e-7, atol=0)
     assert modes == {m.activations for m in again.modules() if hasattr(m, "activations")}
@@ -90,13 +152,12 @@ def test_a_load_and_save_loses_nothing(tmp_path, name):
             assert group[part] == wanted or group[part].items() <= wanted.items()
 
 
-@pytest.mark.filterwarnings("ignore:vLLM and SGLang")
 @pytest.mark.parametrize(
     "case", ["no gate", "granite", "gpt-oss by modelopt", "llama 4", "fp8", "another activation"]
 )
 def test_loaded_experts(tmp_path, case):
     source = CASES[case][0]()
-    nv.save_pretrained(source.loaded(tmp_path / "first"), tmp_path / "again")
+    nv.save_pretrained(source.loaded(tmp_path / "first"), tmp_path / "again", for_servers=False)
     source.assert_same(nv.from_pretrained(tmp_path / "again", device="cpu"))
 
 
@@ -104,7 +165,7 @@ def test_loaded_experts(tmp_path, case):
 def test_fp8_layers_and_a_quantized_embedding(tmp_path, kind):
     source = Made("gemma").quantize("embed_tokens").quantize("o_proj|down_proj", kind)
     model = source.loaded(tmp_path / "first")
-    nv.save_pretrained(model, tmp_path / "again")
+    nv.save_pretrained(model, tmp_path / "again", for_servers=False)
     again = nv.from_pretrained(tmp_path / "again", device="cpu")
     torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=2e-7, atol=0)
     schema = pytest.importorskip("compressed_tensors").QuantizationConfig
@@ -115,7 +176,8 @@ def test_fp8_layers_and_a_quantized_embedding(tmp_path, kind):
 def test_an_expert_that_calibration_never_reached(device, tmp_path, activations):
     model = made(num_experts=8).model.to(device, torch.bfloat16)
     wanted = model.get_submodule(EXPERTS).down_proj.float()
-    nv.quantize_model(model, method="search", activations=activations, calibration=[TOKENS[:, :2]])
+    model.get_submodule(EXPERTS.replace("experts", "gate")).weight.zero_()  # All pick the same two.
+    nv.quantize_model(model, activations=activations, calibration=[torch.randint(3, 64, (4, 32))])
     nv.save_pretrained(model, tmp_path / "ours")
     model.save_pretrained(tmp_path / "own")
     stored = load_file(tmp_path / "ours" / "model.safetensors")
@@ -144,25 +206,6 @@ def test_input_scales_of_a_checkpoint_that_says_it_is_weight_only(tmp_path):
     )
 
 
-def test_ignore_has_the_names_of_the_file(tmp_path):
-    vision = dict(SIZES, model_type="clip_vision_model", image_size=16, patch_size=8)
-    config = transformers.LlavaConfig(
-        vision_config=vision, text_config=dict(SIZES, model_type="llama")
-    )
-    model = transformers.LlavaForConditionalGeneration(config).eval()
-    nv.save_pretrained(nv.quantize_model(model, ignore=[..., "vision_tower"]), tmp_path)
-    stored, ignore = load_file(tmp_path / "model.safetensors"), settings_of(tmp_path)["ignore"]
-    floats = [
-        k for k, v in stored.items() if v.ndim == 2 and k.endswith(".weight") and "embed" not in k
-    ]
-    assert any(key.startswith("vision_tower.") for key in floats)
-    assert {key.removesuffix(".weight") for key in floats} <= set(ignore)
-    assert (
-        relative_error(logits_of(nv.from_pretrained(tmp_path, device="cpu")), logits_of(model))
-        < 1e-5
-    )
-
-
 def test_a_compiled_model_with_an_unused_temperature(tmp_path):
     model = llama()
     model.generation_config.temperature = 0.5
@@ -170,58 +213,3 @@ def test_a_compiled_model_with_an_unused_temperature(tmp_path):
     again = nv.from_pretrained(tmp_path, device="cpu")
     assert again.generation_config.temperature == 0.5
     assert relative_error(logits_of(again), logits_of(model)) < 1e-5
-
-
-def test_a_folder_keeps_what_it_has(tmp_path, monkeypatch):
-    (tmp_path / "tokenizer.json").write_text("mine")
-    tmp_path.chmod(0o750)
-    monkeypatch.chdir(tmp_path)
-    nv.save_pretrained(llama(), ".")
-    assert Path("tokenizer.json").read_text() == "mine" and tmp_path.stat().st_mode & 0o777 == 0o750
-    assert len({file.stat().st_mode for file in Path().iterdir()}) == 1
-    (tmp_path / "model-00001-of-00002.safetensors").write_text("stale")
-    before, other = contents(tmp_path), llama()
-    with pytest.raises(FileExistsError, match=r"already exists.*model\.safetensors.*overwrite"):
-        nv.save_pretrained(other, tmp_path)
-    assert contents(tmp_path) == before
-    nv.save_pretrained(other, tmp_path, overwrite=True)
-    assert before.keys() - contents(tmp_path).keys() == {"model-00001-of-00002.safetensors"}
-    assert (
-        relative_error(logits_of(nv.from_pretrained(tmp_path, device="cpu")), logits_of(other))
-        < 1e-5
-    )
-
-
-@pytest.mark.parametrize(("step", "successes"), [("fsync", 0), ("rename", 4), ("rename", 7)])
-def test_a_save_that_fails_changes_nothing(tmp_path, monkeypatch, step, successes):
-    nv.save_pretrained(llama(), tmp_path)
-    owner = os if step == "fsync" else Path
-    before, usual, calls = contents(tmp_path), getattr(owner, step), []
-
-    def fail_once(*args):
-        calls.append(args)
-        if len(calls) == successes + 1:
-            raise OSError("disk full")
-        return usual(*args)
-
-    monkeypatch.setattr(owner, step, fail_once)
-    with pytest.raises(OSError, match="disk full"):
-        nv.save_pretrained(llama(), tmp_path, overwrite=True)
-    assert contents(tmp_path) == before
-
-
-def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
-    def die_while_saving():
-        with staged(tmp_path / "model", False) as folder:
-            (folder / "1.part").write_text("half")
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    child = multiprocessing.get_context("fork").Process(target=die_while_saving)
-    child.start()
-    child.join()
-    (left,) = tmp_path.iterdir()
-    with pytest.raises(FileExistsError), staged(tmp_path / "model", False) as slower:
-        assert not left.exists()
-        nv.save_pretrained(llama(), tmp_path / "model")
-        assert slower.exists()
-    assert [path.name for path in tmp_path.iterdir()] == ["model"]

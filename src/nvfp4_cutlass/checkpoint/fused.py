@@ -28,8 +28,11 @@ _ALWAYS = [set(always.split()) for always, _ in _FAMILIES]
 _EVER = [set(f"{always} {sometimes}".split()) for always, sometimes in _FAMILIES]
 
 
-def fused_sets(names: Iterable[str], only_certain: bool = False) -> list[list[str]]:
-    """Divides layers, by their names in a checkpoint, into sets. Most other layers are alone."""
+def fused_sets(names: Iterable[str], model_types: Iterable[str] | None = None) -> list[list[str]]:
+    """Divides layers, by their names in a checkpoint, into sets. Most other layers are alone.
+
+    With `model_types`, these are the sets of that model. Without, they are those of any model.
+    """
     siblings = defaultdict(list)
     for name in names:
         parent, dot, leaf = name.rpartition(".")
@@ -37,7 +40,7 @@ def fused_sets(names: Iterable[str], only_certain: bool = False) -> list[list[st
     found: list[list[str]] = []
     for prefix, leaves in siblings.items():
         set_of = {leaf: {leaf} for leaf in leaves}
-        for family in _ALWAYS if only_certain else _EVER:
+        for family in _EVER if model_types is None else _ALWAYS:
             joined = {other for leaf in family if leaf in set_of for other in set_of[leaf]}
             set_of |= dict.fromkeys(joined, joined)
         ordered = (tuple(prefix + n for n in leaves if n in set_of[leaf]) for leaf in leaves)

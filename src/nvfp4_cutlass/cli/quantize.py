@@ -1,4 +1,4 @@
-"""Turn a 16-bit transformers model into an NVFP4 checkpoint."""
+"""Turn a 16-bit or FP8 transformers model into an NVFP4 checkpoint."""
 
 import argparse
 import math
@@ -63,6 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the size of a file (default: %(default)s)",
     )
     add("--overwrite", action="store_true", help="replace a model that OUT holds")
+    add(
+        "--no-servers",
+        dest="for_servers",
+        action="store_false",
+        help="allow what vLLM and SGLang would misread, such as an --ignore that splits q, k and v",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -80,7 +86,12 @@ def run(arguments: argparse.Namespace) -> int:
             )
         samples = read_samples(arguments.calibration, arguments.tokens)
     job = Job(
-        arguments.model, arguments.out, arguments.ignore, arguments.overwrite, arguments.revision
+        arguments.model,
+        arguments.out,
+        arguments.ignore,
+        arguments.overwrite,
+        arguments.revision,
+        arguments.for_servers,
     )
     if samples:
         batches = _batches(job, samples, arguments.tokens)
@@ -107,13 +118,13 @@ def _device(name: str | None) -> torch.device:
 
 
 def _batches(job: "Job", samples: list[Sample], tokens: int) -> list[torch.Tensor]:
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoTokenizer
 
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(job.folder, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         raise ValueError(f"{job.folder}: --calibration needs its tokenizer: {error}") from None
-    return as_sequences(samples, tokenizer, AutoConfig.from_pretrained(job.folder), tokens)
+    return as_sequences(samples, tokenizer, job.config, tokens)
 
 
 def _print_amount(samples: list[Sample], batches: list[torch.Tensor]) -> None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from types import EllipsisType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,20 +16,23 @@ from ..integrations import is_peft, transformers_models
 from ..integrations.experts import is_experts
 from ..integrations.sites import NEVER_CALLED
 from ..nn.frozen import FrozenLayer
+from . import servers
 from .targets import ExpertsTarget, LinearTarget, Target
 
+if TYPE_CHECKING:
+    from ..integrations.names import StoredNames
+
 Ignore = Iterable[str | EllipsisType] | str | EllipsisType
-_ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 class Choice:
-    """Changes nothing. `ignore` is quantize_model's."""
+    """Finds the modules to quantize, and changes nothing. `ignore` is quantize_model's."""
 
     def __init__(self, model: torch.nn.Module, ignore: Ignore) -> None:
         given = [ignore] if isinstance(ignore, str | EllipsisType) else list(ignore)
         self._patterns = [pattern for pattern in given if pattern is not ...]
         tests = {pattern: _test_for(pattern) for pattern in self._patterns}
-        kept = [*_always_float(model), *(_heads(model) if ... in given else ())]
+        kept = [*_always_float(model), *(_float_by_default(model) if ... in given else ())]
         floats = {id(module) for outer in kept for module in outer.modules()}
         floats |= {id(module) for module in _adapters(model)}
         self._faults: dict[tuple[type, str], list[str]] = defaultdict(list)
@@ -46,7 +49,7 @@ class Choice:
             elif target := self._checked(name, module):
                 targets[id(module)] = target
         self.targets = list(targets.values())
-        self.unmatched = [pattern for pattern in tests if pattern not in matched]
+        self._unmatched = [pattern for pattern in tests if pattern not in matched]
 
     def _checked(self, name: str, module: torch.nn.Module) -> Target | None:
         try:
@@ -63,7 +66,9 @@ class Choice:
         return target
 
     def raise_if_refused(self, advice: Callable[[list[str]], str]) -> None:
-        """`advice` tells how to ignore some patterns."""
+        """Raises one error with every cause. `advice` tells how to ignore some patterns."""
+        if self._unmatched:
+            raise ValueError(f"ignore: no module matches {self._unmatched}")
         if self._faults:
             lines = [
                 f"layer {some_of(map(repr, names))}: {cause}. To leave "
@@ -138,17 +143,34 @@ def _target_of(name: str, module: torch.nn.Module) -> Target | None:
 
 
 def _always_float(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """Routers, which servers keep in floats, and layers that are never called."""
+    """Yields routers, which servers keep in floats, and layers that are never called."""
+    yield from map(model.get_submodule, servers.routers(model))
     for owner in model.modules():
-        children = dict(owner.named_children())
-        for name, child in children.items():
-            is_router = name in _ROUTERS and "experts" in children
-            if is_router or (type(owner).__name__, name) in NEVER_CALLED:
+        for name, child in owner.named_children():
+            if (type(owner).__name__, name) in NEVER_CALLED:
                 yield child
 
 
+def _float_by_default(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Yields what `...` stands for in `ignore`, so that the model can be saved and served."""
+    yield from _heads(model)
+    yield from map(model.get_submodule, servers.float_only(model))
+    for inner in _outermost(transformers_models(model)).values():
+        from ..integrations.names import StoredNames
+
+        names = StoredNames(inner)
+        for name, module in inner.named_modules():
+            if isinstance(module, torch.nn.Linear) and not is_storable(names, name):
+                yield module
+
+
+def is_storable(names: "StoredNames", name: str) -> bool:
+    """Returns whether a Linear's weight is one stored matrix, or whole ones that are joined."""
+    return not names.is_rearranged_in_loading(name) or len(names.stored_rows(name, 0)) > 1
+
+
 def _adapters(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """What peft added or trains, which is all that it wraps but for a base layer."""
+    """Yields what peft added or trains, which is all that it wraps except a base layer."""
     for owner in model.modules():
         if is_peft(owner):
             for name, child in owner.named_children():

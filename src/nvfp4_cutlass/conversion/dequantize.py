@@ -8,6 +8,7 @@ from ..checkpoint.refusals import Refusals
 from ..formats.dtypes import kind_of
 from ..integrations import experts, transformers_models
 from ..integrations.sites import pass_hook
+from ..nn.holder import WeightHolder
 from .layers import quantized_layers, sides_of
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -61,7 +62,7 @@ def _float_module(layer: Any, dtype: torch.dtype) -> torch.nn.Module:
     if isinstance(layer, torch.nn.Linear):
         return float_linear(layer, layer.weight.dtype)
     module: torch.nn.Module = layer.predecessor
-    if isinstance(layer, torch.nn.Embedding):
+    if isinstance(layer, WeightHolder):
         weight: Any = layer.weight
         module.weight = torch.nn.Parameter(weight.dequantize(weight.dtype))
         return module.to(weight.device)

@@ -47,8 +47,6 @@ def quantize_model(
     check_mode(activations)
     check_method(method)
     choice = Choice(model, ignore)
-    if choice.unmatched:
-        raise ValueError(f"ignore: no module matches {choice.unmatched}")
     choice.raise_if_refused(lambda patterns: f"pass ignore=[..., {str(patterns)[1:]}")
     observed = {}
     if calibration is not None:

@@ -2,36 +2,95 @@
 
 import copy
 import json
-import re
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..checkpoint.adapters import Parts
+from ..checkpoint.declaration import Declaration
+from ..checkpoint.destination import Destination
 from ..checkpoint.files import PathLike
 from ..checkpoint.refusals import Refusals
-from ..checkpoint.staging import staged
-from ..checkpoint.writer import Writer, why_unwritable
+from ..checkpoint.survey import FP4_KINDS, survey
+from ..checkpoint.writer import Encoded, Writer, encode, why_unwritable
 from ..formats.dtypes import kind_of
 from ..formats.tensor import NVFP4Tensor
 from ..integrations import is_peft, transformers_models, unwrapped
-from ..integrations.experts import is_experts
 from ..nn.frozen import FrozenLayer
+from . import servers
+from .choice import is_storable
+from .export import declare_rest, stored_layers
 from .layers import quantized_layers, sides_of
 
 if TYPE_CHECKING:
     from ..integrations.names import StoredNames
 
 
-def save_pretrained(model: Any, path: PathLike, *, overwrite: bool = False) -> None:
+def save_pretrained(
+    model: Any,
+    path: PathLike,
+    *,
+    overwrite: bool = False,
+    for_servers: bool = True,
+    draft_head: bool = True,
+) -> None:
     """Writes a quantized transformers model in the compressed-tensors format.
 
-    Other files in the folder stay, and a model that is there is replaced only with `overwrite`.
     After an error, the folder is as it was.
+
+    Args:
+        overwrite: whether to replace a model that the folder holds. Its other files stay.
+        for_servers: whether to refuse a model that vLLM or SGLang would misread or reject. False
+            allows what only this library reads rightly.
+        draft_head: whether to write the draft (MTP) head of the checkpoint that was loaded.
     """
     model = unwrapped(model)
+    layers = _checked_layers(model)
+    from ..integrations.extras import extras_of
+    from ..integrations.names import StoredNames
+
+    names, state = StoredNames(model), _float_state(model)
+    sides = {name: _as_declared(layer) for name, layer in layers.items()}
+    refusals = Refusals(type(model).__name__, "save")
+    if meta := [key for key, tensor in state.items() if tensor.is_meta]:
+        refusals.add(f"{meta[0]} is offloaded, or has no values")
+    for name, layer in layers.items():
+        for cause in _causes(names, name, layer, sides[name]):
+            refusals.add_layer(f"layer {name!r}", f"compressed-tensors cannot hold {cause}")
+    refusals.raise_if_any()
+    destination = Destination(path, overwrite, _unquantized_source(model))
+    extras = extras_of(model, draft_head)
+
+    def encoded() -> Iterator[tuple[str, Encoded]]:
+        for name in layers:
+            yield from (
+                (own, encode(parts)) for own, parts in stored_layers(names, name, sides[name])
+            )
+        yield from extras.layers.items()
+
+    declaration = Declaration(extras.cache_scheme)
+    for name, layer in encoded():
+        declaration.add_layer(name, layer)
+    shapes = {key: tensor.shape for key, tensor in extras.floats.items()}
+    declare_rest(declaration, model, layers, names.layer, shapes)
+    if for_servers:
+        servers.check(model, layers, declaration, "for_servers=False")
+
+    with destination.staged() as folder:
+        config = _write_settings(model, folder)
+        destination.check_tokenizer(config)
+        writer = Writer(folder)
+        for key, tensor in (names.floats(state, layers) | extras.floats).items():
+            writer.add_tensor(key, tensor)
+        for name, (tensors, _) in encoded():
+            writer.add_layer(name, tensors)
+        writer.finish(config | {"quantization_config": declaration.config()})
+
+
+def _checked_layers(model: Any) -> dict[str, torch.nn.Module]:
+    """Returns the quantized layers by name, if `model` is of a kind that can be saved."""
     if isinstance(model, torch.nn.Module) and any(map(is_peft, model.modules())):
         raise ValueError(
             "compressed-tensors cannot hold a peft adapter; call merge_adapters first, or save the "
@@ -42,69 +101,21 @@ def save_pretrained(model: Any, path: PathLike, *, overwrite: bool = False) -> N
             f"model must be a transformers model, got {kind_of(model)}; save any other module's "
             "state_dict"
         )
-    from ..integrations.names import StoredNames
-
     layers = {name: layer for layer, own in quantized_layers(model).items() for name in own}
     if not layers:
         raise ValueError("model has no NVFP4Linear or NVFP4Experts; call quantize_model first")
-    names, state = StoredNames(model), _float_state(model)
-    sides = {name: _as_declared(layer) for name, layer in layers.items()}
-    refusals = Refusals(type(model).__name__, "save")
-    if meta := [key for key, tensor in state.items() if tensor.is_meta]:
-        refusals.add(f"{meta[0]} is offloaded, or has no values")
-    for name, layer in layers.items():
-        for cause in _causes(names, name, layer, sides[name]):
-            refusals.add_layer(f"layer {name!r}", f"compressed-tensors cannot hold {cause}")
-    refusals.raise_if_any()
-
-    with staged(path, overwrite) as folder:
-        writer = Writer(folder)
-        for key, tensor in names.floats(state, layers).items():
-            writer.add_tensor(key, tensor)
-        for name, layer in layers.items():
-            for stored, parts in one_by_one(names, name, sides[name]):
-                writer.add_layer(stored, parts, isinstance(layer, torch.nn.Embedding))
-        finish(writer, model, _write_settings(model, folder), layers, names.layer)
+    return layers
 
 
-def one_by_one(
-    names: "StoredNames", name: str, sides: dict[str, Parts]
-) -> Iterator[tuple[str, Parts]]:
-    """By stored name. Each expert's projections are layers of their own, as in llm-compressor."""
-    if "" in sides:
-        yield names.layer(name), sides[""]
-        return
-    for expert in range(sides["up"].weight.shape[0]):
-        for side, parts in sides.items():
-            own = parts._replace(
-                weight=parts.weight[expert],
-                input_scale=None if parts.input_scale is None else parts.input_scale[expert, None],
-                bias=None if parts.bias is None else parts.bias[expert],
-            )
-            yield names.expert(name, expert, side), own
+def _unquantized_source(model: Any) -> list[Path]:
+    """Returns the files that the model was loaded from, if they hold more precise weights."""
+    from ..integrations.extras import source_of
 
-
-def finish(
-    writer: Writer,
-    model: torch.nn.Module,
-    config: dict[str, Any],
-    quantized: Container[str],
-    stored_name: Callable[[str], str],
-    other_floats: Iterable[str] = (),
-) -> None:
-    """Tells the writer which layers are floats: all that a server may take for a Linear."""
-    floats, aliases = list(other_floats), {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        weight = module._parameters.get("weight")
-        is_matrix = weight is not None and weight.ndim == 2
-        if name in quantized:
-            aliases[stored_name(name)] = name
-        elif is_matrix and not isinstance(module, torch.nn.Embedding):  # routers among them
-            floats.append(stored_name(name))
-            aliases[floats[-1]] = name
-        elif is_experts(module):
-            floats.append(rf"re:{re.escape(stored_name(name))}(\..*)?$")
-    writer.finish(config, floats, aliases)
+    if (source := source_of(model)) is None:
+        return [*Path(model.name_or_path).glob("pytorch_model*.bin")] if model.name_or_path else []
+    if any(stored.kind in FP4_KINDS for stored in survey(source)):
+        return []
+    return sorted({entry.file for entry in source.entries.values()})
 
 
 def _as_declared(layer: Any) -> dict[str, Parts]:
@@ -124,9 +135,11 @@ def _as_declared(layer: Any) -> dict[str, Parts]:
 def _causes(names: "StoredNames", name: str, layer: Any, sides: dict[str, Parts]) -> set[str]:
     if getattr(layer, "is_shard", False):
         return {"a tensor-parallel shard"}
-    if "" in sides and names.is_rearranged_in_loading(name):
-        return {"a weight that transformers rearranges as it loads it; add it to ignore"}
-    return set(filter(None, map(why_unwritable, sides.values())))
+    if "" not in sides:
+        return set(filter(None, map(why_unwritable, sides.values())))
+    if not is_storable(names, name):
+        return {"a weight that transformers splits or permutes as it loads it; add it to ignore"}
+    return set(filter(None, (why_unwritable(own) for _, own in stored_layers(names, name, sides))))
 
 
 def _float_state(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -136,7 +149,7 @@ def _float_state(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _write_settings(model: Any, folder: Path) -> dict[str, Any]:
-    """Gives what config.json holds."""
+    """Writes the model's settings and any code of its own, and returns what config.json holds."""
     from transformers.dynamic_module_utils import custom_object_save
 
     config = copy.deepcopy(model.config)

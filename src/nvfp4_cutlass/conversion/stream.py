@@ -1,29 +1,35 @@
-"""From a 16-bit checkpoint to a 4-bit one, with one set of layers in memory at a time."""
+"""From a 16-bit or FP8 checkpoint to a 4-bit one, with one set of layers in memory at a time."""
 
 import json
 import shlex
 import shutil
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers.utils.logging import tqdm
 
 from ..checkpoint.adapters import Parts
+from ..checkpoint.declaration import Declaration
+from ..checkpoint.destination import Destination
 from ..checkpoint.files import Checkpoint, read_json
-from ..checkpoint.settings import SECTIONS
-from ..checkpoint.staging import check_free, staged
-from ..checkpoint.survey import survey
-from ..checkpoint.writer import Writer
+from ..checkpoint.refusals import some_of
+from ..checkpoint.settings import SECTIONS, mentions_fp4
+from ..checkpoint.writer import Writer, encode
+from ..integrations.extras import cache_scales
 from ..integrations.floats import FloatWeights
 from ..integrations.hub import ModelFiles
 from ..integrations.names import StoredNames
-from ..integrations.pretrained import check_loadable, skeleton
+from ..integrations.pretrained import check_loadable, load_floats, skeleton
+from ..integrations.sources import View, open_source, with_fp8_decoded
+from . import servers
 from .calibration import Observations, observe
 from .choice import Choice
 from .encoding import encode_set, in_sets, warn_of_unreached
-from .save import finish, one_by_one
+from .export import declare_rest, stored_layers
 from .targets import LinearTarget, Target
 
 _PIECE_VALUES = 1 << 24
@@ -44,83 +50,120 @@ class Job:
     """Making one downloads the model, and refuses all that its settings and headers show."""
 
     def __init__(
-        self, name: str, out: Path, ignore: Sequence[str], overwrite: bool, revision: str | None
+        self,
+        name: str,
+        out: Path,
+        ignore: Sequence[str],
+        overwrite: bool,
+        revision: str | None,
+        for_servers: bool = True,
     ) -> None:
-        self._files = files = ModelFiles(name, "", {"revision": revision})
+        files = ModelFiles(name, "", {"revision": revision})
+        self.folder, self._for_servers = files.folder, for_servers
         if out.expanduser().resolve() == files.folder.resolve():
             raise ValueError(f"{out}: is the model's own folder; pass another")
-        self._out, self._overwrite = check_free(out, overwrite), overwrite
         if files.has_adapter():
             raise ValueError(f"{name}: holds a peft adapter; merge it into its base model first")
         self._model = skeleton(files.folder)
-        if any(read_json(files.folder / "config.json").get(key) for key in SECTIONS):
-            raise ValueError(f"{name}: is quantized already; pass the 16-bit model")
+        self.config = self._model.config
+        if mentions_fp4(
+            {key: read_json(files.folder / "config.json").get(key) for key in SECTIONS}
+        ):
+            raise ValueError(f"{name}: is quantized already; pass the 16-bit or FP8 model")
         choice = Choice(self._model, [..., *ignore])
-        if choice.unmatched:
-            raise ValueError(f"--ignore: no module matches {choice.unmatched}")
         choice.raise_if_refused(lambda patterns: f"pass --ignore {shlex.join(patterns)}")
         self._companions = files.companions()
-        self._checkpoint = Checkpoint(files.weights(None))
-        if quantized := survey(self._checkpoint):
-            raise ValueError(f"{quantized[0].where}: is quantized already; pass the 16-bit model")
-        self._weights = FloatWeights(self._model, self._checkpoint)
-        self._names = StoredNames(self._model)
+        sources = [files.folder / "config.json", *self._companions.values()]
+        Destination(out, overwrite, sources, self._companions)  # This refuses before the download.
+        self._open(checkpoint := open_source(files))
+        sources += {entry.file for entry in checkpoint.entries.values()}
+        self._destination = Destination(out, overwrite, sources, self._companions)
         self._targets = [target for target in choice.targets if self._is_stored_alone(target)]
         if not self._targets:
             raise ValueError(f"{name}: all of its layers are tied, or are rearranged as they load")
         self._observed: Observations | None = None
+        outline = Declaration()
+        for target in self._targets:
+            outline.add_layer(self._stored_name(target.names[0]), ({}, {}))
+        self._complete(outline)
 
-    @property
-    def folder(self) -> Path:
-        return self._files.folder
+    def _open(self, checkpoint: Checkpoint) -> None:
+        entries = checkpoint.entries
+        self._bytes_before = sum(entry.nbytes for entry in entries.values())
+        floats = (e for e in entries.values() if e.dtype in ("BF16", "F16", "F32"))
+        first = next((entry.empty("meta").dtype for entry in floats), torch.bfloat16)
+        is_usable = self.config.dtype in (torch.bfloat16, torch.float16, torch.float32)
+        self._dtype = self.config.dtype if is_usable else first
+        keys, self._cache = cache_scales(self._model, checkpoint)
+        rest = View(checkpoint.folder, {k: v for k, v in entries.items() if k not in keys})
+        self._weights = FloatWeights(self._model, with_fp8_decoded(rest, self._dtype))
+        self._names = StoredNames(self._model)
+        if self._weights.left_out:
+            warnings.warn(
+                f"{type(self._model).__name__} has no module for these tensors, so they are left "
+                f"out, as transformers leaves them: {some_of(sorted(self._weights.left_out))}",
+                stacklevel=3,
+            )
 
     def _is_stored_alone(self, target: Target) -> bool:
-        """Any other layer would not be found by a loader, or not as one weight."""
+        """Returns False for a layer that a loader would not find, or not as a weight of its own."""
         tied = self._model.all_tied_weights_keys
         keys = [f"{name}.{part}" for name in target.names for part in target.parameter_names()]
         if len(target.names) > 1 or {*tied, *tied.values()}.intersection(keys):
             return False
         if isinstance(target, LinearTarget) and self._weights.rearranged.intersection(keys):
-            return False
+            return len(self._names.stored_rows(target.names[0], 0)) > 1
         return all(key in self._weights.sources for key in keys)
 
     def calibrate(self, batches: Iterable[torch.Tensor], method: str, device: torch.device) -> None:
-        """The one step that needs the whole model in memory."""
-        model = type(self._model).from_pretrained(self.folder, dtype="auto", device_map=device)
+        """Runs the batches through the model, which is the one step that holds all of it."""
+        model = load_floats(self._weights.checkpoint, self._dtype, device)
         twins = [type(t)(t.names[0], model.get_submodule(t.names[0])) for t in self._targets]
         self._observed = observe(model, twins, batches, wants_moments=method == "search")
         warn_of_unreached(twins, self._observed)
 
     def run(self, method: str, activations: str, device: torch.device, shard_bytes: int) -> Summary:
-        entries, sources = self._checkpoint.entries, self._weights.sources
-        summary = Summary(bytes_before=sum(e.nbytes for e in entries.values()))
+        summary, declaration = Summary(self._bytes_before), Declaration(self._cache.cache_scheme)
         keys = (f"{t.names[0]}.{part}" for t in self._targets for part in t.parameter_names())
-        taken = {source for key in keys for source in sources[key]}
-        with staged(self._out, self._overwrite) as folder:
+        taken = {source for key in keys for source in self._weights.sources[key]}
+        with self._destination.staged() as folder:
             writer = Writer(folder, shard_bytes)
             for targets in tqdm(in_sets(self._model, self._targets), desc="Quantizing"):
-                self._write_set(writer, targets, method, activations, device, summary)
-            for key in (key for key in entries if key not in taken):
-                writer.add_tensor(key, entries[key].read())
-            self._finish(writer, summary)
-            for file in self._companions:
-                own = file.relative_to(self.folder)
-                if self._overwrite or not (self._out / own.parts[0]).exists():
-                    (folder / own).parent.mkdir(exist_ok=True)
-                    shutil.copyfile(file, folder / own)
-            check_loadable(Checkpoint(folder))
+                for name, parts in self._quantize(targets, method, activations, device, summary):
+                    declaration.add_layer(name, layer := encode(parts))
+                    writer.add_layer(name, layer[0])
+            for key, entry in self._weights.stored.items():
+                if key not in taken:
+                    writer.add_tensor(key, entry.read())
+            for key, scale in self._cache.floats.items():
+                writer.add_tensor(key, scale)
+            self._complete(declaration)
+            config = _without_quantization(json.loads((self.folder / "config.json").read_bytes()))
+            writer.finish(config | {"quantization_config": declaration.config()})
+            for own, file in self._companions.items():
+                (folder / own).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, folder / own)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*cache scales")  # They are for servers.
+                check_loadable(Checkpoint(folder))
+        quantized = {target.names[0] for target in self._targets}
         summary.bytes_after = writer.nbytes
+        summary.left_float = [
+            name
+            for name, module in self._model.named_modules()
+            if isinstance(module, torch.nn.Linear) and name not in quantized
+        ]
         return summary
 
-    def _write_set(
+    def _quantize(
         self,
-        writer: Writer,
         targets: list[Target],
         method: str,
         activations: str,
         device: torch.device,
         summary: Summary,
-    ) -> None:
+    ) -> Iterator[tuple[str, Parts]]:
+        """Yields the layers of one fused set, by their stored names."""
         for target in targets:
             for part in target.parameter_names():
                 values = self._weights.read(f"{target.names[0]}.{part}").to(device)
@@ -132,9 +175,9 @@ class Job:
         encoded = encode_set(targets, method, activations, self._observed or {})
         for target, sides in zip(targets, encoded, strict=True):
             _note(summary, target, sides)
-            name = target.names[0]
-            for stored, parts in one_by_one(self._names, name, sides):
-                writer.add_layer(self._stored_name(name) if "" in sides else stored, parts)
+            layers = list(stored_layers(self._names, target.names[0], sides))
+            is_whole = "" in sides and len(layers) == 1
+            yield from [(self._stored_name(target.names[0]), sides[""])] if is_whole else layers
             target.module.to_empty(device="meta", recurse=False)
 
     def _stored_name(self, name: str) -> str:
@@ -143,23 +186,27 @@ class Job:
             return keys[0].removesuffix(".weight")
         return self._names.layer(name)
 
-    def _finish(self, writer: Writer, summary: Summary) -> None:
-        entries, quantized = self._checkpoint.entries, {t.names[0] for t in self._targets}
-        # A draft head, which transformers has no place for; and weights that it splits.
-        unseen = [
-            key.removesuffix(".weight")
+    def _complete(self, declaration: Declaration) -> None:
+        """Declares what stays float, and refuses a checkpoint that a server would misread."""
+        layers = {target.names[0]: target.module for target in self._targets}
+        unseen = {
+            key: self._weights.stored[key].shape
             for name, keys in self._weights.sources.items()
             for key in keys
-            if key.endswith(".weight") and len(entries[key].shape) == 2
-            if name.rpartition(".")[0] not in quantized and not self._weights.is_plain(name)
-        ]
-        config = json.loads((self.folder / "config.json").read_bytes())
-        finish(writer, self._model, config, quantized, self._stored_name, unseen)
-        summary.left_float = [
-            name
-            for name, module in self._model.named_modules()
-            if isinstance(module, torch.nn.Linear) and name not in quantized
-        ]
+            if name.rpartition(".")[0] not in layers and not self._weights.is_plain(name)
+        }
+        declare_rest(declaration, self._model, layers, self._stored_name, unseen)
+        if self._for_servers:
+            servers.check(self._model, layers, declaration, "--no-servers")
+
+
+def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a config without the settings of an FP8 source, which may be in any section."""
+    return {
+        key: _without_quantization(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in SECTIONS
+    }
 
 
 def _note(summary: Summary, target: Target, sides: dict[str, Parts]) -> None:

@@ -1,4 +1,4 @@
-"""Reads a 16-bit checkpoint's tensors into a weightless model, a parameter at a time."""
+"""Reads a checkpoint's float tensors into a weightless model, a parameter at a time."""
 
 import copy
 from collections import defaultdict
@@ -8,42 +8,83 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import dot_natural_key
 
-from ..checkpoint.files import Checkpoint
+from ..checkpoint.draft import DraftNames
+from ..checkpoint.files import Checkpoint, Entry
 from .names import Names
 from .plan import Plan
+from .sources import View, computed
 
 
 class FloatWeights:
-    """Making one raises ValueError unless the checkpoint has just what the model needs."""
+    """Making one raises ValueError unless the checkpoint has all that the model needs."""
 
     def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
         conversions = get_model_conversion_mapping(model)
-        Plan(model, checkpoint, conversions, needs_fp4=False)
+        self._model, self._names = model, Names(model, conversions)
+        self.left_out = self._unrelated(checkpoint.entries)
+        self.stored = {k: v for k, v in checkpoint.entries.items() if k not in self.left_out}
+        self.checkpoint = View(checkpoint.folder, self.stored | self._turned_squares())
+        Plan(model, self.checkpoint, conversions, needs_fp4=False)
         model._weight_conversions = [rule for rule in conversions if rule.was_used()]
-        self._model, self._entries = model, checkpoint.entries
-        self._names = Names(model, conversions)
         self.sources: dict[str, list[str]] = defaultdict(list)  # stored keys, by the model's
         self.rearranged: set[str] = set()
-        for key in sorted(self._entries, key=dot_natural_key):
+        for key in sorted(self.stored, key=dot_natural_key):
             targets, is_unchanged = self._names.targets(key)
             for target in targets:
                 self.sources[target].append(key)
             if not is_unchanged:
                 self.rearranged.update(targets)
 
+    def _unrelated(self, entries: dict[str, Entry]) -> set[str]:
+        """Returns the keys of modules that the model lacks, such as a value head from training.
+
+        A tensor within one of the model's own modules or stacks of layers is not among them: it
+        shows that config.json is wrong, so it is refused.
+        """
+        names, draft = self._names, DraftNames(self._model.config.get_text_config())
+        targets = {key: names.targets(key)[0][0] for key in entries if not draft.head_of(key)}
+        homeless = {key: target for key, target in targets.items() if target not in names.tensors}
+        _, unexpected = names.worth_reporting(set(), set(homeless.values()))
+
+        def is_unrelated(target: str) -> bool:
+            path = target.split(".")[:-1]
+            ends = [n for n, part in enumerate(path) if part.isdigit()] or [len(path)]
+            return target in unexpected and not names.module(".".join(path[: ends[0]]))
+
+        return {key for key, target in homeless.items() if is_unrelated(target)}
+
+    def _turned_squares(self) -> dict[str, Entry]:
+        """Returns square stacked experts that are in an older order, as [experts, outputs, inputs].
+
+        transformers turns such a tensor only if its shape is wrong, which a square's never is. The
+        other projection of the same experts is not square, and so shows their order.
+        """
+        names, squares, older = self._names, {}, set()
+        for key, entry in self.stored.items():
+            if len(entry.shape) != 3:
+                continue
+            target, converter = names.converted(names.renamed(key))
+            steps = converter.operations if converter and target in names.tensors else ()
+            if any(getattr(step, "check_dims", False) for step in steps):
+                if entry.shape[1] == entry.shape[2]:
+                    squares[key] = entry
+                elif entry.shape != names.tensors[target].shape:
+                    older.add(key.rpartition(".")[0])
+        return {key: _turned(e) for key, e in squares.items() if key.rpartition(".")[0] in older}
+
     def is_plain(self, name: str) -> bool:
-        """Whether the model has this parameter, just as it is stored."""
+        """Returns whether the model has this parameter, just as it is stored."""
         return name in self._names.tensors and name not in self.rearranged
 
     def read(self, name: str) -> torch.Tensor:
-        """A parameter, by the model's name for it."""
-        keys = self.sources[name]
+        """Returns a parameter, given the model's name for it."""
+        keys, entries = self.sources[name], self.checkpoint.entries
         if name not in self.rearranged:
-            return self._entries[keys[0]].read()
+            return entries[keys[0]].read()
         converter = copy.deepcopy(self._names.converted(self._names.renamed(keys[0]))[1])
         for key in keys:
             pattern = converter.rename_source_key(self._names.renamed(key))[1]
-            converter.add_tensor(name, key, pattern, self._entries[key].read)
+            converter.add_tensor(name, key, pattern, entries[key].read)
         try:
             tensor = converter.convert(name, model=self._model, config=self._model.config)[name]
         except RuntimeError as error:
@@ -54,3 +95,7 @@ class FloatWeights:
                 f"{name} has shape {list(tensor.shape)}, but config.json asks for {list(wanted)}"
             )
         return tensor  # type: ignore[no-any-return]
+
+
+def _turned(entry: Entry) -> Entry:
+    return computed(entry, lambda: entry.read().mT.contiguous())

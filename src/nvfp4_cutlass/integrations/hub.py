@@ -1,7 +1,9 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
 import glob
+import json
 import posixpath
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,13 +11,14 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
-from ..checkpoint.files import PathLike, indexed_files
+from ..checkpoint.destination import MODEL_FILES, TOKENIZER_FILES
+from ..checkpoint.files import Checkpoint, PathLike, indexed_files, read_json
 
 OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
-# The tokenizer, the processor, the other settings and the licence.
+# These are the tokenizer, the processor, their code, the other settings and the licence.
 _COMPANIONS = (
-    "*.json", "*.txt", "*.model", "*.model.v*", "*.spm", "*.tiktoken", "*.jinja", "LICENSE*",
-    "NOTICE*", "additional_chat_templates/*.jinja",
+    *TOKENIZER_FILES, "*.json", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.py", "spk_dict.pt",
+    "LICENSE*", "NOTICE*", "additional_chat_templates/*.jinja", "*_tokenizer/*",
 )  # fmt: skip
 
 
@@ -37,7 +40,7 @@ class ModelFiles:
 
     def _download_settings(self, name: str) -> None:
         try:
-            self._download(["*config.json", "*.safetensors.index*.json"])
+            self._download(["*config.json", "*.index*.json"])
         except errors.HFValidationError:
             raise FileNotFoundError(f"{name}: no such folder") from None
         except errors.GatedRepoError:
@@ -47,37 +50,86 @@ class ModelFiles:
                 f"{name}: no such folder, and the Hugging Face Hub gave no such model: {error}"
             ) from error
 
-    def _download(self, patterns: Iterable[str]) -> None:
-        if not self.is_local:
-            wanted = [posixpath.join(glob.escape(self._subfolder), each) for each in patterns]
+    def _download(self, patterns: Iterable[str]) -> Exception | None:
+        """Offline, makes do with the cache, and returns the error that says what it lacks."""
+        if self.is_local:
+            return None
+        wanted = [posixpath.join(glob.escape(self._subfolder), each) for each in patterns]
+        lack = None
+        try:
             root = huggingface_hub.snapshot_download(
                 str(self._name), allow_patterns=wanted, **self._options
             )
-            self.folder = Path(root) / self._subfolder
+        except errors.LocalEntryNotFoundError as error:
+            # transformers caches only the files that it reads, so its snapshots are incomplete.
+            if not hasattr(error, "snapshot_path"):
+                raise
+            root, lack = error.snapshot_path, error
+        self.folder = Path(root) / self._subfolder
+        return lack
 
-    def weights(self, variant: str | None) -> Path:
-        """What to open as a Checkpoint."""
+    def checkpoint(self, variant: str | None = None) -> Checkpoint:
+        """Returns the safetensors weights that transformers would load."""
         infix = f".{variant}" if variant else ""
         single, index = f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
-        if (self.folder / index).is_file():
-            shards = [f.relative_to(self.folder) for f in indexed_files(self.folder / index)]
+        if named := self._named_weights():
+            single = index = named
+        if index.endswith(".json") and (self.folder / index).is_file():
             # Some producers leave the 16-bit model's index beside their single file.
-            self._download(map(glob.escape, [single, *map(Path.as_posix, shards)]))
+            self._download([glob.escape(single), *self._shard_patterns(index)])
+        elif variant or named:
+            self._download([glob.escape(single)])
         else:
-            self._download([glob.escape(single)] if variant else [single, "model-*.safetensors"])
-        if not variant:
-            return self.folder
-        return self.folder / (index if (self.folder / index).is_file() else single)
+            self._download([single, "model-*.safetensors"])
+        if not variant and not named:
+            return Checkpoint(self.folder)
+        return Checkpoint(self.folder / (index if (self.folder / index).is_file() else single))
 
-    def companions(self) -> list[Path]:
-        """The files that stay the same whatever the weights' format."""
-        self._download(_COMPANIONS)
-        found = {file for pattern in _COMPANIONS for file in self.folder.glob(pattern)}
-        return sorted(
-            file
-            for file in found
-            if file.is_file() and file.name != "config.json" and ".index." not in file.name
-        )
+    def pickled_weights(self) -> list[Path]:
+        """Returns the files of a model that torch.save wrote, or none."""
+        single, index = "pytorch_model.bin", "pytorch_model.bin.index.json"
+        has_index = (self.folder / index).is_file()
+        self._download([single, *(self._shard_patterns(index) if has_index else ())])
+        if (self.folder / single).is_file():
+            return [self.folder / single]
+        return list(indexed_files(self.folder / index)) if has_index else []
+
+    def _named_weights(self) -> str | None:
+        file = self.folder / "config.json"
+        name = read_json(file).get("transformers_weights") if file.is_file() else None
+        return None if name is None else _inside(name, f"{file}: transformers_weights")
+
+    def _shard_patterns(self, index: str) -> list[str]:
+        shards = indexed_files(self.folder / index)
+        return [glob.escape(file.relative_to(self.folder).as_posix()) for file in shards]
+
+    def companions(self) -> dict[Path, Path]:
+        """Returns the files that do not depend on the weights' format, by their relative paths."""
+        lack = self._download(_COMPANIONS)
+        folders = [glob.escape(folder) for folder in self._module_folders()]
+        if folders:
+            lack = self._download([f"{folder}/*" for folder in folders]) or lack
+        if lack:
+            warnings.warn(f"only the cached files are copied. {lack}", stacklevel=2)
+        patterns = [*_COMPANIONS, *(f"{folder}/**/*" for folder in folders)]
+        found = {file for pattern in patterns for file in self.folder.glob(pattern)}
+        found -= {self.folder / name for name in MODEL_FILES if name != "generation_config.json"}
+        return {
+            file.relative_to(self.folder): file
+            for file in sorted(found)
+            if file.is_file() and not file.name.startswith(".")
+            if file.parent != self.folder or ".index." not in file.name
+        }
+
+    def _module_folders(self) -> list[str]:
+        """Returns the folders that sentence-transformers loads after the model."""
+        if not (file := self.folder / "modules.json").is_file():
+            return []
+        try:
+            paths = [module["path"] for module in json.loads(file.read_bytes())]
+        except (ValueError, TypeError, KeyError) as error:
+            raise ValueError(f"{file}: must list modules that have a path: {error!r}") from None
+        return [_inside(path, f"{file}: a path") for path in paths if path not in ("", ".", "./")]
 
     def has_adapter(self) -> bool:
         return (self.folder / "adapter_config.json").is_file()
@@ -85,3 +137,9 @@ class ModelFiles:
     def adapter(self) -> Path:
         self._download(["adapter_model.*"])
         return self.folder
+
+
+def _inside(name: object, setting: str) -> str:
+    if not isinstance(name, str) or Path(name).anchor or ".." in Path(name).parts:
+        raise ValueError(f"{setting} must lie in the model's folder, got {name!r}")
+    return Path(name).as_posix()

@@ -17,8 +17,9 @@ from transformers.core_model_loading import (
 )
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
+from ..checkpoint.draft import DraftNames
+
 DIVERTED = "nvfp4_cutlass.reads.this"
-_DRAFT_LAYER_COUNTS = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_hidden_layers")
 _EXPERT_NAMES = (
     {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"},
     {"gate": "w1", "up": "w3", "down": "w2"},
@@ -130,12 +131,8 @@ class Names:
         """Less what the model's class says it can do without, and draft heads."""
         info = SimpleNamespace(missing_keys=missing, unexpected_keys=unexpected)
         self._model._adjust_missing_and_unexpected_keys(info)
-        config = self._model.config.get_text_config()
-        first = getattr(config, "num_hidden_layers", 0)
-        count = max(getattr(config, name, None) or 0 for name in _DRAFT_LAYER_COUNTS)
-        layers = "".join(rf"|layers\.{first + n}" for n in range(count))
-        draft = re.compile(rf"(^|\.)(mtp\w*{layers})\.")
-        return info.missing_keys, {key for key in info.unexpected_keys if not draft.search(key)}
+        draft = DraftNames(self._model.config.get_text_config())
+        return info.missing_keys, {key for key in info.unexpected_keys if not draft.head_of(key)}
 
 
 class StoredNames:

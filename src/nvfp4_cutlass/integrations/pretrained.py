@@ -72,9 +72,11 @@ def load(
         refusals = Refusals(name if isinstance(name, str) else files.folder)
         refusals.add(*settings.unsupported(settings.declarations(files.folder, {})))
         refusals.raise_if_any()
+    if files is given and given.has_adapter():
+        _check_not_merged(name, given.folder, config)
     if keywords.get("generation_config") is None:
         keywords["generation_config"] = _generation_config(files.folder, config)
-    checkpoint = Checkpoint(files.weights(keywords.pop("variant", None)))
+    checkpoint = files.checkpoint(keywords.pop("variant", None))
     claim(config, Request(checkpoint, device, activations, is_dtype_chosen=dtype is not None))
     stored_dtype = config.dtype if config.dtype in activation_dtypes(torch.device("cpu")) else None
     try:
@@ -92,6 +94,17 @@ def load(
     if given.has_adapter():
         model.load_adapter(str(given.adapter()), keywords.get("adapter_name"))
     return result
+
+
+def _check_not_merged(name: PathLike, folder: Path, config: Any) -> None:
+    """Refuses to apply an adapter twice. The model's own save_pretrained can leave it there."""
+    base = str(read_json(folder / "adapter_config.json").get("base_model_name_or_path"))
+    is_for_this = base == os.fspath(name) or Path(base).resolve() == folder.resolve()
+    if getattr(config, "has_merged_adapters", False) and not is_for_this:
+        raise ValueError(
+            f"{folder}: holds a model with merged adapters, beside an adapter that was made for "
+            f"{base!r} and may be one of them. Move the adapter to a folder of its own"
+        )
 
 
 def _dtype(dtype: Any, device: torch.device) -> Any:
@@ -112,6 +125,15 @@ def skeleton(folder: Path) -> Any:
             return model_class(config).eval()
         except (KeyError, ZeroDivisionError) as error:
             raise _bad_setting(folder, model_class, error) from error
+
+
+def load_floats(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
+    """Returns the whole model of a checkpoint whose entries are all floats."""
+    empty = skeleton(checkpoint.folder)
+    state = {key: _Unread(entry) for key, entry in checkpoint.entries.items()}
+    return type(empty).from_pretrained(
+        None, config=empty.config, state_dict=state, dtype=dtype, device_map=device
+    )
 
 
 def check_loadable(checkpoint: Checkpoint) -> str:

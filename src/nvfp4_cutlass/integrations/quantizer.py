@@ -23,6 +23,7 @@ from ..nn.checks import FORMAT_VERSION, check_format_version
 from ..nn.experts import NVFP4Experts
 from ..nn.frozen import FrozenLayer
 from ..nn.unfused import GroupedLinear
+from .extras import extras_of, note_extras
 from .names import StoredNames
 from .plan import Plan
 
@@ -129,7 +130,9 @@ class Quantizer(HfQuantizer):
         """The first hook that knows how stored names become the model's."""
         if self._unplanned is None:
             return weight_conversions
-        self._plan, self._unplanned = Plan(*self._unplanned, weight_conversions), None
+        (model, checkpoint), self._unplanned = self._unplanned, None
+        self._plan = Plan(model, checkpoint, weight_conversions)
+        note_extras(model, checkpoint)
         self._plan.vacate(reserves_room=isinstance(self._device_map, str))
         return [self._plan.diversion(), *weight_conversions]
 
@@ -174,7 +177,10 @@ class Quantizer(HfQuantizer):
             state[usual_key] = torch.empty(
                 (1,) * (rank - 1) + (0,), dtype=torch.uint8, device="cpu"
             )
-        return state, {OWN_METHOD: json.dumps({"quantized_inputs": _quantized_inputs(model)})}
+        extras = extras_of(model)
+        said = {"quantized_inputs": _quantized_inputs(model)}
+        cache = {"kv_cache_scheme": extras.cache_scheme} if extras.cache_scheme else {}
+        return state | extras.tensors(), {OWN_METHOD: json.dumps(said | cache)}
 
     def is_serializable(self) -> bool:
         return True
