@@ -8,9 +8,9 @@ VLLM_VENV ?= .venv-vllm
 NVCC_EXTRA := $(shell command -v nvidia-smi >/dev/null && ! command -v nvcc >/dev/null \
 	&& ! test -x "$$CUDA_HOME/bin/nvcc" && echo nvcc)
 COMMA := ,
-SOURCES_CPP = $(shell find cpp tests -name '*.h' -o -name '*.cuh' -o -name '*.cu')
+SOURCES_CPP = $(shell find cpp tests -name '*.h' -o -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
 
-.PHONY: demo test test-changed test-all test-vllm report lint format
+.PHONY: demo test test-changed test-all test-blackwell test-vllm report lint format
 
 demo: $(VENV)/.nvfp4-demo
 	$(BIN)/python examples/gemm_and_gemv.py
@@ -22,6 +22,13 @@ test: $(VENV)/.nvfp4-test
 test-changed test-all: $(VENV)/.nvfp4-test
 	$(BIN)/python -m pytest --kernels=$(@:test-%=%)
 	$(BIN)/python tests/kernel_builds.py record
+
+# This runs on a Hopper GPU if there is one, and otherwise on the CPU.
+BLACKWELL_TESTS = $(patsubst %,tests/test_%.py,products fusion grouped experts gate_and_quantize \
+	gpumode blackwell faults)
+test-blackwell: $(VENV)/.nvfp4-test
+	$(BIN)/python -m pytest --emulate=sm_100 -n auto --maxprocesses=8 $(BLACKWELL_TESTS) $(ARGS)
+	$(BIN)/python -m pytest --emulate=sm_120 -n auto --maxprocesses=8 $(BLACKWELL_TESTS) $(ARGS)
 
 test-vllm: $(VLLM_VENV)/.nvfp4-vllm
 	$(VLLM_VENV)/bin/python -m pytest --confcutdir=tests/in_vllm tests/in_vllm $(ARGS)

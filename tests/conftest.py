@@ -5,14 +5,15 @@ import signal
 import subprocess
 import sys
 
+import emulation
 import kernel_builds
 import pytest
 import torch
+from emulator.builds import why_unavailable
 from pretend_gpu import PretendGpu
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats.dtypes import HALF_DTYPES
-from nvfp4_cutlass.jit import toolchain
 from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
 from nvfp4_cutlass.runtime import planner
@@ -49,7 +50,9 @@ def pytest_addoption(parser):
         help="compile a sample of each family, the whole of those that changed, or all",
     )
     parser.addoption(
-        "--all-kernels", dest="kernels", action="store_const", const="all", help="--kernels=all"
+        "--emulate",
+        choices=("sm_100", "sm_120"),
+        help="run the GPU tests as this architecture, on a Hopper GPU or else on the CPU",
     )
     parser.addoption(
         "--require-arch",
@@ -93,7 +96,10 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     # What is meant for another architecture is left out, so that any skip on a GPU means something.
     gpu = gpu_of(default_device()) or named_gpu("sm_90")
-    kept = [item for item in items if _is_for(item, gpu)]
+    if arch := config.getoption("emulate"):
+        kept = [i for i in items if emulation.can_run(i) and _is_for(i, named_gpu(arch))]
+    else:
+        kept = [item for item in items if _is_for(item, gpu)]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = sorted(kept, key=_needs_a_build)
     # Or each collection of garbage would go through torch, transformers and every test again.
@@ -104,20 +110,14 @@ def _needs_a_build(item):
     return item.get_closest_marker("builds") is not None
 
 
-def _has_nvcc():
-    try:
-        return bool(toolchain.find_nvcc((12, 9)))
-    except nv.BuildError:
-        return False
-
-
 @pytest.fixture(scope="session", autouse=True)
 def build_meanwhile(request):
     """The tests of machine code come last, and their kernels compile while the others run."""
-    if sum(map(_needs_a_build, request.session.items)) < 10 or not _has_nvcc():
+    names = {str(i.callspec.params["build"]) for i in request.session.items if _needs_a_build(i)}
+    if len(names) < 10 or why_unavailable():
         yield
         return
-    command = [sys.executable, kernel_builds.__file__, "build", request.config.getoption("kernels")]
+    command = [sys.executable, kernel_builds.__file__, "build", *names]
     # A failure shows in the test that needs that kernel.
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as builder:
         yield
@@ -128,6 +128,9 @@ def pytest_sessionstart(session):
     # Compilers and other workers have the other cores, and torch's threads would spin for them.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    is_worker = hasattr(session.config, "workerinput")
+    if (arch := session.config.getoption("emulate")) and not (is_worker or why_unavailable()):
+        kernel_builds.build_for_emulation(named_gpu(arch).target, emulation.is_on_hopper())
     if arch := session.config.getoption("require_arch"):
         gpu = gpu_of(default_device())
         if gpu is None or gpu.arch != named_gpu(arch).arch:
@@ -147,10 +150,11 @@ def pytest_runtest_makereport(item):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    is_emulated = item.config.getoption("emulate")
+    if item.get_closest_marker("gpu") and not (is_emulated or torch.cuda.is_available()):
         pytest.skip("needs an NVIDIA GPU")
-    if item.get_closest_marker("nvcc") and not _has_nvcc():
-        pytest.skip("needs nvcc 12.9 or later")
+    if (is_emulated or item.get_closest_marker("nvcc")) and (reason := why_unavailable()):
+        pytest.skip(reason)
 
 
 @pytest.fixture(autouse=True)
@@ -165,8 +169,15 @@ def warm():
 
 
 @pytest.fixture
-def cuda(warm):
-    return torch.device("cuda", 0)
+def cuda(request, monkeypatch, tmp_path_factory):
+    """The GPU, or under --emulate, the device that passes for it."""
+    if arch := request.config.getoption("emulate"):
+        verdicts = tmp_path_factory.getbasetemp() / "verdicts"
+        with emulation.blackwell(named_gpu(arch).arch, monkeypatch, verdicts) as device:
+            yield device
+    else:
+        request.getfixturevalue("warm")
+        yield torch.device("cuda", 0)
 
 
 @pytest.fixture(scope="session")
@@ -202,9 +213,12 @@ def fresh(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def pretend(monkeypatch):
+def pretend(request, monkeypatch):
     """pretend(90) makes the CPU an H100 for the rest of the test."""
-    return lambda arch, sm_count=None: PretendGpu(monkeypatch, arch, sm_count)
+    chosen = {build.kernel for build in kernel_builds.chosen(request.config.getoption("kernels"))}
+    return lambda arch, sm_count=None: PretendGpu(
+        monkeypatch, arch, sm_count, lambda kernel: kernel in chosen or not kernel.uses_cutlass
+    )
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -224,6 +238,10 @@ class Route:
             return True
         problem = Problem(m, n, k, 1, activations)
         return _takes(self.backend, self.config, problem, gpu_of(self.device))
+
+    @property
+    def takes_16_bits(self):
+        return self.backend == "auto" or "bf16" in BACKENDS[self.backend].activations
 
     def nearest(self, n, k):
         """The smallest N and K from these up that the backend takes."""

@@ -1,7 +1,8 @@
 """Which kernels the tests compile: a sample of each family, or the whole of it.
 
 data/compiled.json has a digest of each family's sources as they were when it last passed whole.
-As a program: `build SCOPE` compiles ahead of the tests, and `record` rewrites that file.
+As a program: `build SCOPE` or `build NAME...` compiles ahead of the tests, and `record` rewrites
+that file.
 """
 
 import dataclasses
@@ -10,9 +11,13 @@ import hashlib
 import json
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from host_gemm import spec_for
+import emulator.builds
+import emulator.cpu
+import emulator.hopper
+import pretend_wgmma
 
 from nvfp4_cutlass import jit
 from nvfp4_cutlass.bench.peers import READ_ONLY
@@ -44,12 +49,13 @@ SAMPLE = """
     sm90_grouped-bf16-64x16_grouped_teams2-sm_90a sm90_grouped-fp16-256x96_grouped-sm_90a
     sm90_fp8-bf16-128x256-sm_90a
     dense-bf16-bf16-128x64x64-swapped-split-sm_90a
-    sm100-bf16-128x64x256-swapped-split-sm_100f sm120_grouped-fp32-128x128x128-sm_120f
+    sm100-fp32-128x64x256-swapped-sm_100f sm100_grouped-bf16-256x256x256-sm_100f
+    sm120-bf16-128x128x128-sm_120f
 """.split()  # noqa: SIM905
 
-# Blackwell's four families are two adapters on two targets, and each build takes two minutes. The
-# sample has both adapters and both targets without these.
-UNSAMPLED = {"sm100_grouped", "sm120"}
+# A CUTLASS build takes two minutes. The sample has this family's mainloop in sm120, and its adapter
+# in sm100_grouped.
+UNSAMPLED = {"sm120_grouped"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,9 +75,8 @@ class Build:
 
     @functools.cached_property
     def spec(self):
-        if self.family in BLACKWELL:
-            return spec_for(self.kernel, self.gpu)
-        return self.kernel.spec(self.target)
+        spec = self.kernel.spec(self.target)
+        return spec if self.family in pretend_wgmma.BY_FAMILY else emulator.builds.object_spec(spec)
 
     def library(self):
         return jit.ensure_built([self.spec])[0]
@@ -118,11 +123,22 @@ def chosen(scope):
     ]
 
 
+def build_for_emulation(target, on_hopper):
+    """Builds every kernel of a target in parallel, which is far quicker than test by test."""
+    builds = [b for family in families().values() for b in family if b.target == target]
+    jit.ensure_built([build.spec for build in builds])
+    if on_hopper:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(emulator.hopper.build, (b.kernel.spec(target) for b in builds)))
+
+
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["build", scope] if scope in SCOPES:
+        case ["build", *names] if names:
             os.nice(19)  # the tests can use only one core, so they should have the whole of it
-            jit.ensure_built([build.spec for build in chosen(scope)])
+            emulator.cpu.interpreter()
+            wanted = chosen(names[0] if names[0] in SCOPES else "all")
+            jit.ensure_built([b.spec for b in wanted if names[0] in SCOPES or str(b) in names])
         case ["record"]:
             RECORD.write_text(json.dumps(digests(), indent=1) + "\n")
         case _:

@@ -30,3 +30,27 @@ def build_log(library):
 
 def spilled_bytes(library):
     return max(map(int, re.findall(r"(\d+) bytes spill stores", build_log(library))))
+
+
+def unregistered_kernels(library):
+    """Returns the kernels that the host code can launch, but that have no device code.
+
+    A kernel has the same symbol on the host and on the device. If the host compiler and nvcc
+    disagree on a template's arguments, the host has a further instance, whose launch fails.
+    """
+    compiled = set(re.findall(r"Compiling entry function '(\w+)'", build_log(library)))
+    listing = subprocess.run(["nm", library], capture_output=True, text=True, check=True).stdout
+    on_host = set(re.findall(r"^\w+ [tTW] (_Z\w+)$", listing, re.MULTILINE))
+    assert compiled and compiled <= on_host
+    templates = set(map(_template_of, compiled))
+    return {symbol for symbol in on_host - compiled if _template_of(symbol) in templates}
+
+
+def _template_of(symbol):
+    """Returns the parts of a mangled name that come before any template arguments."""
+    parts, rest = [], symbol.removeprefix("_Z").removeprefix("N")
+    while length := re.match(r"L?(\d+)", rest):
+        end = length.end() + int(length[1])
+        parts.append(rest[length.end() : end])
+        rest = rest[end:]
+    return tuple(parts)

@@ -114,7 +114,7 @@ def assert_within(result, exact, slack):
 def activated(activation, gate, up=1.0):
     if isinstance(activation, nv.ClampedSwiGLU):
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-        return (up + 1) * gate * torch.sigmoid(activation.alpha * gate)
+        return (up + activation.up_offset) * gate * torch.sigmoid(activation.alpha * gate)
     if activation == "relu2":
         return gate.relu() ** 2 * up
     if activation == "silu":

@@ -51,10 +51,3 @@ def values(operand, kind, batch, rows, k):
 def output(field, shape):
     strides = (field.batch_stride, field.row_stride, field.column_stride)
     return memory(field.data, shape, strides, FLOAT_TYPES[field.type])
-
-
-def assert_aligned(operand, code_bytes, scale_bytes=1):
-    scales = operand.scales
-    unit = code_bytes if scales.data else 16
-    assert ((operand.data or 0) | operand.row_stride | operand.batch_stride) % unit == 0
-    assert ((scales.data or 0) | scales.row_stride_1 | scales.batch_stride) % scale_bytes == 0

@@ -115,7 +115,9 @@ def test_every_tile_serves_a_layer(grouped_config_route, monkeypatch):
     monkeypatch.setattr(planner, "_plans", type(planner._plans)())
     size = BACKENDS[route.backend].configs[route.config].reach[0] if route.config else 8
     for activation, hidden, inner in (("silu", 576, 320), ("gelu", 128, 1088)):
-        case = Case(route.device, size // 8 + 8, hidden, inner, biases=True, activation=activation)
+        options = {"activations": "16bit" if route.takes_16_bits else "nvfp4"}
+        options |= {"biases": True, "activation": activation}
+        case = Case(route.device, size // 8 + 8, hidden, inner, **options)
         # Expert e has about 8 e tokens, up to several tiles of them.
         counts = torch.tensor([*range(1, size, 8), size + 1, 3 * size + 5])
         ids = torch.arange(len(counts)).repeat_interleave(counts)[torch.randperm(int(counts.sum()))]
@@ -131,7 +133,15 @@ def test_every_tile_serves_a_layer(grouped_config_route, monkeypatch):
 
 @TOKENS
 @pytest.mark.parametrize(
-    "activation", ["gelu", "gelu_tanh", "relu2", nv.ClampedSwiGLU(limit=1.0)], ids=str
+    "activation",
+    [
+        "gelu",
+        "gelu_tanh",
+        "relu2",
+        nv.ClampedSwiGLU(limit=1.0),
+        nv.ClampedSwiGLU(1.0, 1.0, up_offset=0),
+    ],
+    ids=str,
 )
 def test_activations_and_biases(layer_device, tokens, activation):
     case = Case(layer_device, biases=True, activation=activation)

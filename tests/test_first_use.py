@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import pretend_gpu
 import pytest
 import torch
 from faulty import Faulty, install
@@ -177,7 +176,6 @@ def test_the_check_covers_gates_groups_and_layers(
     a, ids = filled((130, 64), "cpu"), torch.zeros(130, 1).int()
     gpu = pretend(100, sm_count=2)
     monkeypatch.setattr(first_use, "TESTED_ARCHS", set())
-    right = pretend_gpu.HELPERS[broken]
     first = next(selection.ranked(Problem(130, 64, 64, 1, "nvfp4"), gpu.gpu))
     choices = [
         selection.Choice("small_batch", "16x8_warps4"),
@@ -186,11 +184,13 @@ def test_the_check_covers_gates_groups_and_layers(
     # Every configuration that uses the helper would fail in turn, which takes long here.
     monkeypatch.setattr(selection, "ranked", lambda p, _: [first] * (not p.groups) + choices)
 
-    def wrong(args):
-        setattr(args, size, 1)
-        right(args)
+    def enter(kernel, packed, right=gpu.enter):
+        args = kernel.args.from_buffer_copy(packed)
+        if kernel.name == broken:
+            setattr(args, size, 1)
+        return right(kernel, bytes(args))
 
-    monkeypatch.setitem(pretend_gpu.HELPERS, broken, wrong)
+    gpu.enter = enter
     calls = {
         "combine": lambda: nv.moe(x, None, w, w, ids, ids + 1.0, activation="relu2") / 64**2,
         "routing": lambda: nv.grouped_gemm(x, w, torch.tensor([9, 130]).int()),

@@ -21,7 +21,14 @@ from nvfp4_cutlass.kernels import BACKENDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
 
-ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "relu2", nv.ClampedSwiGLU(limit=1.5)]
+ACTIVATIONS = [
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "relu2",
+    nv.ClampedSwiGLU(limit=1.5),
+    nv.ClampedSwiGLU(1.0, 1.5, up_offset=0),
+]
 
 
 def tokens(kind, shape, device, layout="linear"):

@@ -43,7 +43,7 @@ def test_tile_edges(grouped_config_route, activations, out_dtype):
         ([0, size + 1, 0, 2 * size - 1, 9 * size + 3, 0], rows + 4, 320),
         ([3, 0, 5], 2 * rows + 3, 2880),
     ]:
-        m = sum(counts) + 2
+        m, (n, k) = sum(counts) + 2, route.nearest(n, k)
         a, b = (
             tokens(activations, m, k, device),
             unit_weights((len(counts), n, k), device, by_row=n > 300),
@@ -60,7 +60,7 @@ def test_tile_edges(grouped_config_route, activations, out_dtype):
 @pytest.mark.gpu
 def test_more_tiles_than_sms_give_the_same_bits_every_time(gpu_grouped_config_route):
     route, counts = gpu_grouped_config_route, torch.randint(300, (24,)).tolist()
-    a = tokens("bf16", sum(counts), 1344, route.device)
+    a = tokens("bf16" if route.takes_16_bits else "nvfp4", sum(counts), 1344, route.device)
     b = unit_weights((len(counts), 2080, 1344), route.device, by_row=True)
     ends = ends_of(counts, route.device)
     first, *others = (nv.grouped_gemm(a.given, b.given, ends, **route.keywords) for _ in range(4))
@@ -79,16 +79,18 @@ def test_any_size_in_either_layout(grouped_route, activations, layout, n, k):
     assert_grouped(result, a.values, b.values, counts, 0.25)
 
 
-def test_more_groups_than_a_block_has_threads(grouped_route):
+@pytest.mark.parametrize("activations", ["bf16", "nvfp4"])
+def test_more_groups_than_a_block_has_threads(grouped_route, activations):
     device, counts = grouped_route.device, [int(i % 97 == 5) * 3 for i in range(2100)]
-    a, b = tokens("bf16", sum(counts), 64, device), unit_weights((2100, 8, 64), device)
+    a, b = tokens(activations, sum(counts), 64, device), unit_weights((2100, 8, 64), device)
     result = nv.grouped_gemm(a.given, b.given, ends_of(counts, device), **grouped_route.keywords)
     assert_grouped(result, a.values, b.values, counts)
 
 
-def test_ends_that_fall_or_run_past_the_rows(grouped_route):
+@pytest.mark.parametrize("activations", ["fp16", "nvfp4"])
+def test_ends_that_fall_or_run_past_the_rows(grouped_route, activations):
     device = grouped_route.device
-    a, b = tokens("fp16", 40, 128, device), unit_weights((4, 24, 128), device)
+    a, b = tokens(activations, 40, 128, device), unit_weights((4, 24, 128), device)
     for ends, counts in [
         ([10, 5, 30, 20], [10, 0, 20, 0]),
         ([-7, 2**31 - 1, 3, 50], [0, 40, 0, 0]),

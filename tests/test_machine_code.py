@@ -9,7 +9,7 @@ from pathlib import Path
 
 import kernel_builds
 import pytest
-from machine_code import build_log, disassemble, spilled_bytes
+from machine_code import build_log, disassemble, spilled_bytes, unregistered_kernels
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass import jit
@@ -48,6 +48,49 @@ def test_sm90(build):
         main_loop = function.partition("HGMMA")[2].rpartition("HGMMA")[0]
         assert main_loop.count("R2UR") <= function.count("HGMMA") // 4
     assert spilled_bytes(library) <= KNOWN_SPILLS.get(str(build), 0)
+
+
+@pytest.mark.builds("sm100", "sm100_grouped")
+def test_sm100(build):
+    code, config = disassemble(build.library()), build.uses[0][0]
+    assert spilled_bytes(build.library()) == 0
+    assert "UTMALDG" in code and "UTMASTG" in code and "UTCOMMA" in code
+    assert bool(re.search(r"UTCOMMA\S*\.2CTA", code)) == config.name.startswith("2sm")
+
+
+@pytest.mark.builds("sm120", "sm120_grouped")
+def test_sm120(build):
+    code = disassemble(build.library())
+    assert "UTMALDG" in code and "UTMASTG" in code
+    first, *_, last = re.finditer(r"OMMA\.SF\S*E2M1\.E2M1\.UE4M3", code)
+    assert not re.search("LDL|STL", code[first.start() : last.end()])
+    # For groups, CUTLASS leaves its loading warp 40 registers, so a tile's coordinates spill.
+    assert spilled_bytes(build.library()) <= (48 if build.family == "sm120_grouped" else 0)
+
+
+@pytest.mark.builds(*kernel_builds.families())
+def test_each_kernel_that_a_library_launches_is_registered(build):
+    assert not unregistered_kernels(build.library())
+
+
+# The host takes the address of one instance, and the device compiles another.
+DISAGREEMENT = """
+template <auto kValue> struct Constant {};
+template <class Size> __global__ void kernel(Size) {}
+#ifdef __CUDA_ARCH__
+using Size = Constant<16>;
+#else
+using Size = Constant<16u>;
+#endif
+extern "C" __attribute__((visibility("default"))) void* address() { return (void*)kernel<Size>; }
+"""
+
+
+@pytest.mark.nvcc
+def test_a_kernel_that_only_the_host_has_is_noticed():
+    (library,) = jit.ensure_built([jit.BuildSpec("disagreement", DISAGREEMENT, "sm_80")])
+    (symbol,) = unregistered_kernels(library)
+    assert "Lj16E" in symbol
 
 
 @pytest.mark.builds("dense")

@@ -48,6 +48,7 @@ def edge_shapes(route):
 def test_tile_edges(config_route, activations, layout):
     route = config_route
     for m, n, k, batch in edge_shapes(route):
+        n, k = route.nearest(n, k)
         if not route.takes(activations, m, n, k):
             continue
         for scale_bytes in (NARROW, (0, 127)):
@@ -70,9 +71,11 @@ def test_every_code_with_every_scale_is_exact(config_route, activations, layout)
     table, expected = wrap(data, scales, layout), values_of(data, scales)
 
     eye = torch.eye(k, dtype=torch.uint8, device=device)
-    identity = wrap(
-        eye[:, 0::2] * 2 + eye[:, 1::2] * 32, scales.new_full((k, k // 16), 0x38), layout
-    )
+    # Any one column of the table has every code with every scale, so the CPU multiplies by a few.
+    columns = slice(None, None, 1 if device.type == "cuda" else 129)
+    eye, expected = eye[columns], expected[:, columns]
+    ones = scales.new_full((len(eye), k // 16), 0x38)
+    identity = wrap(eye[:, 0::2] * 2 + eye[:, 1::2] * 32, ones, layout)
     a = identity if activations == "nvfp4" else eye.to(DTYPES[activations])
     assert torch.equal(config_route.gemm(a, table, out_dtype=torch.float32).double(), expected.T)
     if activations == "nvfp4":

@@ -1,0 +1,115 @@
+// Where sm_100's tensor cores find their operands, for both emulators.
+//
+// Tensor memory has 128 lanes of 512 columns, and each cell is 32 bits. An MMA of 128 x N x 64
+// reads its codes from shared memory, and all else from here:
+//
+//              sums                A's scales      B's scales
+//   lane r     D[r][0 .. N-1]      4 columns       N / 32 columns
+//
+// A cell of scales holds the four bytes of one row. With cta_group::2, two CTAs each hold 128 rows
+// of A and D in this way.
+#pragma once
+
+#include "blackwell/block_scaled.h"
+
+namespace emulator {
+
+constexpr u32 kTmemLanes = 128, kTmemColumns = 512;
+
+// An address in tensor memory has the lane in its upper half.
+ANYWHERE u32 lane_of(u32 address) { return address >> 16; }
+ANYWHERE u32 column_of(u32 address) { return address & 0xffff; }
+
+// Both emulators store the cells column by column.
+ANYWHERE u32 cell_index(u32 lane, u32 column) { return column * kTmemLanes + lane; }
+
+ANYWHERE bool is_legal_allocation(u32 columns) {
+  return columns >= 32 && columns <= kTmemColumns && (columns & (columns - 1)) == 0;
+}
+
+// A warp may load and store only the 32 lanes that its place in its warpgroup gives it.
+ANYWHERE bool warp_may_access(u32 warp, u32 first_lane, u32 lanes) {
+  return first_lane >= warp % 4 * 32 && first_lane + lanes <= warp % 4 * 32 + 32;
+}
+
+// Returns the cell from which the MMA reads the scales of row `index` of A or B, when it computes
+// the sums in `sum_lane`. Each quarter of the lanes has its own copy, which tcgen05.cp's warpx4
+// makes. GUESS: the ISA shows this only in a figure.
+ANYWHERE u32 scale_cell(u32 index, u32 sum_lane) {
+  return cell_index(sum_lane / 32 * 32 + index % 32, index / 32);
+}
+
+// A K-major matrix in shared memory, as a 64-bit matrix descriptor describes it.
+struct MatrixDescriptor {
+  u64 bits;
+
+  ANYWHERE bool is_supported() const { return (bits >> 46 & 0x7fff) == 1 && swizzle() % 2 == 0; }
+
+  // Returns the shared-memory offset of the 16 bytes that are piece `piece` of a row.
+  ANYWHERE u32 offset_of(u32 row, u32 piece) const {
+    const u32 row_bytes = swizzle() ? 256 >> swizzle() / 2 : 16;
+    const u32 piece_stride = swizzle() ? 16 : field(16);
+    const u32 offset = field(0) + row / 8 * field(32) + row % 8 * row_bytes + piece * piece_stride;
+    return offset ^ (offset >> 3 & (row_bytes - 16));
+  }
+
+ private:
+  ANYWHERE u32 swizzle() const { return bits >> 61; }
+  ANYWHERE u32 field(int shift) const { return (bits >> shift & 0x3fff) << 4; }
+};
+
+// The operands of tcgen05.mma.kind::mxf4nvf4 with blocks of 16.
+struct Mma {
+  MatrixDescriptor a, b;
+  u32 ctas;  // This is the cta_group.
+  u32 sums, a_scales, b_scales;
+  u32 instruction;
+  u32 accumulates;
+
+  ANYWHERE u32 n() const { return (instruction >> 17 & 63) * 8; }
+
+  // Only dense e2m1 with ue4m3 scales is emulated, with 128 rows for each CTA.
+  ANYWHERE bool is_supported() const {
+    const u32 e2m1_operands = 1 << 7 | 1 << 10, rows = ctas << 27;
+    return (instruction & ~(63u << 17)) == (e2m1_operands | rows) && n() > 0 && n() <= 256 &&
+           n() % (8 * ctas) == 0 && lane_of(sums | a_scales | b_scales) == 0 && a.is_supported() &&
+           b.is_supported();
+  }
+
+  // Each CTA of a pair holds half of B's rows in its shared memory, and the scales of all of them.
+  // GUESS: the ISA shows this only in a figure.
+  ANYWHERE u32 b_rows_per_cta() const { return n() / ctas; }
+};
+
+// The operands of tcgen05.cp.32x128b.warpx4, which copies 32 rows of 16 bytes to each quarter of
+// the lanes. Each CTA of a pair copies from its own shared memory.
+struct ScaleCopy {
+  MatrixDescriptor from;
+  u32 ctas;
+  u32 to;
+
+  ANYWHERE bool is_supported() const { return lane_of(to) == 0 && from.is_supported(); }
+};
+
+// The shapes of tcgen05.ld and tcgen05.st. A thread's register `index` is the cell
+// thread_offset(lane) + register_offset(index), counted from the instruction's address.
+struct Shape32x32b {
+  static constexpr u32 kLanes = 32, kColumnsPerRegister = 1;
+  static ANYWHERE u32 thread_offset(u32 lane) { return cell_index(lane, 0); }
+  static ANYWHERE u32 register_offset(u32 index) { return cell_index(0, index); }
+};
+
+// GUESS: this is the layout of mma.sync's sums. The ISA shows it only in a figure.
+struct Shape16x256b {
+  static constexpr u32 kLanes = 16, kColumnsPerRegister = 2;
+  static ANYWHERE u32 thread_offset(u32 lane) { return cell_index(lane / 4, lane % 4 * 2); }
+  static ANYWHERE u32 register_offset(u32 index) {
+    return cell_index(index / 2 % 2 * 8, index / 4 * 8 + index % 2);
+  }
+};
+
+// Returns where TMA's SWIZZLE_128B_ATOM_32B puts a byte of shared memory.
+// GUESS: the ISA shows this only in a figure.
+ANYWHERE u32 swizzled_in_32_byte_atoms(u32 address) { return address ^ (address >> 2 & 0x60); }
+
+}  // namespace emulator
