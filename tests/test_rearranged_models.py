@@ -15,6 +15,8 @@ from nvfp4_cutlass.formats.fp8 import FP8Tensor
 
 transformers = pytest.importorskip("transformers")
 
+MULTIMODAL = transformers.AutoModelForImageTextToText
+
 
 class Published(Made):
     """A random model under the names and shapes that its checkpoints have.
@@ -22,11 +24,11 @@ class Published(Made):
     The float model that the checkpoint means is whatever transformers loads from decoded tensors.
     """
 
-    def __init__(self, folder, class_name, **settings):
-        if not hasattr(transformers, class_name):
+    def __init__(self, folder, model_type, auto=transformers.AutoModelForCausalLM, **settings):
+        if model_type not in transformers.CONFIG_MAPPING:
             pytest.skip("needs a newer transformers")
-        self.model_class = getattr(transformers, class_name)
-        model = self.model_class(self.model_class.config_class(**settings)).float()
+        model = auto.from_config(transformers.AutoConfig.for_model(model_type, **settings)).float()
+        self.model_class, self.config_class = type(model), type(model.config)
         for name, parameter in model.named_parameters():
             if name.endswith("bias"):
                 parameter.data.normal_(std=0.1)
@@ -39,7 +41,7 @@ class Published(Made):
 
     @property
     def model(self):
-        config = self.model_class.config_class.from_dict(self.config)
+        config = self.config_class.from_dict(self.config)
         vars(config).pop("quantization_config", None)
         model, report = self.model_class.from_pretrained(
             None, config=config, state_dict=self.floats, output_loading_info=True
@@ -50,7 +52,7 @@ class Published(Made):
 
 def deepseek_v4(folder):
     return Published(
-        folder, "DeepseekV4ForCausalLM",
+        folder, "deepseek_v4",
         **SIZES | {"num_key_value_heads": 1, "head_dim": 32, "num_hidden_layers": 2},
         q_lora_rank=32, o_groups=2, o_lora_rank=128, moe_intermediate_size=32, n_routed_experts=4,
         num_experts_per_tok=2, sliding_window=8, partial_rotary_factor=0.25, swiglu_limit=1.5,
@@ -105,7 +107,7 @@ def minimax_m3(folder):
     vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1,
               "num_attention_heads": 2, "image_size": 28}  # fmt: skip
     return Published(
-        folder, "MiniMaxM3SparseForConditionalGeneration", text_config=text, vision_config=vision,
+        folder, "minimax_m3_vl", MULTIMODAL, text_config=text, vision_config=vision,
         projector_hidden_size=64, merged_hidden_size=256,
     ).quantize(r"\.experts\.\d\.w\d")  # fmt: skip
 
@@ -138,9 +140,12 @@ def test_parts_that_one_layer_cannot_hold(tmp_path, kind, cause):
 
 @pytest.mark.parametrize("kind", ["modelopt", "fp8-blocks"])
 def test_a_weight_that_transformers_splits(tmp_path, kind):
-    sizes = SIZES | {"use_qkv_bias": True, "num_experts": 2, "num_experts_per_tok": 1}
-    source = Published(tmp_path, "SarvamMoeForCausalLM", **sizes)
-    model = source.quantize("query_key_value", kind).quantize("up_proj").loaded(tmp_path / "first")
+    sizes = SIZES | {"attention_bias": True, "num_experts": 2, "num_experts_per_tok": 1}
+    source = Published(tmp_path, "sarvam_moe", **sizes)
+    source.quantize("query_key_value", kind).quantize("down_proj")
+    model = source.loaded(tmp_path / "first")
+    assert type(model.config) is source.config_class  # It borrows the model of another config.
+    assert model.model.layers[0].self_attn.k_proj.bias.any()
     assert model.model.layers[0].self_attn.k_proj.weight.nbytes < 1.1 * 32 * 64
     model.save_pretrained(tmp_path / "own")
     nv.save_pretrained(model, tmp_path / "export")
@@ -195,7 +200,7 @@ def test_square_float_experts_in_the_old_order_are_not_misread(tmp_path):
     text = SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     text["rope_parameters"] = rope
     source = Published(
-        tmp_path, "Qwen3VLMoeForConditionalGeneration", text_config=text,
+        tmp_path, "qwen3_vl_moe", MULTIMODAL, text_config=text,
         vision_config={"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2,
                        "out_hidden_size": 64, "deepstack_visual_indexes": []},
     ).quantize("q_proj")  # fmt: skip

@@ -164,7 +164,7 @@ def _architecture(folder: Path, keywords: dict[str, Any]) -> tuple[Any, Any, dic
     model_class = _model_class(file, content)
     content["architectures"] = [model_class.__name__]
     try:
-        config, rest = model_class.config_class.from_dict(
+        config, rest = _config_class(model_class, content).from_dict(
             content, return_unused_kwargs=True, **keywords
         )
     except Exception as error:  # its validation raises many unrelated types
@@ -188,6 +188,21 @@ def _model_class(file: Path, content: dict[str, Any]) -> Any:
         f"{file}: transformers {transformers.__version__} knows neither the architectures "
         f"{names!r} nor the model_type {kind!r}. Upgrade it; code from a checkpoint is never run"
     )
+
+
+def _config_class(model_class: Any, content: dict[str, Any]) -> Any:
+    """Returns the model_type's own config class if it borrows this model, as Sarvam's does GLM's.
+
+    Only that class knows the checkpoint's settings, and the names of its tensors.
+    """
+    kind, usual = content.get("model_type"), model_class.config_class
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        return usual
+    own = transformers.CONFIG_MAPPING[kind]
+    if own.__module__ == usual.__module__:
+        return usual
+    models = (getattr(transformers, name).get(own, None) for name in _MAPPINGS)
+    return own if any(getattr(each, "config_class", None) is usual for each in models) else usual
 
 
 def _generation_config(folder: Path, config: Any) -> Any:
