@@ -180,7 +180,7 @@ def test_bad_arguments(tmp_path):
 def test_quantize_model(device):
     model = small_model("llama", attention_bias=True).to(device, torch.float16)
     decoded = copy.deepcopy(model).to("cpu", torch.float32)
-    assert nv.quantize_model(model, ignore=["lm_head", "layers.*.mlp"]) is model
+    assert nv.quantize_model(model, method="max", ignore=["lm_head", "layers.*.mlp"]) is model
     layers = layers_of(model)
     assert list(layers) == [f"model.layers.0.self_attn.{x}_proj" for x in "qkvo"]
     weights = [decoded.get_submodule(name).weight for name in layers]

@@ -55,6 +55,17 @@ def test_a_wider_span_is_rounded_in_a_copy_with_one_warning(device):
     assert values[1].tolist() == [6, 1.5] * 48
 
 
+def test_rounding_is_far_below_a_rows_largest_value():
+    data = torch.randint(256, (200, 64), dtype=torch.uint8)
+    data[:100, :16] = 0x11  # The block with the largest scale has the smallest codes.
+    scales = torch.randint(100, 128, (200, 4), dtype=torch.uint8)
+    scales[:, 0] = 140
+    with pytest.warns(UserWarning, match="rounded"):
+        values = nv.from_mxfp4(data, scales).dequantize(torch.float64)
+    exact = mxfp4_values(data, scales)
+    assert ((values - exact).abs().amax(1) / exact.abs().amax(1)).max() == 2**-18
+
+
 @pytest.mark.parametrize(
     ("data", "scales", "error", "message"),
     [

@@ -39,6 +39,10 @@ class Published(Made):
         self.tensors = dict(self.floats)
         self.config = json.loads((folder / "float/config.json").read_text())
 
+    def quantize(self, pattern, kind="modelopt"):
+        assert any(re.search(rf"({pattern})\.weight$", key) for key in self.tensors), pattern
+        return super().quantize(pattern, kind)
+
     @property
     def model(self):
         config = self.config_class.from_dict(self.config)
@@ -112,7 +116,7 @@ def minimax_m3(folder):
     ).quantize(r"\.experts\.\d\.w\d")  # fmt: skip
 
 
-DENSE = r"layers\.0\.mlp\."
+DENSE = r"layers\.0\.\w+\."
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,8 @@ def registered(monkeypatch):
 
     usual = transformers.modeling_utils.get_hf_quantizer
     monkeypatch.setattr("transformers.modeling_utils.get_hf_quantizer", usual)  # to be put back
+    base = transformers.PreTrainedModel
+    monkeypatch.setattr(base, "_load_pretrained_model", vars(base)["_load_pretrained_model"])
     registration.register.cache_clear()
     nv.register_transformers()
     nv.register_transformers()
@@ -323,6 +325,10 @@ def test_a_models_own_save_from_before_it_had_a_quantization_config(registered, 
     del source.config["quantization_config"]
     source.loaded(tmp_path)
     source.assert_same(Auto.from_pretrained(tmp_path))
+    # In a subfolder, as on the Hub, the files are found only after the handler was chosen.
+    source.write(tmp_path / "outer" / "inner")
+    with pytest.raises(ValueError, match=r"holds FP4 weights.*nvfp4_cutlass\.from_pretrained"):
+        Auto.from_pretrained(tmp_path / "outer", subfolder="inner")
 
 
 def test_a_model_is_copied_cast_and_freed_as_any_other(tmp_path):

@@ -74,6 +74,17 @@ def test_checkpoints_that_are_refused(config, cause):
         settings.kind_of_checkpoint(config)
 
 
+def test_a_rotation_beside_the_quantization_config():
+    config = {
+        "quantization_config": MODELOPT,
+        "rope_scaling": {"rotations": 32},
+        "id2label": {0: "a"},
+    }
+    settings.check_model_config(config)
+    with pytest.raises(ValueError, match="online_hadamard declares a rotation"):
+        settings.check_model_config(config | {"online_hadamard": True})
+
+
 def test_a_clamped_silu():
     clamped = nv.ClampedSwiGLU(alpha=1, limit=10, up_offset=0)
     assert settings.expert_activation("silu", 10.0, None, None) == clamped

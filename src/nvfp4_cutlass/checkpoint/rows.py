@@ -13,11 +13,12 @@ from .adapters import Parts
 
 def check_joinable(pieces: Sequence[Parts]) -> None:
     """Raises ValueError if the shapes and formats show that one layer cannot hold the pieces."""
-    for aspect, values in {
+    aspects: dict[str, set[object]] = {
         "format": {type(piece.weight) for piece in pieces},
         "number of inputs": {piece.weight.shape[1:] for piece in pieces},
         "having a pre_quant_scale": {piece.pre_quant_scale is None for piece in pieces},
-    }.items():
+    }
+    for aspect, values in aspects.items():
         if len(values) > 1:
             raise ValueError(f"the parts that transformers joins into it differ in {aspect}")
 

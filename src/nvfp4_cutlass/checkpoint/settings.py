@@ -25,7 +25,7 @@ def declarations(folder: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
     """The quantization settings in each place that a producer may put them, by file name."""
     found: dict[str, Any] = {}
     if (file := folder / "config.json").is_file():
-        found[file.name] = _sections(file, read_json(file))
+        found[file.name] = sections_of(file, read_json(file))
     for name in ("hf_quant_config.json", "quantization_config.json", "quantize_config.json"):
         if (folder / name).is_file():
             found[name] = read_json(folder / name)
@@ -45,22 +45,23 @@ def forget_layers(declared: dict[str, Any], names: Iterable[str]) -> None:
             layers.pop(name, None)
 
 
-def _sections(file: Path, config: Mapping[str, Any]) -> dict[str, Any]:
+def sections_of(file: Path | str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the parts of a model's config that bear on what its quantized tensors mean."""
     found = {}
     for key, value in config.items():
         if key in SECTIONS and value and not isinstance(value, dict):
             raise ValueError(f"{file}: {key} must be an object, got {value!r}")
-        if _UNRELATED.search(key):
+        if not isinstance(key, str) or _UNRELATED.search(key):  # A live config has numbered labels.
             continue
         if key in SECTIONS or _ROTATION.search(key):
             found[key] = value
         elif isinstance(value, dict):
-            found[key] = _sections(file, value)
+            found[key] = sections_of(file, value)
     return found
 
 
 def _walk(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value at any depth, with the key that it is under."""
+    """Yields each value at any depth, with the key that it is under."""
     if isinstance(value, dict) and not all(value.get(switch, True) for switch in _SWITCHES):
         return
     yield key, value

@@ -32,6 +32,29 @@ def register() -> None:
         return usual(config, quantization_config, *args, **keywords)
 
     modeling_utils.get_hf_quantizer = choose  # type: ignore[attr-defined]
+    _guard_plain_loads()
+
+
+def _guard_plain_loads() -> None:
+    """Stops a load of FP4 files that were found too late, since it would leave random weights.
+
+    transformers chooses a handler before it has resolved a name on the Hub, or a subfolder.
+    """
+    owner: Any = modeling_utils.PreTrainedModel
+    usual = owner._load_pretrained_model
+
+    @functools.wraps(usual)
+    def load(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **keywords: Any
+    ) -> Any:
+        if load_config.hf_quantizer is None and checkpoint_files and _holds_fp4(checkpoint_files):
+            raise ValueError(
+                f"{checkpoint_files[0]}: holds FP4 weights, but its config.json declares no format "
+                "that transformers knows. Load it with nvfp4_cutlass.from_pretrained"
+            )
+        return usual(model, state_dict, checkpoint_files, load_config, **keywords)
+
+    owner._load_pretrained_model = staticmethod(load)
 
 
 def _is_ours(config: Any) -> bool:
@@ -49,15 +72,15 @@ def _is_ours(config: Any) -> bool:
         return is_nvfp4 and not settings.get("keep_master_weights")
     # DeepSeek-V4 declares FP8, and says beside that section that its experts are FP4.
     experts = {"expert_dtype": getattr(sections[1], "expert_dtype", None)}
-    return mentions_fp4(experts | settings) or _holds_fp4(config.name_or_path)
+    if mentions_fp4(experts | settings):
+        return True
+    # Older exports, ours among them, say nothing in config.json.
+    return os.path.isdir(config.name_or_path) and _holds_fp4(config.name_or_path)
 
 
-def _holds_fp4(folder: str) -> bool:
-    """Older exports, ours among them, say nothing in config.json."""
-    if not os.path.isdir(folder):
-        return False
+def _holds_fp4(path: str | list[str]) -> bool:
     try:
-        weights = survey(Checkpoint(folder))
+        weights = survey(Checkpoint(path))
     except (OSError, ValueError):
         return False  # transformers may know what to make of it
     return any(w.kind in FP4_KINDS and w.data_part and len(w.keys) > 1 for w in weights)

@@ -27,7 +27,10 @@ _STACKED_NAMES = {("gate_proj", "up_proj"): "gate_up_proj", ("w1", "w3"): "w13"}
 
 
 def _check_options(config: Any, kind: str, prefix: str) -> None:
-    """vLLM's own methods obey these, so nothing else would notice that we do not."""
+    """Refuses the settings that would otherwise be ignored in silence."""
+    if config.model_config is not None:
+        settings.check_model_config(vars(config.model_config.hf_config))
+        settings.check_model_config(vars(config.model_config.hf_text_config))
     if envs.VLLM_BATCH_INVARIANT:
         cause = "the batch's size selects the kernel, and so the bits; unset VLLM_BATCH_INVARIANT"
         raise settings.refusal(cause, prefix)

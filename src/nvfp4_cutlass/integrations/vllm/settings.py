@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...checkpoint.dialect import declared_order
-from ...checkpoint.settings import OWN_METHOD, unsupported
+from ...checkpoint.settings import OWN_METHOD, sections_of, unsupported
 from ...formats.codes import BLOCK
 from ...kernels.activation import ClampedSwiGLU
 
@@ -57,6 +57,12 @@ def kind_of_checkpoint(config: Mapping[str, Any]) -> str:
             if [weights.get(k) for k in ("type", "num_bits", "group_size")] == ["float", 4, BLOCK]:
                 return method
     raise refusal(f"{NO_NVFP4} (quant_method is {method})")
+
+
+def check_model_config(config: Mapping[str, Any]) -> None:
+    """Refuses a rotation that is declared beside the quantization_config, where vLLM ignores it."""
+    if causes := unsupported({"config.json": sections_of("config.json", config)}):
+        raise refusal("; ".join(causes))
 
 
 def _modelopt_kind(config: Mapping[str, Any]) -> str:
