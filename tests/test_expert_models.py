@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from expert_models import CASES, CLAMPED, EXPERTS, ROUTED, SETTINGS, experts_of, made  # noqa: F401
+from expert_models import CASES, CLAMPED, EXPERTS, SETTINGS, experts_of, made
 from producers import TOKENS, Made, logits_of, relative_error
 
 import nvfp4_cutlass as nv

@@ -82,6 +82,7 @@ def test_deepseek_v4_as_released(device, tmp_path):
     model.save_pretrained(tmp_path / "again")
     again = nv.from_pretrained(tmp_path / "again", device=device, dtype=model.dtype)
     assert torch.equal(logits_of(again), logits_of(model))
+    source.assert_same(nv.dequantize_model(again))
 
 
 @pytest.mark.parametrize("kind", ["modelopt", "fp8", "fp8-rows", "fp8-blocks", "deepseek-fp8"])
@@ -133,6 +134,14 @@ def test_parts_that_transformers_joins(device, tmp_path, kinds):
     assert torch.equal(logits_of(again), logits_of(model))
 
 
+def test_joined_parts_are_saved_as_they_were_stored(tmp_path):
+    source = minimax_m3(tmp_path).quantize(f"{DENSE}(gate|up)_proj")
+    nv.save_pretrained(source.loaded(tmp_path / "first"), tmp_path / "export", for_servers=False)
+    saved = load_file(tmp_path / "export/model.safetensors")
+    assert {key.removesuffix("_packed") for key in saved} >= set(source.floats)
+    source.assert_same(nv.from_pretrained(tmp_path / "export", device="cpu"))
+
+
 @pytest.mark.parametrize(
     ("kind", "cause"), [("float", "another part of .* is not quantized"), ("fp8", "in format")]
 )
@@ -152,7 +161,7 @@ def test_a_weight_that_transformers_splits(tmp_path, kind):
     assert model.model.layers[0].self_attn.k_proj.bias.any()
     assert model.model.layers[0].self_attn.k_proj.weight.nbytes < 1.1 * 32 * 64
     model.save_pretrained(tmp_path / "own")
-    nv.save_pretrained(model, tmp_path / "export")
+    nv.save_pretrained(model, tmp_path / "export", for_servers=False)
     for folder in ("own", "export"):
         source.assert_same(nv.from_pretrained(tmp_path / folder, device="cpu"))
 
