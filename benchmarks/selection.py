@@ -7,10 +7,10 @@ import torch
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.bench import cases
-from nvfp4_cutlass.kernels.call import Problem
-from nvfp4_cutlass.kernels.config import Config, Tiled
+from nvfp4_cutlass.dispatch import selection
+from nvfp4_cutlass.kernels.base.call import Problem
+from nvfp4_cutlass.kernels.base.config import Config, Tiled
 from nvfp4_cutlass.runtime.device import Gpu, gpu_of, required_gpu
-from nvfp4_cutlass.tuning import selection
 from nvfp4_cutlass.tuning.autotune import time_candidates
 
 LAYERS = cases.two_layers_each(cases.UNFITTED)

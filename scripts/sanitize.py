@@ -14,13 +14,15 @@ from unittest import mock
 import torch
 
 import nvfp4_cutlass as nv
+from nvfp4_cutlass.dispatch import selection
 from nvfp4_cutlass.formats.dtypes import DTYPES
-from nvfp4_cutlass.kernels import expert_gemv, sm90_fp8, sm90_grouped
-from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
+from nvfp4_cutlass.kernels.base.call import GPU_ACTIVATIONS, Problem
+from nvfp4_cutlass.kernels.experts import expert_gemv
+from nvfp4_cutlass.kernels.hopper import sm90_fp8, sm90_grouped
 from nvfp4_cutlass.ops.fp8 import fp8_linear
 from nvfp4_cutlass.runtime import plan, planner
 from nvfp4_cutlass.runtime.device import Gpu, allocator, gpu_of, required_gpu
-from nvfp4_cutlass.tuning import samples, selection
+from nvfp4_cutlass.tuning import samples
 
 TOOLS = ("racecheck", "memcheck", "initcheck", "synccheck")  # the slowest first
 # (M, N, K, batch, layout). Between them they take every route by which scales are loaded. A K over

@@ -13,12 +13,12 @@ from emulator.builds import why_unavailable
 from pretend_gpu import PretendGpu
 
 import nvfp4_cutlass as nv
+from nvfp4_cutlass.dispatch import builds, first_use, selection, tables
 from nvfp4_cutlass.formats.dtypes import HALF_DTYPES
 from nvfp4_cutlass.kernels import BACKENDS
-from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS, Problem
+from nvfp4_cutlass.kernels.base.call import GPU_ACTIVATIONS, Problem
 from nvfp4_cutlass.runtime import planner
 from nvfp4_cutlass.runtime.device import default_device, gpu_of, named_gpu
-from nvfp4_cutlass.tuning import builds, first_use, selection, tables
 
 PORTABLE_BACKENDS = ("gemv", "small_batch")
 # What runs on a pretend GPU, and on which: each way in which a backend makes its steps.

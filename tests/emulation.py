@@ -10,8 +10,8 @@ from emulator import hopper
 from pretend_gpu import PretendGpu
 
 from nvfp4_cutlass import jit
+from nvfp4_cutlass.dispatch import first_use
 from nvfp4_cutlass.runtime import device
-from nvfp4_cutlass.tuning import first_use
 
 # This is as many as the largest cluster needs. With few SMs, small problems take several waves.
 _SMS_ON_THE_CPU = 8

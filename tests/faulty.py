@@ -1,12 +1,11 @@
 """A backend that goes wrong on request."""
 
-from nvfp4_cutlass.kernels import BACKENDS, reference
-from nvfp4_cutlass.kernels.backend import Backend, Rank
-from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS
-from nvfp4_cutlass.kernels.config import Tiled
-from nvfp4_cutlass.tuning import (
-    selection,
-)
+from nvfp4_cutlass.dispatch import selection
+from nvfp4_cutlass.kernels import BACKENDS
+from nvfp4_cutlass.kernels.base.backend import Backend, Rank
+from nvfp4_cutlass.kernels.base.call import GPU_ACTIVATIONS
+from nvfp4_cutlass.kernels.base.config import Tiled
+from nvfp4_cutlass.kernels.fallback import reference
 
 
 class Faulty(Backend):

@@ -21,18 +21,21 @@ import pretend_wgmma
 
 from nvfp4_cutlass import jit
 from nvfp4_cutlass.bench.peers import READ_ONLY
+from nvfp4_cutlass.dispatch import builds, selection
 from nvfp4_cutlass.formats import CONVERSION_KERNELS
 from nvfp4_cutlass.formats.dtypes import HALF_DTYPES, KERNEL_DTYPES
-from nvfp4_cutlass.kernels import BACKENDS, experts, finish_sums, fusion, sm90_fp8
-from nvfp4_cutlass.kernels.call import GPU_ACTIVATIONS
+from nvfp4_cutlass.kernels import BACKENDS
+from nvfp4_cutlass.kernels.base.call import GPU_ACTIVATIONS
+from nvfp4_cutlass.kernels.elementwise import finish_fusion, finish_sums
+from nvfp4_cutlass.kernels.experts import sorting
+from nvfp4_cutlass.kernels.hopper import sm90_fp8
 from nvfp4_cutlass.runtime.device import TYPICAL_SM_COUNT, named_gpu
 from nvfp4_cutlass.runtime.kernel import Kernel
-from nvfp4_cutlass.tuning import builds, selection
 
 RECORD = Path(__file__).parent / "data" / "compiled.json"
 SCOPES = ("sample", "changed", "all")
-HELPERS = (*CONVERSION_KERNELS, finish_sums.KERNEL, fusion.KERNEL, READ_ONLY)
-OF_EXPERTS = tuple(dict.fromkeys(k for dtype in HALF_DTYPES for k in experts.kernels(dtype)))
+HELPERS = (*CONVERSION_KERNELS, finish_sums.KERNEL, finish_fusion.KERNEL, READ_ONLY)
+OF_EXPERTS = tuple(dict.fromkeys(k for dtype in HALF_DTYPES for k in sorting.kernels(dtype)))
 BLACKWELL = ("sm100", "sm120", "sm100_grouped", "sm120_grouped")
 # One GPU for each target.
 GPUS = {gpu.target: gpu for gpu in (named_gpu(f"sm_{a}") for a in reversed(TYPICAL_SM_COUNT))}

@@ -16,13 +16,16 @@ from oracle import block, values_of
 from pretend_memory import memory
 
 from nvfp4_cutlass import jit
-from nvfp4_cutlass.kernels import abi, dense, finish_sums, fusion, scaled_mm
+from nvfp4_cutlass.dispatch import first_use
+from nvfp4_cutlass.kernels.base import abi
+from nvfp4_cutlass.kernels.cutlass import dense
+from nvfp4_cutlass.kernels.elementwise import finish_fusion, finish_sums
+from nvfp4_cutlass.kernels.fallback import scaled_mm
 from nvfp4_cutlass.runtime import device, plan, planner
 from nvfp4_cutlass.runtime.kernel import Kernel
-from nvfp4_cutlass.tuning import first_use
 
 WORKSPACE_BYTES = 4096
-_EPILOGUES = (finish_sums.KERNEL, fusion.KERNEL)
+_EPILOGUES = (finish_sums.KERNEL, finish_fusion.KERNEL)
 
 
 def unblock(blocked, shape):

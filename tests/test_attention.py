@@ -66,7 +66,7 @@ def test_the_kernel_in_triton_s_interpreter():
 
 
 if __name__ == "__main__":
-    from nvfp4_cutlass.kernels.attention_kernel import launch
+    from nvfp4_cutlass.kernels.portable.attention_kernel import launch
 
     torch.manual_seed(0)
     for case in CASES:

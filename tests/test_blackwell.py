@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from test_experts import Case
 
 import nvfp4_cutlass as nv
+from nvfp4_cutlass.dispatch import first_use
 from nvfp4_cutlass.kernels import BACKENDS
-from nvfp4_cutlass.kernels.call import Problem
+from nvfp4_cutlass.kernels.base.call import Problem
 from nvfp4_cutlass.runtime.device import gpu_of
 from nvfp4_cutlass.runtime.steps import Steps
-from nvfp4_cutlass.tuning import first_use
 
 pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
 

@@ -11,7 +11,7 @@ from nvfp4_cutlass.bench.measure import Measurement
 from nvfp4_cutlass.cli import main
 from nvfp4_cutlass.jit import toolchain
 from nvfp4_cutlass.kernels import BACKENDS
-from nvfp4_cutlass.kernels.call import Problem
+from nvfp4_cutlass.kernels.base.call import Problem
 from nvfp4_cutlass.tuning import samples
 
 

@@ -198,7 +198,7 @@ def test_a_large_block_of_zeros_can_hide_tiny_products(pretend):
 def multiply_on_hopper(edit):
     """This runs in a process of its own, because a fault costs a process its GPU."""
     with pytest.MonkeyPatch.context() as patch, emulation.blackwell(100, patch, None) as device:
-        patch.setattr("nvfp4_cutlass.tuning.first_use.TESTED_ARCHS", {100})
+        patch.setattr("nvfp4_cutlass.dispatch.first_use.TESTED_ARCHS", {100})
         edited = SM100.kernel.spec(SM100.target)
         patch.setattr(
             jit, "load", lambda s: hopper.load(s, edit) if s == edited else hopper.load(s)

@@ -14,8 +14,9 @@ from test_grouped import assert_grouped, ends_of, tokens
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats.matrix import Matrix
 from nvfp4_cutlass.formats.scale_layout import blocked_size
-from nvfp4_cutlass.kernels import BACKENDS, adapter, block_scaled, block_scaled_grouped
-from nvfp4_cutlass.kernels.call import Call, Epilogue, Problem
+from nvfp4_cutlass.kernels import BACKENDS
+from nvfp4_cutlass.kernels.base.call import Call, Epilogue, Problem
+from nvfp4_cutlass.kernels.cutlass import adapter, block_scaled, block_scaled_grouped
 from nvfp4_cutlass.runtime import planner
 from nvfp4_cutlass.runtime.steps import Steps
 

@@ -9,9 +9,11 @@ import torch
 from oracle import activated, filled, poisoned, unit_weights, values_of
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.kernels import BACKENDS, expert_gemv, sm90_grouped
+from nvfp4_cutlass.dispatch import selection
+from nvfp4_cutlass.kernels import BACKENDS
+from nvfp4_cutlass.kernels.experts import expert_gemv
+from nvfp4_cutlass.kernels.hopper import sm90_grouped
 from nvfp4_cutlass.runtime import planner
-from nvfp4_cutlass.tuning import selection
 
 pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
 

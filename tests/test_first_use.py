@@ -8,19 +8,15 @@ from faulty import Faulty, install
 from oracle import assert_product, filled, random_operand
 
 import nvfp4_cutlass as nv
+from nvfp4_cutlass.dispatch import builds, first_use, known_answers, selection
 from nvfp4_cutlass.jit import cache
-from nvfp4_cutlass.kernels import BACKENDS, finish_sums
-from nvfp4_cutlass.kernels.call import Problem
-from nvfp4_cutlass.kernels.config import Tiled
+from nvfp4_cutlass.kernels import BACKENDS
+from nvfp4_cutlass.kernels.base.call import Problem
+from nvfp4_cutlass.kernels.base.config import Tiled
+from nvfp4_cutlass.kernels.elementwise import finish_sums
 from nvfp4_cutlass.runtime import planner
 from nvfp4_cutlass.runtime.device import Gpu, gpu_of
 from nvfp4_cutlass.runtime.kernel import Kernel
-from nvfp4_cutlass.tuning import (
-    builds,
-    first_use,
-    known_answers,
-    selection,
-)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from producers import relative_error
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats.fp8 import FP8Tensor
-from nvfp4_cutlass.kernels.sm90_fp8 import CONFIGS
+from nvfp4_cutlass.kernels.hopper.sm90_fp8 import CONFIGS
 from nvfp4_cutlass.nn.fp8 import FP8Linear
 from nvfp4_cutlass.ops import fp8
 

@@ -6,7 +6,7 @@ from oracle import assert_product, filled, unit_weights, values_of
 from test_fusion import ACTIVATIONS, tokens
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.kernels import finish_sums
+from nvfp4_cutlass.kernels.elementwise import finish_sums
 
 pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
 

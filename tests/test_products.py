@@ -14,10 +14,11 @@ from oracle import (
 )
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.kernels import BACKENDS, sm90
-from nvfp4_cutlass.kernels.call import Problem
-from nvfp4_cutlass.kernels.config import Tiled
-from nvfp4_cutlass.kernels.sm90_time import assisted_chunks
+from nvfp4_cutlass.kernels import BACKENDS
+from nvfp4_cutlass.kernels.base.call import Problem
+from nvfp4_cutlass.kernels.base.config import Tiled
+from nvfp4_cutlass.kernels.hopper import sm90
+from nvfp4_cutlass.kernels.hopper.sm90_time import assisted_chunks
 from nvfp4_cutlass.runtime.device import gpu_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")

@@ -13,9 +13,9 @@ from oracle import filled
 from safetensors.torch import load_file
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.kernels.call import Problem
+from nvfp4_cutlass.dispatch import selection, tables
+from nvfp4_cutlass.kernels.base.call import Problem
 from nvfp4_cutlass.runtime.device import Gpu
-from nvfp4_cutlass.tuning import selection, tables
 
 FILES = Path(__file__).parent / "data" / "released" / "0.1.0"
 EXPECTED = load_file(FILES / "expected.safetensors")

@@ -12,12 +12,12 @@ from oracle import filled
 from safetensors.torch import load_file
 
 import nvfp4_cutlass as nv
+from nvfp4_cutlass.dispatch import selection, tables
 from nvfp4_cutlass.formats.fp8 import FP8Tensor
-from nvfp4_cutlass.kernels.call import Problem
+from nvfp4_cutlass.kernels.base.call import Problem
 from nvfp4_cutlass.nn.embedding import QuantizedEmbedding
 from nvfp4_cutlass.nn.fp8 import FP8Linear
 from nvfp4_cutlass.runtime.device import Gpu
-from nvfp4_cutlass.tuning import selection, tables
 
 FILES = Path(__file__).parent / "data" / "released" / "0.2.0"
 EXPECTED = load_file(FILES / "expected.safetensors")

@@ -9,7 +9,7 @@ from oracle import assert_product, filled, random_operand, values_of, wrap
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats import codes
-from nvfp4_cutlass.kernels import finish_sums
+from nvfp4_cutlass.kernels.elementwise import finish_sums
 from nvfp4_cutlass.runtime.device import gpu_of
 
 needs_a_large_gpu = pytest.mark.skipif(

@@ -6,7 +6,7 @@ from oracle import MAGNITUDES
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats import codes, scaling
-from nvfp4_cutlass.formats.feedback import Moments, quantize_with_feedback
+from nvfp4_cutlass.formats.gptq import Moments, quantize_with_feedback
 
 
 def block_errors(tensor, x, importance=1):

@@ -12,19 +12,15 @@ from faulty import Faulty, install
 from oracle import DTYPES, assert_product, filled, random_operand
 
 import nvfp4_cutlass as nv
+from nvfp4_cutlass.dispatch import first_use, selection, tables
 from nvfp4_cutlass.formats.matrix import Matrix
-from nvfp4_cutlass.kernels import BACKENDS, block_scaled
-from nvfp4_cutlass.kernels.call import Call, Epilogue, Problem
-from nvfp4_cutlass.kernels.sm90 import SM90
-from nvfp4_cutlass.kernels.sm90_time import assisted_chunks
+from nvfp4_cutlass.kernels import BACKENDS
+from nvfp4_cutlass.kernels.base.call import Call, Epilogue, Problem
+from nvfp4_cutlass.kernels.cutlass import block_scaled
+from nvfp4_cutlass.kernels.hopper.sm90 import SM90
+from nvfp4_cutlass.kernels.hopper.sm90_time import assisted_chunks
 from nvfp4_cutlass.runtime.device import TYPICAL_SM_COUNT, Gpu, gpu_of, named_gpu
-from nvfp4_cutlass.tuning import (
-    autotune,
-    first_use,
-    selection,
-    tables,
-    timer,
-)
+from nvfp4_cutlass.tuning import autotune, timer
 
 
 @pytest.mark.parametrize(

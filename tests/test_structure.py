@@ -16,7 +16,7 @@ PACKAGE = Path(nv.__file__).parent
 SOURCES = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE]
 # Each may import those before it.
 LAYERS = [
-    "errors", "jit", "runtime", "formats", "kernels", "tuning", "ops", "nn", "checkpoint",
+    "errors", "jit", "runtime", "formats", "kernels", "dispatch", "tuning", "ops", "nn", "checkpoint",
     "integrations", "conversion", "bench", "cli",
 ]  # fmt: skip
 
@@ -36,7 +36,7 @@ def test_imports_point_one_way():
         for layer in imported_layers(path)
         if layer != "__version__"
     }
-    assert ("ops", "tuning") in seen
+    assert ("ops", "dispatch") in seen
     assert [(by, of) for by, of in seen if LAYERS.index(of) > LAYERS.index(by)] == []
     assert not any(re.search(r"(?m)^\s*(from|import) nvfp4", p.read_text()) for p in SOURCES)
 

@@ -5,7 +5,7 @@ import torch
 from oracle import filled
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.kernels.call import Problem
+from nvfp4_cutlass.kernels.base.call import Problem
 from nvfp4_cutlass.nn import parallel
 from nvfp4_cutlass.tuning import autotune, models
 

@@ -13,9 +13,10 @@ from oracle import assert_product, poisoned, random_operand
 from nvfp4_cutlass.cli import main
 from nvfp4_cutlass.formats.matrix import Matrix
 from nvfp4_cutlass.jit import cache
-from nvfp4_cutlass.kernels import BACKENDS, finish_sums
-from nvfp4_cutlass.kernels.call import Call, Epilogue
-from nvfp4_cutlass.kernels.triton import kernel_arguments, warps_for
+from nvfp4_cutlass.kernels import BACKENDS
+from nvfp4_cutlass.kernels.base.call import Call, Epilogue
+from nvfp4_cutlass.kernels.elementwise import finish_sums
+from nvfp4_cutlass.kernels.fallback.triton import kernel_arguments, warps_for
 
 DOT_SCALED = BACKENDS["triton"].configs["dot_scaled_128x128"]
 
@@ -41,7 +42,7 @@ def compile_triton(config, activations, arch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
 
-    from nvfp4_cutlass.kernels.triton_kernel import gemm_kernel
+    from nvfp4_cutlass.kernels.fallback.triton_kernel import gemm_kernel
 
     values = kernel_arguments(ragged_call(activations, "blocked")[0], config)
     signature, constants = {}, {}
@@ -71,7 +72,7 @@ def interpret_triton():
         values = kernel_arguments(call, config)
         return (*values[:-5], tl.constexpr(values[-5]), *values[-4:])
 
-    sys.modules["nvfp4_cutlass.kernels.triton"].kernel_arguments = with_constant_k
+    sys.modules["nvfp4_cutlass.kernels.fallback.triton"].kernel_arguments = with_constant_k
     triton = BACKENDS["triton"]
     for name in ("decode_32x16", "decode_64x128"):
         for activations, layout in (("nvfp4", "linear"), ("nvfp4", "blocked"), ("fp16", "blocked")):

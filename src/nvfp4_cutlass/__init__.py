@@ -11,6 +11,7 @@ from .conversion.dequantize import dequantize_model
 from .conversion.merge import merge_adapters
 from .conversion.quantize import quantize_model
 from .conversion.save import save_pretrained
+from .dispatch.explain import configs, explain
 from .errors import BuildError, PerformanceWarning
 from .formats.indexing import cat, stack
 from .formats.mxfp4 import from_mxfp4
@@ -28,7 +29,6 @@ from .ops.grouped import grouped_gemm
 from .ops.moe import moe
 from .tuning import autotune as _autotune
 from .tuning.autotune import tune
-from .tuning.explain import configs, explain
 
 if TYPE_CHECKING:
     from .nn.parallel import ColwiseParallel, RowwiseParallel

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..kernels.call import Problem
+from ..kernels.base.call import Problem
 
 _LAYERS = [(7168, 16384), (4096, 7168), (7168, 2048), (4096, 4096), (28672, 4096)]
 _TOKENS = [1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096]

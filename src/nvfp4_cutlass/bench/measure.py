@@ -7,14 +7,15 @@ from dataclasses import dataclass
 
 import torch
 
+from ..dispatch import selection
 from ..formats.codes import BYTES_PER_VALUE
 from ..formats.dtypes import DTYPES
 from ..formats.tensor import NVFP4Tensor
-from ..kernels.call import Problem
-from ..kernels.scaled_mm import SCALED_MM
+from ..kernels.base.call import Problem
+from ..kernels.fallback.scaled_mm import SCALED_MM
 from ..ops.gemm import gemm, gemv
 from ..runtime.device import gpu_of
-from ..tuning import samples, selection, timer
+from ..tuning import samples, timer
 from . import humming, limit, peers
 
 _PEER_TOLERANCE = 0.02  # only to show that a peer was given the same problem

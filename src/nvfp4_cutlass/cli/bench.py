@@ -12,11 +12,11 @@ import torch
 from ..bench import expert_cases, expert_report, experts, plot, report
 from ..bench.cases import SUITES
 from ..bench.measure import Settings, measure
+from ..dispatch.builds import build_for
 from ..formats.scale_layout import LAYOUTS
 from ..kernels import BACKENDS
-from ..kernels.call import GPU_ACTIVATIONS, Problem
+from ..kernels.base.call import GPU_ACTIVATIONS, Problem
 from ..runtime.device import required_gpu
-from ..tuning.builds import build_for
 from .options import sizes
 
 

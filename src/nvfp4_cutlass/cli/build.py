@@ -4,12 +4,13 @@ import argparse
 
 from .. import jit
 from ..bench.peers import READ_ONLY
+from ..dispatch.builds import every_kind, samples_for, specs_for
 from ..formats.dtypes import DTYPES
 from ..jit import cache
-from ..kernels import BACKENDS, sm90_fp8
-from ..kernels.call import GPU_ACTIVATIONS
+from ..kernels import BACKENDS
+from ..kernels.base.call import GPU_ACTIVATIONS
+from ..kernels.hopper import sm90_fp8
 from ..runtime.device import TYPICAL_SM_COUNT, default_device, gpu_of, named_gpu
-from ..tuning.builds import every_kind, samples_for, specs_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

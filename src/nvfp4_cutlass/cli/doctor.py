@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import __version__
+from ..dispatch import selection
+from ..dispatch.builds import every_kind, samples_for
 from ..errors import BuildError
 from ..formats import CONVERSION_KERNELS
 from ..formats.dtypes import KERNEL_DTYPES
 from ..jit import cache, toolchain
 from ..kernels import BACKENDS
-from ..kernels.backend import Backend
-from ..kernels.call import GPU_ACTIVATIONS, Problem
+from ..kernels.base.backend import Backend
+from ..kernels.base.call import GPU_ACTIVATIONS, Problem
 from ..runtime.device import OLDEST_ARCH, Gpu, default_device, gpu_of
-from ..tuning import selection
-from ..tuning.builds import every_kind, samples_for
 
 
 class Finding(NamedTuple):

@@ -2,9 +2,9 @@
 
 import argparse
 
-from ..kernels.call import GPU_ACTIVATIONS
+from ..dispatch import tables
+from ..kernels.base.call import GPU_ACTIVATIONS
 from ..runtime.device import gpu_of, required_gpu
-from ..tuning import tables
 from ..tuning.autotune import DEFAULT_M, tune
 from .options import sizes
 

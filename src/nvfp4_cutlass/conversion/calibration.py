@@ -10,7 +10,7 @@ import torch
 
 from ..checkpoint.refusals import some_of
 from ..formats.dtypes import kind_of
-from ..formats.feedback import Moments
+from ..formats.gptq import Moments
 from ..formats.scaling import largest_of
 from .targets import Target
 

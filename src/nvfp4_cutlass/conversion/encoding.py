@@ -7,7 +7,7 @@ import torch
 
 from ..checkpoint.adapters import Parts
 from ..checkpoint.refusals import some_of
-from ..formats.feedback import quantize_with_feedback
+from ..formats.gptq import quantize_with_feedback
 from ..formats.quantize import quantize
 from ..formats.scaling import global_scale_for
 from .calibration import LEAST_TOKENS, Observations

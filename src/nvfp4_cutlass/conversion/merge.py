@@ -13,8 +13,8 @@ from ..checkpoint.reader import linear_of
 from ..checkpoint.refusals import Refusals
 from ..formats.codes import LARGEST_CODE, LARGEST_SCALE
 from ..formats.dtypes import kind_of
-from ..formats.feedback import Moments, quantize_with_feedback
 from ..formats.fp8 import FP8Tensor
+from ..formats.gptq import Moments, quantize_with_feedback
 from ..formats.scaling import largest_of
 from ..integrations import is_peft, transformers_models, unwrapped
 from ..integrations.sites import pass_hook

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from .backend import Backend
-from .dense import DENSE
-from .gemv import GEMV
-from .reference import REFERENCE
-from .scaled_mm import SCALED_MM
-from .sm90 import SM90
-from .sm90_grouped import SM90_GROUPED
-from .sm100 import SM100
-from .sm100_grouped import SM100_GROUPED
-from .sm120 import SM120
-from .sm120_grouped import SM120_GROUPED
-from .small_batch import SMALL_BATCH
-from .triton import TRITON
+from .base.backend import Backend
+from .cutlass.dense import DENSE
+from .cutlass.sm100 import SM100
+from .cutlass.sm100_grouped import SM100_GROUPED
+from .cutlass.sm120 import SM120
+from .cutlass.sm120_grouped import SM120_GROUPED
+from .fallback.reference import REFERENCE
+from .fallback.scaled_mm import SCALED_MM
+from .fallback.triton import TRITON
+from .hopper.sm90 import SM90
+from .hopper.sm90_grouped import SM90_GROUPED
+from .portable.gemv import GEMV
+from .portable.small_batch import SMALL_BATCH
 
 BACKENDS: dict[str, Backend[Any]] = {
     backend.name: backend

@@ -4,7 +4,7 @@ import torch
 
 from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES
 from ..formats.fp8 import FP8Tensor
-from ..kernels.call import Problem
+from ..kernels.base.call import Problem
 from ..ops.fp8 import fp8_linear
 from ..ops.gemm import gemm
 from .holder import Weight, WeightHolder

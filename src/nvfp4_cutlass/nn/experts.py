@@ -9,8 +9,8 @@ from ..formats.codes import BLOCK
 from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.activation import ClampedSwiGLU, as_options
-from ..kernels.call import Problem
-from ..kernels.experts import layout_for
+from ..kernels.base.call import Problem
+from ..kernels.experts.sorting import layout_for
 from ..ops import arguments
 from ..ops.moe import MOE, check_experts
 from ..runtime.device import gpu_of

@@ -8,7 +8,7 @@ import torch
 
 from ..formats.fp8 import FP8Tensor
 from ..formats.tensor import NVFP4Tensor
-from ..kernels.call import Problem
+from ..kernels.base.call import Problem
 from .frozen import FrozenLayer
 from .weight import LayerWeight, refuse_peft_merge
 

@@ -10,7 +10,7 @@ from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES, kind_of
 from ..formats.indexing import cat
 from ..formats.quantize import quantize
 from ..formats.tensor import NVFP4Tensor
-from ..kernels.call import Problem
+from ..kernels.base.call import Problem
 from ..ops.arguments import check_mode
 from ..ops.linear import LINEAR, check_features
 from ..runtime.device import gpu_of

@@ -10,8 +10,8 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from ..formats.codes import BLOCK
 from ..formats.tensor import NVFP4Tensor
-from ..kernels.call import Problem
-from ..kernels.gate_and_quantize import row_scales
+from ..kernels.base.call import Problem
+from ..kernels.elementwise.gate_and_quantize import row_scales
 from .linear import NVFP4Linear
 
 

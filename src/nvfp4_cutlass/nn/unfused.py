@@ -6,8 +6,8 @@ import torch
 
 from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES
 from ..formats.fp8 import FP8Tensor
-from ..kernels.call import Problem
-from ..kernels.reference import group_spans
+from ..kernels.base.call import Problem
+from ..kernels.fallback.reference import group_spans
 from ..ops.fp8 import fp8_linear
 from ..ops.grouped import grouped_gemm
 from .holder import Weight, WeightHolder

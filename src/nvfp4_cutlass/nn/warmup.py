@@ -6,16 +6,16 @@ from collections.abc import Iterable
 
 import torch
 
+from ..dispatch import builds, first_use, selection
 from ..formats.dtypes import DTYPES, HALF_DTYPES, KERNEL_DTYPES
 from ..formats.fp8 import FP8Tensor
 from ..formats.quantize import quantize
-from ..kernels import sm90_fp8
-from ..kernels.call import GPU_ACTIVATIONS, Problem
+from ..kernels.base.call import GPU_ACTIVATIONS, Problem
+from ..kernels.hopper import sm90_fp8
 from ..ops.fp8 import fp8_linear
 from ..ops.gemm import gemm
 from ..ops.grouped import grouped_gemm
 from ..runtime.device import default_device, gpu_of
-from ..tuning import builds, first_use, selection
 from ..tuning.models import input_dtypes, layers_of, problems_of
 from .linear import NVFP4Linear
 

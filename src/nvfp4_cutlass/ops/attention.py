@@ -32,7 +32,7 @@ def attend(
     `sinks` is [H]: one more score for each head, whose value is zero. A `softcap` of 0 is none.
     """
     if gpu := gpu_of(query.device):
-        from ..kernels.attention_kernel import launch
+        from ..kernels.portable.attention_kernel import launch
 
         tensors = [
             t if t is None else t.contiguous() for t in (query, keys, values, mask, span, sinks)

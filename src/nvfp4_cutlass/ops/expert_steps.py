@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 
+from ..dispatch import first_use, selection
 from ..formats.dtypes import FLOAT_TYPES
 from ..formats.matrix import Matrix
-from ..kernels import BACKENDS, expert_gemv, experts
-from ..kernels.call import Groups, Problem
-from ..kernels.expert_layer import Layer, compute_in_pytorch
-from ..kernels.sm90_grouped import SM90_GROUPED
+from ..kernels import BACKENDS
+from ..kernels.base.call import Groups, Problem
+from ..kernels.experts import expert_gemv, sorting
+from ..kernels.experts.layer import Layer, compute_in_pytorch
+from ..kernels.hopper.sm90_grouped import SM90_GROUPED
 from ..runtime.device import Gpu, gpu_of
 from ..runtime.steps import Steps
-from ..tuning import first_use, selection
 
 
 def add(steps: Steps, layer: Layer) -> None:
@@ -34,7 +35,7 @@ def _add_kernels(steps: Steps, layer: Layer, gpu: Gpu) -> bool:
     """False, after a warning, if they cannot be used."""
     device = steps.device
     choices = [selection.usable(problem, device, "auto", None) for problem in _problems(layer)]
-    if any(c.backend == "reference" for c in choices) or not experts.COMBINE.is_usable(device):
+    if any(c.backend == "reference" for c in choices) or not sorting.COMBINE.is_usable(device):
         return False
     if fault := first_use.expert_fault(layer.x.dtype, device):
         steps.warn(f"{fault} Using plain PyTorch.")
@@ -48,7 +49,7 @@ def _add_kernels(steps: Steps, layer: Layer, gpu: Gpu) -> bool:
     ):
         expert_gemv.add_steps(steps, layer)
     elif not layer.quantizes and set(backends) == {SM90_GROUPED}:
-        experts.add_hopper_steps(steps, layer, configs, gpu)
+        sorting.add_hopper_steps(steps, layer, configs, gpu)
     else:
-        experts.add_sorted_steps(steps, layer, backends, configs)
+        sorting.add_sorted_steps(steps, layer, backends, configs)
     return True

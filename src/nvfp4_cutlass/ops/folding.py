@@ -10,7 +10,7 @@ from ..formats import scale_layout
 from ..formats.codes import BLOCK
 from ..formats.matrix import Matrix, narrowed, per_row, scale_shape
 from ..formats.tensor import NVFP4Tensor
-from ..kernels.call import Epilogue
+from ..kernels.base.call import Epilogue
 from ..runtime.steps import Steps, view_as
 from .arguments import Activations, Geometry, padded
 

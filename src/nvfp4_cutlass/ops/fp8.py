@@ -7,7 +7,7 @@ import torch
 
 from ..formats.dtypes import kind_of
 from ..formats.fp8 import FP8Tensor
-from ..kernels import sm90_fp8
+from ..kernels.hopper import sm90_fp8
 from ..runtime.device import gpu_of
 from ..runtime.operator import LIBRARY, Operator
 from ..runtime.plan import Result

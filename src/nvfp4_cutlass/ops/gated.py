@@ -11,9 +11,9 @@ from ..formats.matrix import Matrix, narrowed, pieces
 from ..formats.scale_layout import blocked_size
 from ..formats.tensor import NVFP4Tensor, check_multiplier
 from ..kernels import activation as activations
-from ..kernels import finish_sums, gate_and_quantize
 from ..kernels.activation import ClampedSwiGLU
-from ..kernels.call import Call, Epilogue
+from ..kernels.base.call import Call, Epilogue
+from ..kernels.elementwise import finish_sums, gate_and_quantize
 from ..runtime.operator import Operator
 from ..runtime.plan import Result
 from ..runtime.planner import Bytes, Constant

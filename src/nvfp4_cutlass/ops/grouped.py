@@ -6,8 +6,8 @@ import torch
 
 from ..formats.dtypes import kind_of
 from ..formats.tensor import NVFP4Tensor
-from ..kernels.call import Call, Groups
-from ..kernels.reference import group_spans
+from ..kernels.base.call import Call, Groups
+from ..kernels.fallback.reference import group_spans
 from ..runtime.operator import Operator
 from ..runtime.plan import Result
 from ..runtime.planner import Bytes

@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 import torch
 
+from ..dispatch.selection import Choice, can_be_built
 from ..formats import quantize
 from ..formats.dtypes import HALF_DTYPES, KERNEL_DTYPES, activation_dtypes, kind_of
 from ..formats.matrix import Matrix, narrowed, per_row
 from ..formats.tensor import NVFP4Tensor, check_multiplier
-from ..kernels import gate_and_quantize
-from ..kernels.call import Call
+from ..kernels.base.call import Call
+from ..kernels.elementwise import gate_and_quantize
 from ..runtime.device import gpu_of
 from ..runtime.operator import Operator
 from ..runtime.plan import Result
 from ..runtime.planner import Bytes
 from ..runtime.steps import Steps
-from ..tuning.selection import Choice, can_be_built
 from . import arguments, backward, product
 from .product import Product
 

@@ -9,7 +9,7 @@ from ..formats.matrix import narrowed
 from ..formats.tensor import NVFP4Tensor
 from ..kernels import activation as activations_
 from ..kernels.activation import Activation, ClampedSwiGLU
-from ..kernels.expert_layer import Layer, pairs_by_expert
+from ..kernels.experts.layer import Layer, pairs_by_expert
 from ..runtime.operator import Operator
 from ..runtime.plan import Result
 from ..runtime.planner import Bytes, Constant

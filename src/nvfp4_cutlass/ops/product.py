@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..dispatch import selection
 from ..formats.dtypes import KERNEL_DTYPES, kind_of
 from ..formats.tensor import NVFP4Tensor
 from ..kernels import BACKENDS
-from ..kernels.backend import Backend
-from ..kernels.call import Call
-from ..kernels.config import Config
+from ..kernels.base.backend import Backend
+from ..kernels.base.call import Call
+from ..kernels.base.config import Config
 from ..runtime.plan import Result
 from ..runtime.planner import Added, Bytes
 from ..runtime.steps import Steps
-from ..tuning import selection
 from . import arguments
 from .folding import Folding
 from .weights import LARGEST_COUNT, check_shape

@@ -5,7 +5,7 @@ import torch
 from ..formats.dtypes import kind_of
 from ..formats.matrix import Matrix, narrowed, per_row, scale_shape
 from ..formats.tensor import NVFP4Tensor
-from ..kernels.call import Projection
+from ..kernels.base.call import Projection
 from ..runtime.steps import Steps
 from .arguments import not_nvfp4
 

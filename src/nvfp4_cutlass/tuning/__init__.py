@@ -1,1 +1,1 @@
-"""Choosing a backend and a configuration, and timing them."""
+"""Times the candidates for a problem, and stores the winners in the tables that dispatch reads."""

@@ -7,19 +7,20 @@ from dataclasses import dataclass
 
 import torch
 
+from ..dispatch import builds, first_use, selection, tables
+from ..dispatch.explain import check_activations
+from ..dispatch.tables import Winner
 from ..errors import PerformanceWarning
 from ..formats.codes import BLOCK
 from ..formats.dtypes import DTYPES
 from ..kernels import BACKENDS
-from ..kernels.call import Call, Epilogue, Groups, Problem
-from ..kernels.experts import layout_for
-from ..kernels.reference import group_spans
+from ..kernels.base.call import Call, Epilogue, Groups, Problem
+from ..kernels.experts.sorting import layout_for
+from ..kernels.fallback.reference import group_spans
 from ..runtime.device import Gpu, gpu_of, required_gpu
 from ..runtime.planner import forget_plans
-from . import builds, first_use, samples, selection, tables, timer
-from .explain import check_activations
+from . import samples, timer
 from .models import input_dtypes, problems_of
-from .tables import Winner
 
 DEFAULT_M = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 # The rules' choice stays unless another is faster by more than the timer's noise.

@@ -3,7 +3,7 @@
 import torch
 
 from ..formats.dtypes import HALF_DTYPES
-from ..kernels.call import Problem
+from ..kernels.base.call import Problem
 
 
 class KernelLayer(torch.nn.Module):

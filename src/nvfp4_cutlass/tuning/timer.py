@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from ..formats.codes import BYTES_PER_VALUE
-from ..kernels.call import Problem
+from ..kernels.base.call import Problem
 from ..runtime.memory import ceil_div
 
 Name = TypeVar("Name")

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 
 from ...checkpoint import damage
+from ...dispatch import builds
 from ...formats.codes import BLOCK
 from ...formats.tensor import NVFP4Tensor
 from ...nn import checks
 from ...nn.warmup import warmup
-from ...tuning import builds
 from ...tuning.models import KernelLayer, problems_of
 
 BLOCK_SCALES = "weight_scale"

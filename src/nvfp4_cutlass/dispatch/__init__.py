@@ -1,0 +1,1 @@
+"""Chooses the backend and the configuration for each call, and checks them before first use."""

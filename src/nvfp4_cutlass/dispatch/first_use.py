@@ -1,0 +1,155 @@
+"""Makes a configuration solve a known problem before it serves a user, on any architecture that
+the test suite has not run on. The verdict is kept in the kernel cache.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import json
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from .. import __version__
+from ..errors import BuildError
+from ..jit import cache
+from ..kernels import BACKENDS
+from ..kernels.base.call import Problem
+from ..kernels.fallback import reference
+from ..runtime.device import Gpu, gpu_of
+from ..runtime.kernel import Kernel
+from . import known_answers
+
+# Add an architecture once `make report` has passed on it.
+TESTED_ARCHS = {90}
+_FORMAT_VERSION = 1
+
+_verdicts: dict[tuple[object, ...], str | None] = {}
+
+
+def fault(backend: str, config: str, problem: Problem, device: torch.device) -> str | None:
+    """What is wrong with this configuration on this GPU, or None."""
+    gpu = gpu_of(device)
+    if gpu is None or gpu.arch in TESTED_ARCHS or backend == reference.REFERENCE.name:
+        return None
+    kind = "grouped" if problem.groups else "fused" if problem.is_fused else "plain"
+    key = (backend, config, kind, problem.activations, problem.out_dtype, gpu)
+    if key not in _verdicts:
+        chosen = BACKENDS[backend]
+        tiles = chosen.configs[config]
+        kernels = chosen.kernels(tiles, problem, gpu) + chosen.helpers()
+        check = functools.partial(known_answers.check_product, chosen, tiles, problem, gpu, device)
+        identity = (key, tiles, chosen.versions())
+        _verdicts[key] = _stored_or_new(
+            f"{backend} {config}", identity, kernels, gpu, device, check
+        )
+    return _verdicts[key]
+
+
+def expert_fault(dtype: torch.dtype, device: torch.device) -> str | None:
+    """Likewise, for what an expert layer launches beside its grouped products."""
+    gpu = gpu_of(device)
+    if gpu is None or gpu.arch in TESTED_ARCHS:
+        return None
+    key = (dtype, gpu)
+    if key not in _verdicts:
+        kernels = known_answers.kernels_for_layer(dtype)
+        if not all(kernel.is_usable(device) for kernel in kernels):
+            return "the expert layer's first-use check needs kernels that cannot be built."
+        check = functools.partial(known_answers.check_layer, dtype, device)
+        _verdicts[key] = _stored_or_new("the expert layer", key, kernels, gpu, device, check)
+    return _verdicts[key]
+
+
+def _folder() -> Path:
+    return cache.root() / "verdicts"
+
+
+@functools.cache
+def _driver_version() -> str:
+    """The CUDA version that the driver serves, and where Linux tells it, the exact release."""
+    version, release = ctypes.c_int(), ""
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    with contextlib.suppress(OSError):
+        release = Path("/proc/driver/nvidia/version").read_text()
+    return f"{version.value} {release}"
+
+
+def _path_for(
+    name: str, identity: object, kernels: Sequence[Kernel], gpu: Gpu, device: torch.device
+) -> Path:
+    """Its name covers all that a verdict depends on."""
+    # A library's folders name its sources and its compiler.
+    libraries = [
+        cache.find(kernel.spec(gpu.target)) for kernel in kernels if kernel.is_usable(device)
+    ]
+    everything = (
+        identity,
+        [library.parts[-3:] for library in libraries if library],
+        (__version__, torch.__version__, torch.version.cuda, _driver_version()),
+    )
+    digest = hashlib.sha256(repr(everything).encode()).hexdigest()[:16]
+    return _folder() / f"{name.replace(' ', '-')}-{digest}.json"
+
+
+def _stored_or_new(
+    name: str,
+    identity: object,
+    kernels: Sequence[Kernel],
+    gpu: Gpu,
+    device: torch.device,
+    check: Callable[[], str | None],
+) -> str | None:
+    path = _path_for(name, identity, kernels, gpu, device)
+    failed = f"{name} failed its first-use check on {gpu.name}"
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["version"] != _FORMAT_VERSION or not isinstance(stored["failure"], str | None):
+            raise ValueError
+        failure = stored["failure"]
+    except (OSError, ValueError, KeyError, TypeError):
+        _refuse_during_capture(name, device)
+        known_answers.wait_for(device, math.inf)  # or an earlier fault would count as this one's
+        try:
+            failure = check()
+        except (BuildError, torch.OutOfMemoryError):
+            raise  # says nothing about the kernel
+        except Exception as error:  # Triton and cuBLAS have many ways to refuse
+            cause = f"{type(error).__name__}: {str(error).strip()[:300]}"
+            if not isinstance(error, TimeoutError) and _still_works(device):
+                return f"{failed}: {cause}."  # the cause may pass, so the next process checks again
+            later = "Later ones will pass it over" if _store(path, cause) else "Name another config"
+            raise RuntimeError(
+                f"{failed}: {cause}. This process has lost the GPU. {later}. Please report this."
+            ) from error
+        _store(path, failure)
+    return failure and f"{failed}: {failure}. Please report this. To check again, delete {path}."
+
+
+def _store(path: Path, failure: str | None) -> bool:
+    try:
+        cache.write_text(path, json.dumps({"version": _FORMAT_VERSION, "failure": failure}))
+    except OSError:
+        return False
+    return True
+
+
+def _still_works(device: torch.device) -> bool:
+    """A fault in a kernel spoils CUDA's context for good."""
+    try:
+        known_answers.wait_for(device)
+    except (RuntimeError, TimeoutError):
+        return False
+    return True
+
+
+def _refuse_during_capture(name: str, device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"{name} must pass a check before its first use on this GPU, "
+            "which cannot run during CUDA graph capture. Call nvfp4_cutlass.warmup() first."
+        )

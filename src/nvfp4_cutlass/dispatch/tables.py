@@ -1,0 +1,120 @@
+"""What tune() found, kept in the kernel cache as one JSON file for each GPU model."""
+
+import functools
+import json
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ..errors import PerformanceWarning
+from ..jit import cache
+from ..kernels import BACKENDS
+from ..kernels.base.call import Problem
+from ..runtime.device import Gpu
+
+FORMAT_VERSION = 1
+_KEY_FIELDS = {"activations": str, "n": int, "k": int, "batch": int, "groups": int}
+_FIELDS = {**_KEY_FIELDS, "m": int, "backend": str, "config": str}
+
+Winner = tuple[str, str]  # a backend and one of its configurations
+# (activations, rows of weights, K, batch, groups) -> M -> winner
+Table = dict[tuple[object, ...], dict[int, Winner]]
+
+
+class NewerTableError(ValueError):
+    pass
+
+
+def path_for(gpu: Gpu) -> Path:
+    model = re.sub(r"[^A-Za-z0-9]+", "-", gpu.name).strip("-")
+    return cache.root() / "tuning" / f"{model}-{gpu.sm_count}sm.json"
+
+
+def _key(problem: Problem) -> tuple[object, ...]:
+    return problem.activations, problem.weight_rows, problem.k, problem.batch, problem.groups
+
+
+def _read(path: Path) -> Table:
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    version = document.get("version") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise NewerTableError(f"it has format version {version}, from a later release")
+    if version != FORMAT_VERSION or not isinstance(document.get("entries"), list):
+        raise ValueError(f'it needs "version": {FORMAT_VERSION} and a list of "entries"')
+    table: Table = {}
+    for number, given in enumerate(document["entries"], 1):
+        entry: dict[str, Any] = {"groups": 0, **(given if isinstance(given, dict) else {})}
+        for field, kind in _FIELDS.items():
+            if type(entry.get(field)) is not kind:
+                raise ValueError(f'entry {number} needs "{field}" of type {kind.__name__}')
+        key = tuple(entry[field] for field in _KEY_FIELDS)
+        table.setdefault(key, {})[entry["m"]] = (entry["backend"], entry["config"])
+    return table
+
+
+@functools.cache
+def _loaded(path: Path) -> Table:
+    try:
+        return _read(path)
+    except (OSError, ValueError) as error:
+        _warn(f"ignoring the tuning table {path}: {error}. Run `nvfp4-cutlass tune` again.")
+        return {}
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, PerformanceWarning, stacklevel=3)
+
+
+def lookup(problem: Problem, gpu: Gpu) -> Winner | None:
+    """The winner for the nearest tuned M from problem.m up to, but not including, twice that."""
+    if not gpu.name:
+        return None
+    path = path_for(gpu)
+    winners = _loaded(path).get(_key(problem), {})
+    nearest = min((m for m in winners if problem.m <= m < 2 * problem.m), default=None)
+    if nearest is None:
+        return None
+    name, config = winners[nearest]
+    backend = BACKENDS.get(name)
+    if backend is None or config not in backend.configs:
+        _warn(f"{path} names {name} {config}, which this release lacks. Run `nvfp4-cutlass tune`.")
+        return None
+    current = backend.in_place_of(backend.configs[config], problem)
+    fits = current in backend.configs_for(problem, gpu)
+    return (name, current.name) if fits and not backend.refusal(problem, gpu) else None
+
+
+def store(problem: Problem, winner: Winner, gpu: Gpu) -> None:
+    """Adds one result to whatever the file holds by now."""
+    path = path_for(gpu)
+    try:
+        _add_to(path, problem, winner)
+    except OSError as error:
+        raise OSError(f"cannot write the tuning table {path}: {error}. {cache.REMEDY}") from error
+    _loaded.cache_clear()
+
+
+def _add_to(path: Path, problem: Problem, winner: Winner) -> None:
+    cache.make_folder(path.parent)
+    with cache.lock(path.parent):
+        try:
+            table = _read(path)
+        except NewerTableError as error:
+            raise ValueError(f"will not overwrite {path}: {error}") from None
+        except ValueError as error:
+            kept = path.replace(path.with_suffix(".damaged"))
+            _warn(f"starting a new tuning table, as {error}. The old one is now {kept}.")
+            table = {}
+        table.setdefault(_key(problem), {})[problem.m] = winner
+        entries = [
+            dict(zip(_FIELDS, (*key, m, *best), strict=True))
+            for key, winners in table.items()
+            for m, best in sorted(winners.items())
+        ]
+        cache.write_text(
+            path, json.dumps({"version": FORMAT_VERSION, "entries": entries}, indent=1)
+        )

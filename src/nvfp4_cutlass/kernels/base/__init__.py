@@ -1,0 +1,1 @@
+"""What all backends share: the call, the backend interface, configurations and argument structs."""

@@ -1,0 +1,1 @@
+"""Backends that are built from CUTLASS's collectives."""

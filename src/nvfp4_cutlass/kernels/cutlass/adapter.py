@@ -1,0 +1,73 @@
+"""The CUTLASS GEMMs that are built through cpp/adapter/gemm.cuh."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...formats.dtypes import FLOAT_TYPES
+from ...runtime.kernel import Kernel, ints
+from ...runtime.steps import Steps
+from ..base import abi
+from ..base.call import Call
+from ..base.config import Tiled
+
+N_MULTIPLE = 8  # TMA stores 16 bytes at a time
+
+
+@dataclass(frozen=True)
+class Config(Tiled):
+    depth: int  # values of K in one stage of the pipeline
+    swapped: bool = False  # the weights lie along CUTLASS's M
+    splits: int = 1  # how many blocks share a tile's K
+    cluster: tuple[int, int] = (1, 1)  # along CUTLASS's M and N
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """Along CUTLASS's M and N."""
+        return (self.rows, self.tokens) if self.swapped else (self.tokens, self.rows)
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        return self.tokens * self.cluster[self.swapped], self.rows * self.cluster[not self.swapped]
+
+    def divides(self, k: int, least: int) -> bool:
+        """Whether each split gets `least` values of K."""
+        return self.splits == 1 or self.splits * least <= k
+
+
+class Args(abi.GemmArgs):
+    cpp_name = "adapter::Args"
+    _fields_ = ints("splits cluster_m cluster_n")
+
+
+def kernel(
+    family: str, config: Config, out_dtype: torch.dtype, gigabytes: int, *input_kinds: str
+) -> Kernel:
+    kinds, (m, n) = [*input_kinds, FLOAT_TYPES[out_dtype].name], config.tile
+    flags = {"swapped": config.swapped, "split": config.splits > 1}
+    parameters = [*map(abi.CPP_TYPES.get, kinds), m, n, config.depth, *map(int, flags.values())]
+    return Kernel(
+        "-".join([family, *kinds, f"{m}x{n}x{config.depth}", *filter(flags.get, flags)]),
+        f"{family}.cuh",
+        f"{family}::Gemm<{', '.join(map(str, parameters))}>::run",
+        Args,
+        uses_cutlass=True,
+        build_gigabytes=gigabytes,
+    )
+
+
+def launch(steps: Steps, kernel: Kernel, call: Call, config: Config) -> None:
+    """For aligned operands, with weights that the batches do not share."""
+    a = call.a
+    if len(a.data) > 1 and a.data.stride(0) == 0:  # CUTLASS cannot share an operand among batches
+        a = replace(a, data=steps.copied(a.data))
+    with steps.aligned_output(call.out) as out:
+        abi.launch(
+            steps,
+            kernel,
+            replace(call, a=a, out=out),
+            may_want_workspace=True,
+            splits=config.splits,
+            cluster_m=config.cluster[0],
+            cluster_n=config.cluster[1],
+        )

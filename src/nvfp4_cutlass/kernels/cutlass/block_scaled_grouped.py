@@ -1,0 +1,127 @@
+"""Groups on Blackwell's FP4 tensor cores; see cpp/adapter/grouped.cuh."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...formats import scale_layout
+from ...formats.dtypes import FLOAT_TYPES
+from ...formats.matrix import Matrix
+from ...runtime.device import Gpu
+from ...runtime.kernel import Kernel
+from ...runtime.memory import ceil_div
+from ...runtime.steps import Steps
+from ..activation import Activation
+from ..base import abi
+from ..base.backend import Backend, Rank
+from ..base.call import Call, Problem
+from ..elementwise import finish_fusion, routing
+from . import adapter
+from .block_scaled import BlockScaled, with_blocked_scales
+
+
+@dataclass(frozen=True)
+class Config(adapter.Config):
+    @property
+    def listed_tokens(self) -> int:
+        """Those of a tile of blocked scales."""
+        return 128
+
+
+def _readable(steps: Steps, weights: Matrix) -> Matrix:
+    weights = weights.aligned(steps, "weights", code_bytes=16, scale_bytes=1)
+    if weights.layout == "blocked" and weights.k % 64 == 0:
+        return weights.aligned(steps, "weights", code_bytes=16, scale_bytes=16)
+    steps.warn(
+        "every group's scales are rearranged on every call, because "
+        + (
+            "K is no multiple of 64"
+            if weights.k % 64
+            else "this GPU reads blocked ones. Pass weights.to_layout('blocked') to avoid that."
+        )
+    )
+    return with_blocked_scales(steps, weights)
+
+
+def launch(steps: Steps, kernel: Kernel, call: Call, config: Config) -> None:
+    """For readable operands and no activation. Under a gate, `out` has a batch for each product."""
+    with steps.aligned_output(call.out) as out:
+        listed = routing.with_table(steps, replace(call, out=out), config.listed_tokens)
+        abi.launch(steps, kernel, listed, may_want_workspace=True)
+
+
+class BlockScaledGrouped(Backend[Config]):
+    """The header has the backend's name."""
+
+    activations = ("nvfp4",)
+    features = ("bias", "alpha", "gate", "activation", "groups")
+    grouped_layout = "blocked"
+
+    def __init__(self, plain: BlockScaled, configs: list[Config]) -> None:
+        super().__init__(f"{plain.name}_grouped", configs)
+        self.archs, self.hardware, self._plain = plain.archs, plain.hardware, plain
+        self.k_multiple, self.n_multiple = plain.k_multiple, plain.n_multiple
+
+    def refusal(self, problem: Problem, gpu: Gpu | None) -> str | None:
+        if refusal := super().refusal(problem, gpu):
+            return refusal
+        if not problem.groups:
+            return "needs groups"
+        return self._plain.refusal(replace(problem, m=1, features=frozenset(), groups=0), gpu)
+
+    def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
+        return Rank.FIRST if problem.groups and problem.activations == "nvfp4" else None
+
+    def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
+        """That of one plain product with as many tiles."""
+        tiles = math.ceil(routing.expected_tiles(problem, config.tokens))
+        rows = ceil_div(problem.weight_rows, config.rows) * config.rows
+        return self._plain.cost(
+            config, Problem(config.tokens, rows, problem.k, tiles, "nvfp4"), gpu
+        )
+
+    def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
+        dtype = torch.float32 if problem.is_fused else problem.out_dtype
+        return [self._kernel(config, dtype), routing.KERNEL, scale_layout.KERNEL]
+
+    def helpers(self) -> list[Kernel]:
+        return [finish_fusion.KERNEL]
+
+    def _kernel(self, config: Config, out_dtype: torch.dtype) -> Kernel:
+        kind, (m, n) = FLOAT_TYPES[out_dtype], config.tile
+        return Kernel(
+            f"{self.name}-{kind.name}-{m}x{n}x{config.depth}" + "-swapped" * config.swapped,
+            f"{self.name}.cuh",
+            f"{self.name}::Gemm<{kind.cpp}, {m}, {n}, {config.depth}, {int(config.swapped)}>::run",
+            abi.FusedArgs,
+            uses_cutlass=True,
+            build_gigabytes=6,
+        )
+
+    def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
+        if call.problem.is_fused:
+            finish_fusion.add_finish(
+                steps, self.add_products(steps, call, config)[0], call.of_group(0)
+            )
+        else:
+            self._multiply(steps, call, config)
+
+    def add_products(
+        self, steps: Steps, call: Call, config: Config
+    ) -> tuple[torch.Tensor, Activation | None]:
+        epilogue = call.epilogue
+        products = steps.scratch((1 + bool(epilogue.gate), *call.out.shape[1:]), torch.float32)
+        if call.groups and call.groups.ends is not None:  # routing zeroes only the first's tail
+            steps.in_torch(torch.Tensor.zero_, products)
+        unfinished = replace(call, out=products, epilogue=replace(epilogue, activation=None))
+        self._multiply(steps, unfinished, config)
+        return products, epilogue.activation
+
+    def _multiply(self, steps: Steps, call: Call, config: Config) -> None:
+        epilogue = call.epilogue
+        if gate := epilogue.gate:
+            epilogue = replace(epilogue, gate=replace(gate, weights=_readable(steps, gate.weights)))
+        a = call.a.aligned(steps, "activations", code_bytes=16)
+        readable = replace(call, a=a, b=_readable(steps, call.b), epilogue=epilogue)
+        launch(steps, self._kernel(config, call.out.dtype), readable, config)

@@ -1,0 +1,84 @@
+"""Decodes once to 16 bits, which is exact, and then runs a dense GEMM.
+
+On Hopper that GEMM is CUTLASS's (cpp/dense.cuh); elsewhere it is cuBLAS's, through torch.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from ...formats import dequantize
+from ...formats.dtypes import DTYPES
+from ...runtime.device import Gpu
+from ...runtime.kernel import Kernel
+from ...runtime.steps import Steps
+from ..base.backend import Rank
+from ..base.call import GPU_ACTIVATIONS, Call, Problem
+from ..base.config import Config
+from ..elementwise import finish_sums
+from ..elementwise.finish_fusion import Unfused
+from . import adapter
+
+_CUBLAS = Config("cublas")
+_CUTLASS = [
+    adapter.Config("wgmma_128x256", rows=256, tokens=128, depth=64),
+    adapter.Config(
+        "wgmma_128x64_swapped_split2", rows=128, tokens=64, depth=64, swapped=True, splits=2
+    ),
+]
+
+
+class Dense(Unfused[Config]):
+    activations = GPU_ACTIVATIONS
+
+    def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
+        return Rank.THIRD if problem.m > (1 if gpu.arch == 90 else 8) else None
+
+    def configs_for(self, problem: Problem, gpu: Gpu | None) -> list[Config]:
+        if gpu is None or gpu.arch != 90 or problem.n % adapter.N_MULTIPLE:
+            return [_CUBLAS]
+        return [*(config for config in _CUTLASS if config.divides(problem.k, 64)), _CUBLAS]
+
+    def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
+        if isinstance(config, adapter.Config):
+            return float(config.swapped != (problem.m <= 64))
+        return 2  # cuBLAS's epilogue is a pass of its own
+
+    def plain_kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
+        if isinstance(config, adapter.Config):
+            return [_cutlass_kernel(config, problem), dequantize.KERNEL]
+        return [finish_sums.KERNEL, dequantize.KERNEL]
+
+    def add_plain_steps(self, steps: Steps, call: Call, config: Config) -> None:
+        problem = call.problem
+        dtype = DTYPES[_decoded_kind(problem)]
+        for same_weights in call.by_weights(finish_sums.SCRATCH_BYTES // 2):
+            weights = dequantize.decoded(steps, same_weights.b, dtype)
+            # A fused epilogue on 16-bit activations needs no scratch that grows with M.
+            whole = config != _CUBLAS and call.a.scales is None
+            parts = same_weights.by_tokens(finish_sums.SCRATCH_BYTES // 4)
+            for part in [same_weights] if whole else parts:
+                dense = replace(part, a=dequantize.decoded(steps, part.a, dtype), b=weights)
+                if isinstance(config, adapter.Config):
+                    readable = dense.aligned(steps, code_bytes=16, scale_bytes=1)
+                    adapter.launch(steps, _cutlass_kernel(config, problem), readable, config)
+                else:
+                    sums = steps.scratch(dense.out.shape, torch.float32)
+                    steps.in_torch(_multiply_with_cublas, dense.a.data, dense.b.data, sums)
+                    finish_sums.finish(steps, sums, part)
+
+
+def _decoded_kind(problem: Problem) -> str:
+    return "bf16" if problem.activations == "nvfp4" else problem.activations
+
+
+def _cutlass_kernel(config: adapter.Config, problem: Problem) -> Kernel:
+    return adapter.kernel("dense", config, problem.out_dtype, 2, _decoded_kind(problem))
+
+
+def _multiply_with_cublas(a: torch.Tensor, b: torch.Tensor, sums: torch.Tensor) -> None:
+    # With `out`, autocast does not apply.
+    torch.bmm(a, b.mT, out_dtype=torch.float32, out=sums)
+
+
+DENSE = Dense("dense", [*_CUTLASS, _CUBLAS])

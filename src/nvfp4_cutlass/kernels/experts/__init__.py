@@ -1,0 +1,1 @@
+"""Backends that compute a whole expert layer."""

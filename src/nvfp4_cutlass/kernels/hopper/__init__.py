@@ -1,0 +1,1 @@
+"""Our own wgmma kernels for Hopper."""

@@ -1,0 +1,1 @@
+"""Kernels for any GPU of sm_80 or later."""

@@ -1,0 +1,83 @@
+"""One token at a time; see cpp/gemv.cuh."""
+
+from dataclasses import dataclass
+
+from ...runtime.device import Gpu
+from ...runtime.kernel import Kernel, ints
+from ...runtime.memory import ceil_div
+from ...runtime.placeholders import has_aligned_rows
+from ...runtime.steps import Steps
+from ..base import abi
+from ..base.backend import Backend, Rank
+from ..base.call import FUSED_FEATURES, GPU_ACTIVATIONS, Call, Problem
+from ..base.config import Tiled
+from ..elementwise import finish_fusion
+
+_LONGEST_ROUNDED = 16384  # values of a token that a block has room for
+
+
+@dataclass(frozen=True)
+class Config(Tiled):
+    warps: int  # of a block, at most
+
+
+class Args(abi.FusedArgs):
+    cpp_name = "gemv::Args"
+    _fields_ = ints("warps unrounded")
+
+
+def _kernel(activations: str) -> Kernel:
+    entry = f"gemv::run<{abi.CPP_TYPES[activations]}>"
+    return Kernel(f"gemv-{activations}", "gemv.cuh", entry, Args)
+
+
+class Gemv(Backend[Config]):
+    activations = GPU_ACTIVATIONS
+    features = ("bias", "alpha", *FUSED_FEATURES)
+
+    def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
+        return Rank.FIRST if problem.m == 1 else None
+
+    def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
+        """Small blocks start a short kernel sooner. A long one does best with two teams or more."""
+        team = ceil_div(problem.k, 1024)
+        steps_per_sm = config.tile_count(problem) * team / gpu.sm_count
+        if problem.activations == "nvfp4" and (team > 8 or steps_per_sm > 128):
+            wanted = 32
+        elif 24 <= steps_per_sm <= 64 and team in (1, 2, 4, 7):  # teams that about fill 8 warps
+            wanted = 8
+        else:
+            wanted = 16
+        return abs(config.warps - wanted)
+
+    def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
+        return [_kernel(problem.activations)]
+
+    def helpers(self) -> list[Kernel]:
+        return [finish_fusion.KERNEL]
+
+    def rounding_config(self, call: Call, chosen: Config, gpu: Gpu) -> Config | None:
+        p, b = call.problem, call.b
+        assert b.scales is not None
+        is_aligned = has_aligned_rows(b.data, 16) and has_aligned_rows(b.scales, 2)
+        if b.layout == "blocked":
+            is_aligned &= has_aligned_rows(b.scales, 16)
+        fits = p.k % 32 == 0 and p.k <= _LONGEST_ROUNDED and b.data.stride(1) < 2**32
+        # Every block rounds the whole token, so the fewer the better.
+        largest = self.configs["4x1_warps32"]
+        is_plain = p.m == 1 and not p.is_fused
+        return largest if gpu.arch == 90 and is_plain and fits and is_aligned else None
+
+    def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
+        readable = call.aligned(steps, code_bytes=8, scale_bytes=1)
+        if (gate := readable.epilogue.gate) and not gate.weights.has_strides_of(readable.b):
+            steps.warn("gate and up are multiplied by two launches, because their strides differ")
+            finish_fusion.add_separately(
+                steps, readable, lambda one: self.add_steps(steps, one, config)
+            )
+            return
+        kernel = _kernel(call.problem.activations)
+        abi.launch(steps, kernel, readable, warps=config.warps, unrounded=abi.unrounded_type(call))
+
+
+GEMV = Gemv("gemv", [Config(f"4x1_warps{warps}", 4, 1, warps) for warps in (8, 16, 32)])

@@ -1,0 +1,76 @@
+"""A few tokens at a time, on mma.sync; see cpp/small_batch.cuh."""
+
+import math
+from dataclasses import dataclass
+
+from ...runtime.device import Gpu
+from ...runtime.kernel import Kernel, ints
+from ...runtime.memory import ceil_div
+from ...runtime.steps import Steps
+from ..base import abi
+from ..base.backend import Backend, Rank
+from ..base.call import FUSED_FEATURES, GPU_ACTIVATIONS, Call, Problem
+from ..base.config import Tiled
+from ..elementwise import routing
+
+# (weight rows, tokens): the numbers of warps
+_TILES = {(16, 8): (4, 8, 16), (32, 8): (4, 8, 16), (32, 16): (4, 8), (32, 32): (4, 8)}
+
+
+@dataclass(frozen=True)
+class Config(Tiled):
+    warps: int  # of a block; they share K
+
+
+class Args(abi.FusedArgs):
+    cpp_name = "small_batch::Args"
+    _fields_ = ints("warps")
+
+
+def kernel_for(config: Config, activations: str) -> Kernel:
+    return Kernel(
+        f"small_batch-{activations}-{config.rows}x{config.tokens}",
+        "small_batch.cuh",
+        f"small_batch::run<{abi.CPP_TYPES[activations]}, {config.rows}, {config.tokens}>",
+        Args,
+    )
+
+
+class SmallBatch(Backend[Config]):
+    activations = GPU_ACTIVATIONS
+    features = ("bias", "alpha", *FUSED_FEATURES, "groups")
+
+    def rank(self, problem: Problem, gpu: Gpu) -> Rank:
+        return Rank.SECOND if problem.m <= 128 else Rank.FOURTH
+
+    def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
+        """Instructions on the busiest SM, slowed if it has few warps."""
+        tiles = config.tile_count(problem)
+        if problem.groups:
+            each = ceil_div(problem.weight_rows, config.rows)
+            tiles = math.ceil(each * routing.expected_tiles(problem, config.tokens))
+        blocks = ceil_div(tiles, gpu.sm_count)
+        steps = ceil_div(problem.k, config.warps * 128)
+        per_warp = 500 + steps * (config.rows * 10 + ceil_div(config.tokens, 8) * 60)
+        return per_warp * max(blocks * config.warps, 16)
+
+    def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
+        return [kernel_for(config, problem.activations), *[routing.KERNEL] * bool(problem.groups)]
+
+    def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
+        readable = routing.with_table(
+            steps, call.aligned(steps, code_bytes=8, scale_bytes=1), config.tokens
+        )
+        abi.launch(
+            steps, kernel_for(config, call.problem.activations), readable, warps=config.warps
+        )
+
+
+SMALL_BATCH = SmallBatch(
+    "small_batch",
+    [
+        Config(f"{rows}x{tokens}_warps{warps}", rows, tokens, warps)
+        for (rows, tokens), counts in _TILES.items()
+        for warps in counts
+    ],
+)
