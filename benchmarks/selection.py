@@ -31,18 +31,17 @@ def has_a_chance(config: Config, p: Problem, gpu: Gpu) -> bool:
 
 def chosen_over_best(problem: Problem, device: torch.device) -> float:
     gpu = gpu_of(device)
-    choice = selection.usable(problem, device, "auto", None)
-    chosen = (choice.backend, choice.config)
+    chosen = selection.usable(problem, device)
     rivals = [
-        (backend.name, config.name)
+        selection.Choice(backend.name, config.name)
         for backend, config in selection.candidates(problem, gpu, BACKENDS)
         if has_a_chance(config, problem, gpu)
     ]
     times = time_candidates(problem, dict.fromkeys([chosen, *rivals]), device)
     best = min(times, key=times.get)
     print(
-        f"{problem}: {' '.join(chosen)} takes {times[chosen]:.1f} us;",
-        f"the best of {len(times)}, {' '.join(best)}, {times[best]:.1f} us",
+        f"{problem}: {chosen} takes {times[chosen]:.1f} us;",
+        f"the best of {len(times)}, {best}, {times[best]:.1f} us",
         flush=True,
     )
     return times[chosen] / times[best]

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.dispatch import selection
+from nvfp4_cutlass.dispatch import selection, tables
 from nvfp4_cutlass.formats.dtypes import DTYPES
 from nvfp4_cutlass.kernels.base.call import GPU_ACTIVATIONS, Problem
 from nvfp4_cutlass.kernels.experts import expert_gemv
@@ -41,6 +41,7 @@ LAYERS = [(3, 2, 2112, 192), (150, 3, 768, 320)]
 EXPERTS = 5
 # (M, N, K, the scales' shape): for each row, and for blocks of 128 x 128.
 FP8_LAYERS = [(37, 200, 2064, (200, 1)), (9, 200, 2064, (2, 17))]
+FP8_CONFIGS = sm90_fp8.SM90_FP8.configs
 LOGS = Path("report/sanitizer")
 # The tools' memory grows as kernels run, so each process takes one part of them.
 PARTS = 4
@@ -121,17 +122,22 @@ def run_rounding_layers(dtype: torch.dtype, device: torch.device) -> None:
 
 
 def run_fp8(dtype: torch.dtype, part: int, device: torch.device) -> None:
-    tiles = list(dict.fromkeys((c.rows, c.tokens) for c in sm90_fp8.CONFIGS.values()))[part::PARTS]
+    tiles = list(dict.fromkeys((c.rows, c.tokens) for c in FP8_CONFIGS.values()))[part::PARTS]
     for m, n, k, scale_shape in FP8_LAYERS:
         x = torch.randn(m, k, device=device).to(dtype)
         data = torch.randint(0, 127, (n, k), dtype=torch.uint8, device=device)
         scale, bias = torch.rand(scale_shape, device=device), torch.ones(n, device=device)
-        for name, config in sm90_fp8.CONFIGS.items():
+        for name, config in FP8_CONFIGS.items():
             if (config.rows, config.tokens) in tiles:
                 plan.allocator = with_lowered_flags if _uses_flags(name) else allocator
                 fp8_linear(x, data, scale, bias, name)
         torch.cuda.synchronize()
         print(f"ran FP8 {m}x{n}x{k}", flush=True)
+
+
+def as_tuned(choice: selection.Choice) -> Callable[[Problem, Gpu], tuple[str, str] | None]:
+    """Returns a lookup that makes `choice` serve both products of an expert layer."""
+    return lambda problem, gpu: None if problem.top_k else (choice.backend, choice.config)
 
 
 def run_groups(activations: str, part: int, device: torch.device) -> None:
@@ -154,8 +160,8 @@ def run_groups(activations: str, part: int, device: torch.device) -> None:
             choice = selection.requested(problem, gpu, "auto", config)
             planner.forget_plans()
             with (
-                mock.patch.object(expert_gemv, "is_quicker_than_sorting", return_value=False),
-                mock.patch.object(selection, "usable", return_value=choice),
+                mock.patch.object(expert_gemv.EXPERT_GEMV, "can_read", return_value=False),
+                mock.patch.object(tables, "lookup", as_tuned(choice)),
                 mock.patch.object(sm90_grouped, "is_quicker_with_copies", return_value=part % 2),
             ):
                 nv.moe(x, up, up, down, ids, ids.float(), activations=mode)

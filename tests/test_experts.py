@@ -115,7 +115,7 @@ def test_every_tile_serves_a_layer(grouped_config_route, monkeypatch):
         choice = selection.Choice(route.backend, route.config)
         monkeypatch.setattr(selection, "usable", lambda *_: choice)
     monkeypatch.setattr(planner, "_plans", type(planner._plans)())
-    size = BACKENDS[route.backend].configs[route.config].reach[0] if route.config else 8
+    size = BACKENDS[route.backend].configs[route.config].cluster_tile[0] if route.config else 8
     for activation, hidden, inner in (("silu", 576, 320), ("gelu", 128, 1088)):
         options = {"activations": "16bit" if route.takes_16_bits else "nvfp4"}
         options |= {"biases": True, "activation": activation}

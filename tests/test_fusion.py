@@ -47,7 +47,7 @@ def assert_gated(result, activation, a, gate, up, gate_bias=None, up_bias=None):
 
 
 def edge_shapes(route):
-    tile = BACKENDS[route.backend].configs[route.config].reach if route.config else (16, 128)
+    tile = BACKENDS[route.backend].configs[route.config].cluster_tile if route.config else (16, 128)
     for m, n, k in [(1, 1, 2048), (tile[0] + 1, tile[1] // 2 + 9, 2112), (5, 2 * tile[1], 1536)]:
         yield m, *route.nearest(n, k)
 

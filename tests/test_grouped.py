@@ -35,7 +35,9 @@ def assert_grouped(result, a, b, counts, alpha=1.0, bias=None):
 @pytest.mark.parametrize("out_dtype", DTYPES.values(), ids=DTYPES)
 def test_tile_edges(grouped_config_route, activations, out_dtype):
     route, device = grouped_config_route, grouped_config_route.device
-    size, rows = BACKENDS[route.backend].configs[route.config].reach if route.config else (16, 32)
+    size, rows = (
+        BACKENDS[route.backend].configs[route.config].cluster_tile if route.config else (16, 32)
+    )
     for counts, n, k in [
         ([1], 1, 64),
         # Every width of a tile, and then groups of several tiles and of several bands.

@@ -16,8 +16,8 @@ PACKAGE = Path(nv.__file__).parent
 SOURCES = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE]
 # Each may import those before it.
 LAYERS = [
-    "errors", "jit", "runtime", "formats", "kernels", "dispatch", "tuning", "ops", "nn", "checkpoint",
-    "integrations", "conversion", "bench", "cli",
+    "errors", "jit", "runtime", "formats", "kernels", "dispatch", "tuning", "ops", "nn",
+    "checkpoint", "integrations", "conversion", "bench", "cli",
 ]  # fmt: skip
 
 

@@ -2,9 +2,7 @@
 
 __version__ = "0.3.0"
 
-import sys
-import types
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .checkpoint.layers import load_layers
 from .conversion.dequantize import dequantize_model
@@ -27,7 +25,6 @@ from .ops.gated import gated_gemm
 from .ops.gemm import gemm, gemv
 from .ops.grouped import grouped_gemm
 from .ops.moe import moe
-from .tuning import autotune as _autotune
 from .tuning.autotune import tune
 
 if TYPE_CHECKING:
@@ -66,23 +63,6 @@ __all__ = [
     "tune",
     "warmup",
 ]
-
-
-def _keep_path(name: str, *members: Any) -> None:
-    """A module of 0.1.0, by which programs and pickles may name these."""
-    module = types.ModuleType(f"{__name__}.{name}")
-    parent, _, leaf = module.__name__.rpartition(".")
-    setattr(sys.modules[parent], leaf, module)
-    vars(module).update({member.__name__: member for member in members})
-    sys.modules[module.__name__] = module
-
-
-_keep_path("functional", gemm, gemv)
-_keep_path("planning", configs, explain, warmup)
-_keep_path("checkpoint.pretrained", from_pretrained)
-_keep_path("checkpoint.save", save_pretrained)
-_keep_path("nn.convert", quantize_model)
-_keep_path("autotune", tune, _autotune.Tuned)
 
 
 def __getattr__(name: str) -> object:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ..formats.tensor import NVFP4Tensor
-from ..kernels.experts.layer import pairs_by_expert
+from ..kernels.experts.torch_experts import pairs_by_expert
 from ..ops.moe import moe
 from ..runtime.memory import ceil_div
 from ..tuning import samples, timer

@@ -2,26 +2,17 @@
 
 import sys
 from collections.abc import Callable
-from ctypes import c_int64, c_void_p
 
 import torch
 
 from ..formats.scale_layout import to_blocked
 from ..formats.tensor import NVFP4Tensor
-from ..runtime.kernel import Kernel, Queue, Struct
+from ..kernels.elementwise.read_only import READ_ONLY, ReadArgs
 from ..runtime.placeholders import address_of
 from ..runtime.steps import Steps
 from ..runtime.torch_private import nvfp4_scaled_mm
 
 Contender = Callable[[int], torch.Tensor]
-
-
-class _ReadArgs(Struct):
-    cpp_name = "read_only::Args"
-    _fields_ = (("data", c_void_p), ("vectors", c_int64), ("sink", c_void_p), ("queue", Queue))
-
-
-READ_ONLY = Kernel("read_only", "read_only.cuh", "read_only::run", _ReadArgs)
 
 
 def read_only(size: int, copies: int, device: torch.device) -> Contender:
@@ -31,7 +22,7 @@ def read_only(size: int, copies: int, device: torch.device) -> Contender:
     steps = Steps(device, (buffers[0], sink))
     data, written = steps.inputs
     assert written is not None
-    steps.launch(READ_ONLY, _ReadArgs(address_of(data), size // 16, address_of(written)))
+    steps.launch(READ_ONLY, ReadArgs(address_of(data), size // 16, address_of(written)))
     plan = steps.plan(written)
 
     def read(copy: int) -> torch.Tensor:

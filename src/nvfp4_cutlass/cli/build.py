@@ -3,13 +3,12 @@
 import argparse
 
 from .. import jit
-from ..bench.peers import READ_ONLY
-from ..dispatch.builds import every_kind, samples_for, specs_for
+from ..dispatch.builds import check_named_configs, every_kind, samples_for, specs_for
 from ..formats.dtypes import DTYPES
 from ..jit import cache
 from ..kernels import BACKENDS
 from ..kernels.base.call import GPU_ACTIVATIONS
-from ..kernels.hopper import sm90_fp8
+from ..kernels.elementwise.read_only import READ_ONLY
 from ..runtime.device import TYPICAL_SM_COUNT, default_device, gpu_of, named_gpu
 
 
@@ -26,6 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             option, action="extend", nargs="+", choices=choices, help="only these (default: all)"
         )
+    parser.add_argument(
+        "--config",
+        action="extend",
+        nargs="+",
+        default=[],
+        help="only these, beside any --backend; a CUTLASS tile need not be a listed one",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -43,10 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
     )
     specs = {}
     for gpu in gpus:
-        needed = specs_for(gpu, problems, arguments.backend or BACKENDS)
-        if not arguments.backend:
-            kinds = [name for name in arguments.activations or DTYPES if name in DTYPES]
-            needed += [k.spec(gpu.target) for d in kinds for k in sm90_fp8.kernels(DTYPES[d], gpu)]
+        check_named_configs(arguments.config, problems, gpu)
+        backends = arguments.backend or ([] if arguments.config else None)
+        needed = specs_for(gpu, problems, backends, arguments.config)
         specs.update(dict.fromkeys([*needed, READ_ONLY.spec(gpu.target)]))
     # A stand-in folder would vanish with this process.
     if (reason := cache.why_unwritable(cache.root())) and not all(map(cache.find, specs)):

@@ -16,7 +16,7 @@ from ..formats.dtypes import KERNEL_DTYPES
 from ..jit import cache, toolchain
 from ..kernels import BACKENDS
 from ..kernels.base.backend import Backend
-from ..kernels.base.call import GPU_ACTIVATIONS, Problem
+from ..kernels.base.call import GPU_ACTIVATIONS
 from ..runtime.device import OLDEST_ARCH, Gpu, default_device, gpu_of
 
 
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _show(findings: dict[str, Finding]) -> None:
     for name, finding in findings.items():
-        print(f"  {'ok' if finding.ok else 'no':<3} {name:<12} {finding.text}")
+        print(f"  {'ok' if finding.ok else 'no':<3} {name:<14} {finding.text}")
 
 
 def _attempt(look: Callable[[], Finding]) -> Finding:
@@ -101,11 +101,12 @@ def _cache() -> Finding:
 
 
 def _backend(backend: Backend[Any], gpu: Gpu | None, missing_tools: list[str]) -> Finding:
-    if refusal := backend.refusal(Problem(1, 128, 256, 1, "nvfp4"), gpu):
-        return Finding(False, refusal)
+    problems = every_kind(samples_for(GPU_ACTIVATIONS, KERNEL_DTYPES))
+    if all(refusals := [backend.refusal(problem, gpu) for problem in problems]):
+        return Finding(False, str(refusals[0]))
     kernels = {
         kernel
-        for problem in every_kind(samples_for(GPU_ACTIVATIONS, KERNEL_DTYPES))
+        for problem in problems
         if gpu
         for _, config in selection.candidates(problem, gpu, [backend.name])
         for kernel in backend.kernels(config, problem, gpu)

@@ -21,10 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--m", nargs="+", type=int, default=DEFAULT_M, help="token counts (default: %(default)s)"
     )
     parser.add_argument("--activations", choices=GPU_ACTIVATIONS, help="default: nvfp4 and bf16")
+    parser.add_argument(
+        "--config", action="extend", nargs="+", default=[], help="further configurations to time"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    results = tune(arguments.shapes, m=arguments.m, activations=arguments.activations)
+    results = tune(
+        arguments.shapes, m=arguments.m, activations=arguments.activations, configs=arguments.config
+    )
     print(f"{'M x N x K':<28}{'input':<7}{'winner':<38}{'us':>8}{'untuned':>9}")
     for r in results:
         shape = f"{r.m}x{r.n}x{r.k}" + f" E={r.groups}" * bool(r.groups)

@@ -1,5 +1,7 @@
-"""Makes a configuration solve a known problem before it serves a user, on any architecture that
-the test suite has not run on. The verdict is kept in the kernel cache.
+"""Makes a configuration solve a known problem before it serves a user.
+
+That applies unless the test suite has run the configuration on this architecture. The verdict is
+kept in the kernel cache.
 """
 
 import contextlib
@@ -18,7 +20,6 @@ from ..errors import BuildError
 from ..jit import cache
 from ..kernels import BACKENDS
 from ..kernels.base.call import Problem
-from ..kernels.fallback import reference
 from ..runtime.device import Gpu, gpu_of
 from ..runtime.kernel import Kernel
 from . import known_answers
@@ -31,36 +32,26 @@ _verdicts: dict[tuple[object, ...], str | None] = {}
 
 
 def fault(backend: str, config: str, problem: Problem, device: torch.device) -> str | None:
-    """What is wrong with this configuration on this GPU, or None."""
-    gpu = gpu_of(device)
-    if gpu is None or gpu.arch in TESTED_ARCHS or backend == reference.REFERENCE.name:
+    """Returns what is wrong with this configuration on this GPU, or None."""
+    gpu, chosen = gpu_of(device), BACKENDS[backend]
+    if gpu is None or chosen.is_plain_pytorch:
         return None
-    kind = "grouped" if problem.groups else "fused" if problem.is_fused else "plain"
-    key = (backend, config, kind, problem.activations, problem.out_dtype, gpu)
-    if key not in _verdicts:
-        chosen = BACKENDS[backend]
-        tiles = chosen.configs[config]
-        kernels = chosen.kernels(tiles, problem, gpu) + chosen.helpers()
-        check = functools.partial(known_answers.check_product, chosen, tiles, problem, gpu, device)
-        identity = (key, tiles, chosen.versions())
-        _verdicts[key] = _stored_or_new(
-            f"{backend} {config}", identity, kernels, gpu, device, check
-        )
-    return _verdicts[key]
-
-
-def expert_fault(dtype: torch.dtype, device: torch.device) -> str | None:
-    """Likewise, for what an expert layer launches beside its grouped products."""
-    gpu = gpu_of(device)
-    if gpu is None or gpu.arch in TESTED_ARCHS:
+    if gpu.arch in TESTED_ARCHS and config in chosen.configs:
         return None
-    key = (dtype, gpu)
+    like = known_answers.checked_kind(problem)
+    key = (backend, config, like, gpu)
     if key not in _verdicts:
-        kernels = known_answers.kernels_for_layer(dtype)
-        if not all(kernel.is_usable(device) for kernel in kernels):
-            return "the expert layer's first-use check needs kernels that cannot be built."
-        check = functools.partial(known_answers.check_layer, dtype, device)
-        _verdicts[key] = _stored_or_new("the expert layer", key, kernels, gpu, device, check)
+        name, tiles = f"{backend} {config}", chosen.config_named(config)
+        assert tiles is not None
+        others = known_answers.further_kernels(chosen, tiles, like, gpu)
+        if not all(kernel.is_usable(device) for kernel in others):
+            return f"the first-use check of {name} needs kernels that cannot be built."
+        kernels = chosen.kernels(tiles, like, gpu) + chosen.helpers() + others
+        check = functools.partial(known_answers.check, chosen, tiles, like, gpu, device)
+        # A set's order differs between processes, and this goes into a file's name.
+        kind = (like.activations, like.out_dtype, sorted(like.features))
+        identity = (backend, config, kind, gpu, chosen.versions())
+        _verdicts[key] = _stored_or_new(name, identity, kernels, gpu, device, check)
     return _verdicts[key]
 
 
@@ -70,7 +61,7 @@ def _folder() -> Path:
 
 @functools.cache
 def _driver_version() -> str:
-    """The CUDA version that the driver serves, and where Linux tells it, the exact release."""
+    """Returns the driver's CUDA version, and its exact release where Linux tells it."""
     version, release = ctypes.c_int(), ""
     with contextlib.suppress(OSError):
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
@@ -82,7 +73,7 @@ def _driver_version() -> str:
 def _path_for(
     name: str, identity: object, kernels: Sequence[Kernel], gpu: Gpu, device: torch.device
 ) -> Path:
-    """Its name covers all that a verdict depends on."""
+    """Returns the file for a verdict, whose name covers all that the verdict depends on."""
     # A library's folders name its sources and its compiler.
     libraries = [
         cache.find(kernel.spec(gpu.target)) for kernel in kernels if kernel.is_usable(device)
@@ -139,7 +130,7 @@ def _store(path: Path, failure: str | None) -> bool:
 
 
 def _still_works(device: torch.device) -> bool:
-    """A fault in a kernel spoils CUDA's context for good."""
+    """Returns whether CUDA's context is alive, since a fault in a kernel spoils it for good."""
     try:
         known_answers.wait_for(device)
     except (RuntimeError, TimeoutError):

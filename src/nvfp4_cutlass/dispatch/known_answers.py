@@ -1,30 +1,29 @@
-"""Small problems with known answers, for first_use. A check gives what was wrong, or None."""
+"""Problems with known answers, for the first-use check. A check returns what was wrong, or None."""
 
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..formats.codes import BLOCK
-from ..formats.dtypes import DTYPES, FLOAT_TYPES
+from ..formats.dtypes import DTYPES, format_of
 from ..formats.matrix import Matrix
 from ..formats.scale_layout import LAYOUTS, to_blocked
 from ..kernels.activation import NAMED
 from ..kernels.base.backend import Backend
-from ..kernels.base.call import Call, Epilogue, Groups, Problem, Projection
+from ..kernels.base.call import Call, Epilogue, Experts, Groups, Problem, Projection
 from ..kernels.base.config import Config, Tiled
-from ..kernels.experts import expert_gemv, sorting
-from ..kernels.experts.layer import Layer, compute_in_pytorch
+from ..kernels.elementwise.prologues import Quantize
+from ..kernels.experts import torch_experts
+from ..kernels.experts.sorting import Sorted
 from ..kernels.fallback import reference
-from ..kernels.portable import small_batch
-from ..kernels.portable.small_batch import SMALL_BATCH
 from ..runtime.device import Gpu
 from ..runtime.kernel import Kernel
-from ..runtime.steps import Steps, plan_for
+from ..runtime.memory import ceil_div
 
 # More steps than any kernel has stages, also when split four ways, with a ragged last one.
 _K = 4 * 12 * 256 + 96
@@ -45,49 +44,85 @@ def wait_for(device: torch.device, seconds: float = _PATIENCE) -> None:
         time.sleep(1e-4)
 
 
-def check_product(
+def sample_like(problem: Problem) -> Problem:
+    """Returns a small problem that needs the same kernels and checks, and that any tile takes."""
+    p = Problem(32, 128, 2048, 1, problem.activations, problem.out_dtype, weights=problem.weights)
+    if problem.top_k:
+        return replace(p, m=30, n=320, k=192, features=_GATED).as_expert_layer(5, top_k=3)
+    if problem.groups:
+        return p.in_groups(2)
+    return replace(p, features=frozenset(["residual"])) if problem.is_fused else p
+
+
+def checked_kind(problem: Problem) -> Problem:
+    """Returns the sample whose verdict counts for `problem`."""
+    if problem.top_k:  # quantizing a layer's intermediate values would leave no known answer
+        problem = replace(problem, activations=format_of(problem.out_dtype))
+    return sample_like(problem)
+
+
+def further_kernels(backend: Backend[Any], config: Config, like: Problem, gpu: Gpu) -> list[Kernel]:
+    """Returns the kernels that a check launches beyond the backend's own."""
+    if not isinstance(config, Sorted):
+        return []
+    pairs = zip(config.products, backend.products(checked_kind(like)), strict=True)
+    return [kernel for (other, own), p in pairs for kernel in other.kernels(own, p, gpu)]
+
+
+def check(
     backend: Backend[Any], config: Config, like: Problem, gpu: Gpu, device: torch.device
 ) -> str | None:
+    if like.top_k:
+        return _check_layer(backend, config, like, device)
+
     def count_wrong(call: Call, expected: torch.Tensor) -> str | None:
         backend.bind(call, config)(call)
         wait_for(device)
         wrong = int((call.out.to(expected.device) != expected).sum())
         return f"{wrong} of {expected.numel()} elements were wrong" if wrong else None
 
-    tokens, rows = config.reach
-    # Several tiles and clusters each way, and ragged edges.
+    def with_k(problem: Problem, least: int) -> Problem:
+        k = max(least, getattr(config, "splits", 1) * 256 + 96)
+        return replace(problem, k=k + -k % backend.k_multiple)
+
+    tokens, rows = config.cluster_tile
+    # These sizes give several tiles and clusters each way, and ragged edges.
     m, n = tokens + tokens // 2 + 3, max(rows + 48, 176)
-    for problem in _variants(replace(like, m=m, n=n, k=_K + -_K % backend.k_multiple)):
-        if backend.refusal(problem, gpu):
-            continue
-        for layout in [backend.grouped_layout] if problem.groups else LAYOUTS:
-            call = _known_problem(problem, layout, _Source(device))
-            if failure := count_wrong(call, _known_answer(problem)):
+    has_one_layout = like.groups or like.weights != "nvfp4"
+    layouts = [backend.scale_layout or "linear"] if has_one_layout else LAYOUTS
+    for problem in _variants(with_k(replace(like, m=m, n=n), _K)):
+        for layout in [] if backend.refusal(problem, gpu) else layouts:
+            if failure := count_wrong(known_call(problem, layout, device), _known_answer(problem)):
                 return failure
 
-    short = replace(next(_variants(like)), k=_SHORT_K + -_SHORT_K % backend.k_multiple, batch=1)
-    problem = _in_waves(config, short, gpu)
+    problem = _in_waves(config, with_k(replace(next(_variants(like)), batch=1), _SHORT_K), gpu)
     if problem.is_fused or backend.refusal(problem, gpu):  # fusing does not change the schedule
         return None
-    layout = backend.grouped_layout if problem.groups else "blocked"
-    call = _known_problem(problem, layout, _Source(device, drawn_on=device))
+    call = known_call(problem, layouts[-1], device, drawn_on=device)
     expected = torch.empty_like(call.out)
     reference.compute(replace(call, out=expected))
     return count_wrong(call, expected)
 
 
 def _in_waves(config: Config, like: Problem, gpu: Gpu) -> Problem:
-    """As in a real prompt, blocks take tile after tile, in the scheduler's swizzled order, and the
-    SMs that no whole cluster fits run smaller ones. It is too large for the CPU to judge.
+    """Returns a problem as large as a real prompt, which is too large for the CPU to judge.
+
+    CTAs then take tile after tile in the scheduler's swizzled order, and the SMs that no whole
+    cluster fits run smaller ones.
     """
-    tokens, rows = (config.tokens, config.rows) if isinstance(config, Tiled) else config.reach
+    tokens, rows = (
+        (config.tokens, config.rows) if isinstance(config, Tiled) else config.cluster_tile
+    )
     side = math.isqrt(_TILES_OF_AN_SM * gpu.sm_count) + 1
     return replace(like, m=side * tokens + 3, n=side * rows + 16)
 
 
 def _variants(like: Problem) -> Iterator[Problem]:
-    """Between them, all that a problem of this kind can ask for."""
-    if like.groups:
+    """Yields problems that between them use all that one of this kind can ask for."""
+    if like.weights == "fp8":
+        for block in ((128, 128), (1, 0)):
+            yield replace(like, scale_block=block)
+    elif like.groups:
         for own in (frozenset[str](), _GATED):
             yield replace(like, m=2 * like.m, batch=1, features=own | {"groups"}, groups=3)
     else:
@@ -97,13 +132,13 @@ def _variants(like: Problem) -> Iterator[Problem]:
 
 @functools.lru_cache(maxsize=4)  # configurations with one tile share a problem
 def _known_answer(problem: Problem) -> torch.Tensor:
-    call = _known_problem(problem, "linear", _Source(_CPU))
+    call = known_call(problem, "linear", _CPU)
     reference.compute(call)
     return call.out
 
 
 class _Source:
-    """Small whole numbers. Those drawn on the CPU are the same for every device."""
+    """Draws small whole numbers. Those drawn on the CPU are the same for every device."""
 
     def __init__(self, device: torch.device, drawn_on: torch.device = _CPU) -> None:
         self.device, self._generator = device, torch.Generator(drawn_on).manual_seed(0)
@@ -119,65 +154,75 @@ class _Source:
         data = self.integers(0, 256, (batch, rows, k // 2), torch.uint8)
         scales = self.integers(7, 9, (batch, rows, k // BLOCK), torch.uint8) * 8  # 1 or 2
         scales = to_blocked(scales) if layout == "blocked" else scales
-        return Matrix(data, scales, layout, self.integers(1, 3, (batch, rows), torch.float32) / 4)
+        global_scale = self.integers(1, 3, (batch, rows), torch.float32) / 4
+        return Matrix("nvfp4", data, scales, layout, global_scale)
+
+    def fp8(self, rows: int, k: int, block: tuple[int, int]) -> Matrix:
+        values = self.integers(-6, 7, (1, rows, k), torch.float32).to(torch.float8_e4m3fn)
+        counts = (ceil_div(size, side or size) for size, side in zip((rows, k), block, strict=True))
+        scales = self.integers(1, 3, (1, *counts), torch.float32) / 4
+        return Matrix("fp8", values.view(torch.uint8), scales)
 
     def projection(self, batch: int, rows: int, k: int, layout: str, unit: float) -> Projection:
         bias = self.integers(-99, 100, (batch, rows), torch.float32) * unit
         return Projection(self.packed(batch, rows, k, layout), bias, 2 * unit)
 
 
-def _known_problem(p: Problem, layout: str, source: _Source) -> Call:
-    """Its sums are exact in float32, so any right kernel gives the same bits."""
-    device, shape, gated = source.device, (p.batch, p.m, p.n), "gate" in p.features
+def known_call(
+    p: Problem, layout: str, device: torch.device, drawn_on: torch.device = _CPU
+) -> Call:
+    """Returns a call whose sums are exact in float32, so any right kernel gives the same bits."""
+    source = _Source(device, drawn_on)
+    if p.top_k:
+        return _known_layer(p, source)
+    shape, gated = (p.batch, p.m, p.n), "gate" in p.features
     if p.activations == "nvfp4":
         a = source.packed(p.batch, p.m, p.k, layout)
     else:
-        a = Matrix(source.integers(-8, 9, (p.batch, p.m, p.k), DTYPES[p.activations]))
+        a = Matrix.of_floats(source.integers(-8, 9, (p.batch, p.m, p.k), DTYPES[p.activations]))
     weights = (p.groups or p.batch, p.n, p.k, layout, 2.0**-10 if gated else 1.0)
     b = source.projection(*weights)
+    if p.weights == "fp8":
+        b = replace(b, weights=source.fp8(p.n, p.k, p.scale_block))
     epilogue = Epilogue(b.bias, torch.full((1, 1), -0.5, dtype=torch.float32, device=device))
     if gated:
         epilogue = replace(epilogue, gate=source.projection(*weights), activation=NAMED["relu2"])
     if "residual" in p.features:
         epilogue = replace(epilogue, residual=source.integers(-99, 100, shape, p.out_dtype))
-    ends = torch.tensor([3, 3, p.m - 2], dtype=torch.int32, device=device)
+    ends = torch.tensor([3] * (p.groups - 1) + [p.m - 2], dtype=torch.int32, device=device)
     out = torch.full(shape, torch.nan, dtype=p.out_dtype, device=device)
     return Call(a, b.weights, out, epilogue, b.host_alpha, Groups(ends) if p.groups else None)
 
 
-_LAYER_CONFIG = SMALL_BATCH.configs["16x8_warps4"]
+def count_wrong_in_layer(result: torch.Tensor, expected: torch.Tensor) -> int:
+    """Allows a tolerance, since the second product's sums are inexact and may be rounded."""
+    allowed = expected.float().abs().amax(-1, keepdim=True) / 64
+    return int((~((result.to(expected.device).float() - expected).abs() <= allowed)).sum())
 
 
-def kernels_for_layer(dtype: torch.dtype) -> list[Kernel]:
-    """What check_layer launches."""
-    return [*sorting.kernels(dtype), small_batch.kernel_for(_LAYER_CONFIG, FLOAT_TYPES[dtype].name)]
+def _check_layer(
+    backend: Backend[Any], config: Config, like: Problem, device: torch.device
+) -> str | None:
+    known, call = (known_call(like, "linear", each) for each in (_CPU, device))
+    torch_experts.compute(known)
+    backend.bind(call, config)(call)
+    wait_for(device)
+    wrong = count_wrong_in_layer(call.out, known.out)
+    return f"{wrong} of {known.out.numel()} elements were wrong" if wrong else None
 
 
-def check_layer(dtype: torch.dtype, device: torch.device) -> str | None:
-    """The launches of an expert layer that are not grouped products."""
-    ways: list[Callable[[Steps, Layer], None]] = [
-        lambda s, layer: sorting.add_sorted_steps(s, layer, [SMALL_BATCH] * 2, [_LAYER_CONFIG] * 2),
-        expert_gemv.add_steps,
-    ]
-    known = _known_layer(dtype, _CPU)
-    compute_in_pytorch(known)
-    # The second product's sums are not exact, and one way rounds them.
-    allowed = known.out.float().abs().amax(1, keepdim=True) / 64
-    for add_steps in ways:
-        layer = _known_layer(dtype, device)
-        plan_for(layer, layer.out.device, add_steps)(layer, None)
-        wait_for(device)
-        if wrong := int((~((layer.out.cpu().float() - known.out).abs() <= allowed)).sum()):
-            return f"{wrong} of {known.out.numel()} elements were wrong"
-    return None
-
-
-def _known_layer(dtype: torch.dtype, device: torch.device) -> Layer:
-    source, (count, inner, hidden), routing = _Source(device), (5, 320, 192), (10, 3)
-    gate, up = (source.projection(count, inner, hidden, "linear", 2.0**-8) for _ in range(2))
-    down = source.projection(count, hidden, inner, "linear", 2.0**-8)
-    x = source.integers(-8, 9, (routing[0], hidden), dtype)
-    ids = source.integers(-1, count, routing, torch.int32)
-    weights = source.integers(1, 9, routing, torch.float32) / 8
-    out = torch.full_like(x, torch.nan)
-    return Layer(x, gate, up, down, NAMED["relu2"], ids, weights, out, quantizes=False)
+def _known_layer(p: Problem, source: _Source) -> Call:
+    gate, up = (source.projection(p.groups, p.n, p.k, "linear", 2.0**-8) for _ in range(2))
+    down, tokens = source.projection(p.groups, p.k, p.n, "linear", 2.0**-8), p.m // p.top_k
+    x = source.integers(-8, 9, (1, tokens, p.k), p.out_dtype)
+    ids = source.integers(-1, p.groups, (tokens, p.top_k), torch.int32)
+    weights = source.integers(1, 9, (tokens, p.top_k), torch.float32) / 8
+    return Call(
+        Matrix.of_floats(x),
+        gate.weights,
+        torch.full_like(x, torch.nan),
+        Epilogue(gate.bias, gate=up, activation=NAMED["relu2"]),
+        gate.host_alpha,
+        prologue=Quantize() if p.prologue else None,
+        experts=Experts(down, ids, weights),
+    )

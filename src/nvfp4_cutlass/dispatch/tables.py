@@ -1,5 +1,6 @@
-"""What tune() found, kept in the kernel cache as one JSON file for each GPU model."""
+"""Keeps what tune() found in the kernel cache, as one JSON file for each GPU model."""
 
+import contextlib
 import functools
 import json
 import re
@@ -13,13 +14,24 @@ from ..kernels import BACKENDS
 from ..kernels.base.call import Problem
 from ..runtime.device import Gpu
 
-FORMAT_VERSION = 1
-_KEY_FIELDS = {"activations": str, "n": int, "k": int, "batch": int, "groups": int}
+FORMAT_VERSION = 2
+_KEY_FIELDS = {
+    "activations": str, "n": int, "k": int, "batch": int, "groups": int, "weights": str,
+    "top_k": int,
+}  # fmt: skip
 _FIELDS = {**_KEY_FIELDS, "m": int, "backend": str, "config": str}
+_DEFAULTS = {"groups": 0, "weights": "nvfp4", "top_k": 0}
+# Version 1 could name sm90 tiles that are no longer built. These are the nearest ones that are.
+_RENAMED_FOR_NVFP4 = {"128x16": "128x32", "128x96_prepared": "128x112_prepared"}
+_RENAMED_FOR_16_BITS = {
+    "128x24": "128x32",
+    "128x112": "128x112_prepared",
+    "128x144": "128x144_prepared",
+    "128x160_prepared": "128x176",
+}
 
 Winner = tuple[str, str]  # a backend and one of its configurations
-# (activations, rows of weights, K, batch, groups) -> M -> winner
-Table = dict[tuple[object, ...], dict[int, Winner]]
+Table = dict[tuple[object, ...], dict[int, Winner]]  # the values of _KEY_FIELDS -> M -> winner
 
 
 class NewerTableError(ValueError):
@@ -32,7 +44,13 @@ def path_for(gpu: Gpu) -> Path:
 
 
 def _key(problem: Problem) -> tuple[object, ...]:
-    return problem.activations, problem.weight_rows, problem.k, problem.batch, problem.groups
+    p = problem
+    return p.activations, p.weight_rows, p.k, p.batch, p.groups, p.weights, p.top_k
+
+
+def _renamed(config: str, activations: str) -> str:
+    renamed = _RENAMED_FOR_NVFP4 if activations == "nvfp4" else _RENAMED_FOR_16_BITS
+    return re.sub(r"^\d+x\d+(_prepared)?", lambda tile: renamed.get(tile[0], tile[0]), config)
 
 
 def _read(path: Path) -> Table:
@@ -43,14 +61,16 @@ def _read(path: Path) -> Table:
     version = document.get("version") if isinstance(document, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise NewerTableError(f"it has format version {version}, from a later release")
-    if version != FORMAT_VERSION or not isinstance(document.get("entries"), list):
+    if version not in (1, FORMAT_VERSION) or not isinstance(document.get("entries"), list):
         raise ValueError(f'it needs "version": {FORMAT_VERSION} and a list of "entries"')
     table: Table = {}
     for number, given in enumerate(document["entries"], 1):
-        entry: dict[str, Any] = {"groups": 0, **(given if isinstance(given, dict) else {})}
+        entry: dict[str, Any] = {**_DEFAULTS, **(given if isinstance(given, dict) else {})}
         for field, kind in _FIELDS.items():
             if type(entry.get(field)) is not kind:
                 raise ValueError(f'entry {number} needs "{field}" of type {kind.__name__}')
+        if version == 1 and entry["backend"] == "sm90":
+            entry["config"] = _renamed(entry["config"], entry["activations"])
         key = tuple(entry[field] for field in _KEY_FIELDS)
         table.setdefault(key, {})[entry["m"]] = (entry["backend"], entry["config"])
     return table
@@ -70,7 +90,7 @@ def _warn(message: str) -> None:
 
 
 def lookup(problem: Problem, gpu: Gpu) -> Winner | None:
-    """The winner for the nearest tuned M from problem.m up to, but not including, twice that."""
+    """Returns the winner for the nearest tuned M of at least problem.m, and under twice it."""
     if not gpu.name:
         return None
     path = path_for(gpu)
@@ -78,14 +98,16 @@ def lookup(problem: Problem, gpu: Gpu) -> Winner | None:
     nearest = min((m for m in winners if problem.m <= m < 2 * problem.m), default=None)
     if nearest is None:
         return None
-    name, config = winners[nearest]
-    backend = BACKENDS.get(name)
-    if backend is None or config not in backend.configs:
-        _warn(f"{path} names {name} {config}, which this release lacks. Run `nvfp4-cutlass tune`.")
+    name, config_name = winners[nearest]
+    backend, config = BACKENDS.get(name), None
+    with contextlib.suppress(ValueError):  # an illegal name gets the same warning as an unknown one
+        config = backend and backend.config_named(config_name)
+    if backend is None or config is None:
+        lacks = f"names {name} {config_name}, which this release lacks"
+        _warn(f"{path} {lacks}. Run `nvfp4-cutlass tune`.")
         return None
-    current = backend.in_place_of(backend.configs[config], problem)
-    fits = current in backend.configs_for(problem, gpu)
-    return (name, current.name) if fits and not backend.refusal(problem, gpu) else None
+    is_refused = backend.refusal(problem, gpu) or backend.config_refusal(config, problem, gpu)
+    return None if is_refused else winners[nearest]
 
 
 def store(problem: Problem, winner: Winner, gpu: Gpu) -> None:

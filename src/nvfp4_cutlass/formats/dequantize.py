@@ -52,11 +52,11 @@ def decode(steps: Steps, matrix: Matrix, values: torch.Tensor, host_scale: float
 
 def decoded(steps: Steps, matrix: Matrix, dtype: torch.dtype) -> Matrix:
     """Code x scale. The global scale is left for an epilogue, where it causes no rounding."""
-    if matrix.scales is None:
+    if matrix.format != "nvfp4":
         return matrix
     values = steps.scratch((*matrix.data.shape[:2], matrix.k), dtype)
     decode(steps, replace(matrix, global_scale=None), values)
-    return Matrix(values, global_scale=matrix.global_scale)
+    return Matrix.of_floats(values, matrix.global_scale)
 
 
 def _decode_in_pytorch(matrix: Matrix, values: torch.Tensor, host_scale: float) -> None:
@@ -89,6 +89,7 @@ def _add_steps(steps: Steps, given: Operands, values: torch.Tensor) -> None:
     if global_scale is not None:
         global_scale = steps.reshaped(per_row(global_scale, values.shape[:-1]), (batch, rows))
     matrix = Matrix(
+        "nvfp4",
         steps.reshaped(given.data.view(torch.uint8), (batch, rows, k // 2)),
         steps.reshaped(
             given.scales.view(torch.uint8), (batch, *scale_shape(rows, k, given.layout))

@@ -25,6 +25,11 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*KERNEL_DTYPES, torch.float64)
 
 
+def format_of(dtype: torch.dtype) -> str:
+    """Returns our name for a float type, such as "bf16", or torch's if no kernel reads it."""
+    return FLOAT_TYPES[dtype].name if dtype in FLOAT_TYPES else str(dtype).removeprefix("torch.")
+
+
 def activation_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
     return KERNEL_DTYPES if device.type == "cpu" else HALF_DTYPES
 

@@ -12,7 +12,8 @@ from ..runtime.memory import ceil_div, strides_of
 from ..runtime.placeholders import address_of, has_aligned_rows
 from ..runtime.steps import Steps
 from .codes import BLOCK
-from .dtypes import FLOAT_TYPES
+from .dtypes import FLOAT_TYPES, format_of
+from .fp8 import FP8Tensor
 from .scale_layout import blocked_size, converted, from_blocked
 
 ALL = slice(None)
@@ -47,41 +48,56 @@ class Operand(Struct):
 
 @dataclass(frozen=True)
 class Matrix:
-    """Views of a call's tensors, or of their placeholders. What the batches share has stride 0."""
+    """Holds views of a call's tensors or placeholders. What the batches share has stride 0.
 
-    data: torch.Tensor  # floats [L, rows, K], or uint8 [L, rows, K/2]
-    scales: torch.Tensor | None = None  # uint8: linear [L, rows, K/16], or blocked [L, bytes]
-    layout: str | None = None  # of the scales
+    format   data                    scales
+    nvfp4    uint8 [L, rows, K/2]    uint8, linear [L, rows, K/16] or blocked [L, bytes]
+    fp8      uint8 [L, rows, K]      float32 [L, blocks down, blocks across]
+    bf16...  floats [L, rows, K]     none
+    """
+
+    format: str
+    data: torch.Tensor
+    scales: torch.Tensor | None = None
+    layout: str | None = None  # of NVFP4's scales
     global_scale: torch.Tensor | None = None  # [L, rows]
-    is_unrounded: bool = False  # floats that stand for their NVFP4 form under the global scale
+
+    @staticmethod
+    def of_floats(values: torch.Tensor, global_scale: torch.Tensor | None = None) -> "Matrix":
+        return Matrix(format_of(values.dtype), values, global_scale=global_scale)
 
     @property
     def k(self) -> int:
-        return self.data.shape[2] * (2 if self.data.dtype == torch.uint8 else 1)
+        return self.data.shape[2] * (2 if self.format == "nvfp4" else 1)
 
     @property
     def blocks(self) -> int:
         return self.k // BLOCK
 
+    def as_fp8(self) -> FP8Tensor:
+        assert self.format == "fp8" and self.scales is not None
+        return FP8Tensor(self.data, self.scales)
+
     def linear_scales(self) -> torch.Tensor:
-        """Of real tensors."""
+        """Returns the scales in the linear layout. The matrix must hold real tensors."""
         assert self.scales is not None
         if self.layout == "linear":
             return self.scales
         return from_blocked(self.scales, self.data.shape[1], self.blocks)
 
     def part(self, batches: slice, rows: slice) -> "Matrix":
-        """Views. `rows` must start at a multiple of 128."""
+        """Returns views of these batches and rows. `rows` must start at a multiple of 128."""
+        assert self.format != "fp8"
         span = rows
         if self.layout == "blocked":
             start, stop, _ = rows.indices(self.data.shape[1])
             span = slice(blocked_size(start, self.blocks), blocked_size(stop, self.blocks))
         return Matrix(
+            self.format,
             self.data[batches, rows],
             None if self.scales is None else self.scales[batches, span],
             self.layout,
             None if self.global_scale is None else self.global_scale[batches, rows],
-            self.is_unrounded,
         )
 
     def in_layout(self, steps: Steps, layout: str | None) -> "Matrix":
@@ -119,7 +135,7 @@ class Matrix:
         self, steps: Steps, role: str, code_bytes: int = 8, scale_bytes: int = 1
     ) -> "Matrix":
         """With a copy, and a warning, in place of each part whose rows a kernel cannot read."""
-        if self.scales is None:
+        if self.format != "nvfp4":
             return replace(self, data=_readable(steps, self.data, 16, role))
         data = _readable(steps, self.data, code_bytes, role)
         scales = _readable(

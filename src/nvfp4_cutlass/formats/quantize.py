@@ -157,7 +157,9 @@ def add_steps(
         by_row = per_row(narrowed(steps, global_scale), x.shape[:-1])
         global_scale = steps.reshaped(by_row, (batch, rows))
     scales = bits.view(batch, *scale_shape(rows, k, given.layout))
-    values = Matrix(steps.reshaped(x, (batch, rows, k)), scales, given.layout, global_scale)
+    # The kernel takes the floats and the scales that it will write as one operand.
+    floats = Matrix.of_floats(steps.reshaped(x, (batch, rows, k)), global_scale)
+    values = replace(floats, scales=scales, layout=given.layout)
     if KERNEL.is_usable(steps.device):
         _launch(steps, values, given.host_scale, data, fitted)
     else:
@@ -173,7 +175,7 @@ def _launch(
     batch, rows, _ = values.data.shape
     assert values.layout is not None
     padded_rows, padded_blocks = padded_extent(rows, values.blocks, values.layout)
-    readable = Matrix(values.data).aligned(steps, "values to quantize").data
+    readable = values.aligned(steps, "values to quantize").data
     args = Args(
         x=replace(values, data=readable).operand(),
         codes=address_of(data),

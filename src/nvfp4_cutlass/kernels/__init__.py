@@ -1,17 +1,20 @@
-"""The backends, a module for each: what it can do, its Config, its cost and its steps."""
+"""The registry of backends. dispatch/preference.py says in which order they are tried."""
 
 from typing import Any
 
 from .base.backend import Backend
 from .cutlass.dense import DENSE
-from .cutlass.sm100 import SM100
-from .cutlass.sm100_grouped import SM100_GROUPED
-from .cutlass.sm120 import SM120
-from .cutlass.sm120_grouped import SM120_GROUPED
+from .cutlass.sm100 import SM100, SM100_GROUPED
+from .cutlass.sm120 import SM120, SM120_GROUPED
+from .experts.expert_gemv import EXPERT_GEMV
+from .experts.sorting import SM90_EXPERTS, SORTED_EXPERTS
+from .experts.torch_experts import TORCH_EXPERTS
 from .fallback.reference import REFERENCE
 from .fallback.scaled_mm import SCALED_MM
+from .fallback.torch_fp8 import TORCH_FP8
 from .fallback.triton import TRITON
 from .hopper.sm90 import SM90
+from .hopper.sm90_fp8 import SM90_FP8
 from .hopper.sm90_grouped import SM90_GROUPED
 from .portable.gemv import GEMV
 from .portable.small_batch import SMALL_BATCH
@@ -31,6 +34,12 @@ BACKENDS: dict[str, Backend[Any]] = {
         SCALED_MM,
         TRITON,
         REFERENCE,
+        SM90_FP8,
+        TORCH_FP8,
+        EXPERT_GEMV,
+        SM90_EXPERTS,
+        SORTED_EXPERTS,
+        TORCH_EXPERTS,
     )
 }
 

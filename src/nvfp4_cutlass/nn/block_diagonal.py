@@ -1,8 +1,9 @@
 """BlockDiagonalLinear: a projection in which each group of inputs has weights of its own."""
 
+from dataclasses import replace
+
 import torch
 
-from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES
 from ..formats.fp8 import FP8Tensor
 from ..kernels.base.call import Problem
 from ..ops.fp8 import fp8_linear
@@ -45,7 +46,4 @@ class BlockDiagonalLinear(WeightHolder):
         return torch.stack(outputs, 1).view(*input.shape[:-1], height)
 
     def _problems(self, dtype: torch.dtype) -> list[Problem]:
-        if dtype not in HALF_DTYPES or isinstance(self.weight, FP8Tensor):
-            return []
-        n, k = self.weight.shape
-        return [Problem(1, n // self.groups, k, 1, FLOAT_TYPES[dtype].name, dtype)]
+        return [replace(p, n=p.n // self.groups) for p in super()._problems(dtype)]

@@ -4,6 +4,7 @@ import torch
 
 from ..formats.fp8 import FP8Tensor
 from ..formats.tensor import NVFP4Tensor
+from ..kernels.base.call import Problem
 from .holder import Weight, WeightHolder
 
 
@@ -23,6 +24,9 @@ class QuantizedEmbedding(torch.nn.Embedding, WeightHolder):  # type: ignore[misc
         self.padding_idx, self.multiplier = padding_idx, multiplier
 
     reset_parameters = WeightHolder.reset_parameters
+
+    def _problems(self, dtype: torch.dtype) -> list[Problem]:
+        return []
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         rows = _rows(self.weight, input.flatten()).dequantize(self._dtype)  # type: ignore[arg-type]

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from ..dispatch.selection import scale_layout_for
 from ..formats.codes import BLOCK
 from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.activation import ClampedSwiGLU, as_options
 from ..kernels.base.call import Problem
-from ..kernels.experts.sorting import layout_for
 from ..ops import arguments
 from ..ops.moe import MOE, check_experts
 from ..runtime.device import gpu_of
@@ -59,7 +59,7 @@ class NVFP4Experts(FrozenLayer):
         as_options(activation, gate is not None)
         arguments.check_mode(activations)
         self.activation, self._activations = activation, activations
-        self._layout = layout_for(gpu_of(up.device), activations)
+        self._layout = scale_layout_for(gpu_of(up.device), activations, True)
         held = {f"{s}_bias": bias.detach() for s, bias in biases.items() if bias is not None}
         for side, tensor in given.items():
             scale = 1.0 if tensor.global_scale is None else tensor.global_scale
@@ -124,16 +124,12 @@ class NVFP4Experts(FrozenLayer):
         if dtype not in HALF_DTYPES:
             return []
         kind = "nvfp4" if self.activations == "nvfp4" else FLOAT_TYPES[dtype].name
-        inner, hidden = self.intermediate_size, self.hidden_size
-        first = ["activation"] + ["gate"] * (self._buffers["gate_data"] is not None)
-        between = torch.float32 if kind == "nvfp4" else dtype
-        return [
-            Problem(1, n, k, 1, kind, out, frozenset(["groups", *own]), self.num_experts)
-            for n, k, out, own in ((inner, hidden, between, first), (hidden, inner, dtype, []))
-        ]
+        features = frozenset(["gate"] * (self._buffers["gate_data"] is not None))
+        first = Problem(1, self.intermediate_size, self.hidden_size, 1, kind, dtype, features)
+        return [first.as_expert_layer(self.num_experts, top_k=1)]
 
     def _arrange_scales(self) -> None:
-        wanted = layout_for(gpu_of(self._buffers["up_data"].device), self._activations)
+        wanted = scale_layout_for(gpu_of(self._buffers["up_data"].device), self._activations, True)
         if wanted != self._layout:
             sides = self._sides()
             self._buffers.update({f"{s}_scales": _scales_in(w, wanted) for s, w in sides.items()})

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..formats.dtypes import HALF_DTYPES, format_of
 from ..formats.fp8 import FP8Tensor
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.base.call import Problem
@@ -43,7 +44,14 @@ class WeightHolder(FrozenLayer):
         return LayerWeight(data, scales, held["weight_global_scale"], "linear", self._dtype)
 
     def _problems(self, dtype: torch.dtype) -> list[Problem]:
-        return []
+        """Returns the product with the whole weight, or with one matrix of a stack."""
+        if dtype not in HALF_DTYPES:
+            return []
+        weight = self.weight
+        kind = "fp8" if isinstance(weight, FP8Tensor) else "nvfp4"
+        return [
+            Problem(1, weight.shape[-2], weight.shape[-1], 1, format_of(dtype), dtype, weights=kind)
+        ]
 
     def _optional_scales(self) -> dict[str, tuple[int, ...]]:
         return {"input_scale": (math.prod(self.weight.shape[:-2]),)}

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..dispatch.selection import scale_layout_for
 from ..formats.codes import BLOCK
 from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES, kind_of
 from ..formats.indexing import cat
@@ -19,7 +20,6 @@ from . import checks, sharing
 from .frozen import FrozenLayer
 from .weight import LayerWeight, refuse_peft_merge
 
-_FIRST_BLOCKED_ARCH = 100
 # A layer holds its scales in one of these buffers, and None in the other.
 _SCALE_BUFFERS = {"linear": "weight_scales", "blocked": "blocked_scales"}
 
@@ -259,8 +259,7 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
 
 
 def _layout_for(device: torch.device) -> str:
-    gpu = gpu_of(device)
-    return "blocked" if gpu is not None and gpu.arch >= _FIRST_BLOCKED_ARCH else "linear"
+    return scale_layout_for(gpu_of(device), "nvfp4", False)
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

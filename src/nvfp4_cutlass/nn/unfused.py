@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES
 from ..formats.fp8 import FP8Tensor
 from ..kernels.base.call import Problem
 from ..kernels.fallback.reference import group_spans
@@ -31,10 +30,8 @@ class GroupedLinear(WeightHolder):
         return out
 
     def _problems(self, dtype: torch.dtype) -> list[Problem]:
-        if dtype not in HALF_DTYPES or isinstance(self.weight, FP8Tensor):
-            return []
-        count, n, k = self.weight.shape
-        return [Problem(1, n, k, 1, FLOAT_TYPES[dtype].name, dtype, frozenset(["groups"]), count)]
+        count = 0 if isinstance(self.weight, FP8Tensor) else self.weight.shape[0]
+        return [problem.in_groups(count) for problem in super()._problems(dtype)]
 
 
 class UnfusedExperts(torch.nn.Module):

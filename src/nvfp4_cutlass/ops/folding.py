@@ -61,6 +61,7 @@ class Folding:
         lead, (n, k) = self._geometry.weight_lead, b.shape[-2:]
         global_scale = self._by_row(b)
         return Matrix(
+            "nvfp4",
             self._per_batch(b.data.view(torch.uint8), lead, (n, k // 2)),
             self._per_batch(b.scales.view(torch.uint8), lead, scale_shape(n, k, b.layout)),
             b.layout,
@@ -69,11 +70,12 @@ class Folding:
 
     def tokens(self, a: Activations) -> Matrix:
         if isinstance(a, torch.Tensor):
-            return Matrix(self._per_token(a))
+            return Matrix.of_floats(self._per_token(a))
         global_scale = self._by_row(a)
         if global_scale is not None:
             global_scale = self._per_token(global_scale[..., None])[..., 0]
-        return Matrix(self._per_token(a.data.view(torch.uint8)), *self._scales(a), global_scale)
+        codes = self._per_token(a.data.view(torch.uint8))
+        return Matrix("nvfp4", codes, *self._scales(a), global_scale)
 
     def _by_row(self, operand: NVFP4Tensor) -> torch.Tensor | None:
         if not isinstance(operand.global_scale, torch.Tensor):

@@ -1,14 +1,15 @@
 """The product of an FP8 layer. The input is never quantized."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from ..dispatch import calls
 from ..formats.dtypes import kind_of
 from ..formats.fp8 import FP8Tensor
-from ..kernels.hopper import sm90_fp8
-from ..runtime.device import gpu_of
+from ..formats.matrix import Matrix
+from ..kernels.base.call import Call, Epilogue
+from ..kernels.fallback.torch_fp8 import decoded_pieces
 from ..runtime.operator import LIBRARY, Operator
 from ..runtime.plan import Result
 from ..runtime.planner import Bytes
@@ -16,8 +17,6 @@ from ..runtime.steps import Steps
 from ..runtime.torch_private import may_autocast
 from . import weights
 from .linear import check_features
-
-_PIECE_VALUES = 1 << 23
 
 
 def fp8_linear(
@@ -55,35 +54,14 @@ def _describe(p: Fp8Linear) -> list[Result]:
 
 
 def _add_steps(steps: Steps, p: Fp8Linear, out: torch.Tensor) -> None:
-    (n, k), tokens, gpu = p.weight.shape, p.input.shape[:-1].numel(), gpu_of(steps.device)
+    (n, k), tokens = p.weight.shape, p.input.shape[:-1].numel()
     weights.check_counts(M=tokens, N=n)
     if out.numel() == 0:
         return
-    x, weight = steps.reshaped(p.input, (tokens, k)), FP8Tensor(p.weight, p.weight_scale)
-    operands = (x, weight, p.bias, out.view(tokens, n))
-    if gpu and k:
-        if reason := sm90_fp8.refusal(weight, x.dtype, gpu):
-            steps.warn(f"plain PyTorch decodes FP8 weights on every call, because {reason}")
-        elif sm90_fp8.add_steps(steps, *operands, gpu, p.config):
-            return
-    steps.in_torch(_compute_in_pytorch, *operands)
-
-
-def _pieces(weight: FP8Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Tensor]]:
-    n, k = weight.shape
-    step = max(1, _PIECE_VALUES // max(1, k))
-    for start in range(0, n, step):
-        stop = min(n, start + step)
-        part = weight if n <= step else weight.rows(torch.arange(start, stop, device=weight.device))
-        yield slice(start, stop), part.dequantize(dtype)
-
-
-def _compute_in_pytorch(
-    x: torch.Tensor, weight: FP8Tensor, bias: torch.Tensor | None, out: torch.Tensor
-) -> None:
-    for rows, values in _pieces(weight, x.dtype):
-        own_bias = None if bias is None else bias[rows].to(x.dtype)
-        out[:, rows] = torch.nn.functional.linear(x, values, own_bias)
+    a = Matrix.of_floats(steps.reshaped(p.input, (1, tokens, k)))
+    b = Matrix("fp8", p.weight[None], p.weight_scale[None])
+    epilogue = Epilogue(None if p.bias is None else p.bias[None])
+    calls.add_steps(steps, Call(a, b, out.view(1, tokens, n), epilogue, 1.0), config=p.config)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -96,7 +74,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     """Decodes again, rather than keep every layer's decoded weight."""
     weight, to_bias = FP8Tensor(*ctx.saved_tensors), None
     to_x = grad.new_zeros(*grad.shape[:-1], weight.shape[1], dtype=torch.float32)
-    for rows, values in _pieces(weight, grad.dtype):
+    for rows, values in decoded_pieces(weight, grad.dtype):
         to_x += grad[..., rows] @ values
     if ctx.bias_dtype is not None:
         to_bias = grad.float().sum_to_size(grad.shape[-1]).to(ctx.bias_dtype)

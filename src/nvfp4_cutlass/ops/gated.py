@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..dispatch import calls
 from ..formats.codes import BLOCK
 from ..formats.matrix import Matrix, narrowed, pieces
 from ..formats.scale_layout import blocked_size
@@ -151,19 +152,19 @@ def _add_steps(steps: Steps, p: Gated, out: torch.Tensor) -> None:
         if p.out_number:
             _add_quantizing_steps(steps, p, call, out)
         else:
-            product.add_call(steps, call, p.backend, p.config)
+            calls.add_steps(steps, call, p.backend, p.config)
 
 
 def _add_quantizing_steps(steps: Steps, p: Gated, call: Call, both: torch.Tensor) -> None:
     _, m, n = call.out.shape
     data, scales = _codes_and_scales(both, m, n)
     scale = None if p.out_scale is None else narrowed(steps, p.out_scale).view(1, 1).expand(1, m)
-    result = Matrix(data[None], scales[None], "blocked", scale)
-    backend, config = product.chosen_for(steps, call, p.backend, p.config)
+    result = Matrix("nvfp4", data[None], scales[None], "blocked", scale)
+    backend, config, call = calls.prepare(steps, call, p.backend, p.config)
     for piece in pieces(1, m, n, finish_sums.SCRATCH_BYTES // 4):
         part = call.part(*piece)
         part = replace(part, out=steps.scratch(part.out.shape, torch.float32))
-        products = backend.add_products(steps, part, config)
+        products = backend.add_unactivated_steps(steps, part, config)
         gate_and_quantize.add_steps(steps, *products, result.part(*piece), p.out_number)
 
 

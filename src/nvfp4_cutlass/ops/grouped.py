@@ -1,9 +1,11 @@
 """grouped_gemm."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
+from ..dispatch import calls
 from ..formats.dtypes import kind_of
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.base.call import Call, Groups
@@ -100,10 +102,10 @@ def _add_steps(steps: Steps, p: Grouped, out: torch.Tensor) -> None:
         return
     folding = Folding(steps, Geometry((len(out),), (1,), (1,)))
     each = weights.projection(steps, b, p.bias, p.host_alpha)
-    epilogue = folding.epilogue(None, p.alpha).with_bias(each.bias)
+    epilogue = replace(folding.epilogue(None, p.alpha), bias=each.bias)
     groups = Groups(ends=p.offsets)
     call = Call(folding.tokens(a), each.weights, out[None], epilogue, p.host_alpha, groups)
-    product.add_call(steps, call, p.backend, p.config)
+    calls.add_steps(steps, call, p.backend, p.config)
 
 
 def _gradients(p: Grouped, grad: torch.Tensor) -> list[torch.Tensor]:

@@ -1,18 +1,13 @@
 """A layer's product as one operator, so that quantizing its input costs no second lookup."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from ..dispatch.selection import Choice, can_be_built
-from ..formats import quantize
-from ..formats.dtypes import HALF_DTYPES, KERNEL_DTYPES, activation_dtypes, kind_of
-from ..formats.matrix import Matrix, narrowed, per_row
+from ..formats.dtypes import KERNEL_DTYPES, activation_dtypes, kind_of
+from ..formats.matrix import narrowed, per_row
 from ..formats.tensor import NVFP4Tensor, check_multiplier
-from ..kernels.base.call import Call
-from ..kernels.elementwise import gate_and_quantize
-from ..runtime.device import gpu_of
+from ..kernels.elementwise.prologues import Quantize
 from ..runtime.operator import Operator
 from ..runtime.plan import Result
 from ..runtime.planner import Bytes
@@ -62,43 +57,12 @@ def _describe(given: Linear) -> list[Result]:
 
 
 def _add_steps(steps: Steps, given: Linear, out: torch.Tensor) -> None:
-    def add_quantizing(steps: Steps, call: Call, backend: str, config: str | None) -> None:
-        x = call.a.data
-        if given.input_scale is None:
-            a = gate_and_quantize.by_rows(steps, x, layout=given.layout)
-        else:
-            scale = per_row(narrowed(steps, given.input_scale), given.input.shape[:-1])
-            scale = steps.reshaped(scale, x.shape[:-1])
-            if _add_rounding(steps, call, scale):
-                return
-            a = _quantized(steps, x, scale, given.layout)
-        product.add_call(steps, replace(call, a=a), backend, config)
-
-    add = add_quantizing if given.quantizes and given.input.shape[-1] else product.add_call
-    product.add_steps(steps, _as_product(given), out, add)
-
-
-def _add_rounding(steps: Steps, call: Call, scale: torch.Tensor) -> bool:
-    """A product that quantizes its own input. False, with nothing added, if there is none."""
-    x, gpu = call.a.data, gpu_of(steps.device)
-    if gpu is None or x.dtype not in HALF_DTYPES:
-        return False
-    call = replace(call, a=Matrix(x, global_scale=scale, is_unrounded=True))
-    backend, chosen = product.chosen_for(steps, call, "auto", None)
-    config = backend.rounding_config(call, chosen, gpu)
-    if config is None or not can_be_built(
-        Choice(backend.name, config.name), call.problem, steps.device
-    ):
-        return False
-    backend.add_steps(steps, call, config)
-    return True
-
-
-def _quantized(steps: Steps, x: torch.Tensor, scale: torch.Tensor, layout: str) -> Matrix:
-    operands = quantize.Operands(x, scale, None, layout)
-    data, scales, fitted = (steps.scratch(*part) for part in quantize.describe(operands))
-    quantize.add_steps(steps, operands, data, scales, fitted)
-    return Matrix(data, scales, layout, scale)
+    prologue, scale, rows = None, given.input_scale, given.input.shape[:-1]
+    if given.quantizes and given.input.numel():
+        if scale is not None:
+            scale = steps.reshaped(per_row(narrowed(steps, scale), rows), (1, rows.numel()))
+        prologue = Quantize(scale, given.layout)
+    product.add_steps(steps, _as_product(given), out, prologue)
 
 
 LINEAR = Operator("linear", Linear, _describe, _add_steps)

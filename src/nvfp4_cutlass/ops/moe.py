@@ -4,17 +4,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..dispatch import calls
 from ..formats.dtypes import activation_dtypes, kind_of
-from ..formats.matrix import narrowed
+from ..formats.matrix import Matrix, narrowed
 from ..formats.tensor import NVFP4Tensor
 from ..kernels import activation as activations_
 from ..kernels.activation import Activation, ClampedSwiGLU
-from ..kernels.experts.layer import Layer, pairs_by_expert
+from ..kernels.base.call import Call, Epilogue, Experts
+from ..kernels.elementwise.prologues import Quantize
+from ..kernels.experts.torch_experts import pairs_by_expert
 from ..runtime.operator import Operator
 from ..runtime.plan import Result
 from ..runtime.planner import Bytes, Constant
 from ..runtime.steps import Steps
-from . import arguments, backward, expert_steps, weights
+from . import arguments, backward, weights
 
 
 def moe(
@@ -163,9 +166,19 @@ def _add_steps(steps: Steps, p: Moe, out: torch.Tensor) -> None:
         steps.in_torch(torch.Tensor.zero_, out)
         return
     sides = {name: weights.projection(steps, *side) for name, side in _sides(p).items()}
-    routing = (steps.contiguous(p.topk_ids), narrowed(steps, p.topk_weights))
-    products = (sides.get("gate"), sides["up"], sides["down"], _activation(p))
-    expert_steps.add(steps, Layer(p.x, *products, *routing, out, p.quantizes))
+    first, up = (sides["gate"], sides["up"]) if "gate" in sides else (sides["up"], None)
+    call = Call(
+        Matrix.of_floats(p.x[None]),
+        first.weights,
+        out[None],
+        Epilogue(first.bias, gate=up, activation=_activation(p)),
+        first.host_alpha,
+        prologue=Quantize() if p.quantizes else None,
+        experts=Experts(
+            sides["down"], steps.contiguous(p.topk_ids), narrowed(steps, p.topk_weights)
+        ),
+    )
+    calls.add_steps(steps, call)
 
 
 def _gradients(p: Moe, grad: torch.Tensor) -> list[torch.Tensor]:

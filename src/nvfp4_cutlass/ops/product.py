@@ -1,17 +1,14 @@
 """The operands of one product, their checks and their steps. gemm, gemv and layers end here."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from ..dispatch import selection
+from ..dispatch import calls, selection
 from ..formats.dtypes import KERNEL_DTYPES, kind_of
 from ..formats.tensor import NVFP4Tensor
-from ..kernels import BACKENDS
-from ..kernels.base.backend import Backend
-from ..kernels.base.call import Call
-from ..kernels.base.config import Config
+from ..kernels.base.call import Call, Prologue
 from ..runtime.plan import Result
 from ..runtime.planner import Added, Bytes
 from ..runtime.steps import Steps
@@ -80,26 +77,8 @@ def has_work(backend: str, config: str | None, m: int, n: int, batch: int) -> bo
     return m * n * batch > 0
 
 
-def chosen_for(
-    steps: Steps, call: Call, backend: str, config: str | None
-) -> tuple[Backend[Any], Config]:
-    if call.b.k == 0:  # only the epilogue is left
-        backend, config = "reference", None
-    choice = selection.usable(call.problem, steps.device, backend, config)
-    chosen = BACKENDS[choice.backend]
-    return chosen, chosen.configs[choice.config]
-
-
-def add_call(steps: Steps, call: Call, backend: str, config: str | None) -> None:
-    chosen, tiles = chosen_for(steps, call, backend, config)
-    chosen.add_steps(steps, call, tiles)
-
-
 def add_steps(
-    steps: Steps,
-    p: Product,
-    out: torch.Tensor,
-    add: Callable[[Steps, Call, str, str | None], None] = add_call,
+    steps: Steps, p: Product, out: torch.Tensor, prologue: Prologue | None = None
 ) -> None:
     a, b = _operands(p)
     folding = Folding(steps, arguments.check(a, b, p.bias, p.alpha, p.is_gemv))
@@ -108,4 +87,4 @@ def add_steps(
     with folding.output(out) as folded:
         epilogue = folding.epilogue(p.bias, p.alpha, p.residual)
         call = Call(folding.tokens(a), folding.weights(b), folded, epilogue, p.host_alpha)
-        add(steps, call, p.backend, p.config)
+        calls.add_steps(steps, replace(call, prologue=prologue), p.backend, p.config)

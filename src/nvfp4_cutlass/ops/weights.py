@@ -50,6 +50,7 @@ def projection(
         by_row = per_row(narrowed(steps, scale), (*lead, n)).expand(batch, n)
     scales = weights.scales.view(torch.uint8)
     matrix = Matrix(
+        "nvfp4",
         weights.data.view(torch.uint8).expand(batch, n, k // 2),
         steps.reshaped(scales, (batch, *scale_shape(n, k, weights.layout))),
         weights.layout,

@@ -4,16 +4,35 @@ import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from .memory import contiguous_strides
 from .torch_private import current_device, empty_on_current_gpu
 
-# The architectures that have a build target, with the SM count of a common card of each.
-TYPICAL_SM_COUNT = {
-    80: 108, 86: 84, 87: 16, 89: 128, 90: 132, 100: 148, 103: 148, 110: 20, 120: 170, 121: 48
-}  # fmt: skip
+
+class _Card(NamedTuple):
+    sm_count: int
+    shared_kibibytes: int  # the most that one CTA may have
+    gigabytes_per_second: float
+    teraflops: float  # dense, on 16-bit tensor cores with float32 sums
+
+
+# NVIDIA's published figures for a common card of each architecture that has a build target.
+_CARDS = {
+    80: _Card(108, 163, 2039, 312),  # A100 SXM 80 GB
+    86: _Card(84, 99, 1008, 80),  # RTX 3090 Ti
+    87: _Card(16, 163, 205, 43),  # Jetson AGX Orin 64 GB
+    89: _Card(128, 99, 1008, 165),  # RTX 4090
+    90: _Card(132, 227, 3350, 989),  # H100 SXM
+    100: _Card(148, 227, 8000, 2250),  # B200
+    103: _Card(148, 227, 8000, 2250),  # B300
+    110: _Card(20, 227, 273, 258),  # Jetson Thor: an eighth of its sparse FP4 rate
+    120: _Card(170, 99, 1792, 210),  # RTX 5090
+    121: _Card(48, 99, 273, 125),  # DGX Spark: an eighth of its sparse FP4 rate
+}
+TYPICAL_SM_COUNT = {arch: card.sm_count for arch, card in _CARDS.items()}
 # CUDA 12's number for sm_110. It is not of sm_100's family, and CUDA 13 has no target for it.
 _OLD_THOR = 101
 OLDEST_ARCH = 80
@@ -23,7 +42,26 @@ OLDEST_ARCH = 80
 class Gpu:
     arch: int  # 90 for sm_90
     sm_count: int
-    name: str = ""  # empty if it is only imagined
+    name: str = ""  # empty unless it is a device in this machine
+
+    @property
+    def _card(self) -> _Card:
+        return _CARDS[max(arch for arch in _CARDS if arch <= self.arch)]
+
+    @property
+    def shared_memory(self) -> int:
+        """Returns the bytes of shared memory that one CTA may have."""
+        return self._card.shared_kibibytes * 1024
+
+    @property
+    def bytes_per_second(self) -> float:
+        """Returns the published memory bandwidth of a common card of this architecture."""
+        return self._card.gigabytes_per_second * 1e9
+
+    @property
+    def flops(self) -> float:
+        """Returns that card's published rate on 16-bit tensor cores, scaled to this SM count."""
+        return self._card.teraflops * 1e12 * self.sm_count / self._card.sm_count
 
     @property
     def target(self) -> str:

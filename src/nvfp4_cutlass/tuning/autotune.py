@@ -1,37 +1,35 @@
-"""tune: times the candidates for a shape on this GPU, and keeps the winner for later runs."""
+"""Times the candidates for a shape on this GPU, and keeps the winner for later runs."""
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
 from ..dispatch import builds, first_use, selection, tables
 from ..dispatch.explain import check_activations
-from ..dispatch.tables import Winner
+from ..dispatch.selection import Choice
 from ..errors import PerformanceWarning
 from ..formats.codes import BLOCK
 from ..formats.dtypes import DTYPES
 from ..kernels import BACKENDS
-from ..kernels.base.call import Call, Epilogue, Groups, Problem
-from ..kernels.experts.sorting import layout_for
-from ..kernels.fallback.reference import group_spans
+from ..kernels.base.call import Call, Problem
 from ..runtime.device import Gpu, gpu_of, required_gpu
 from ..runtime.planner import forget_plans
-from . import samples, timer
+from . import timer, trials
 from .models import input_dtypes, problems_of
 
 DEFAULT_M = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 # The rules' choice stays unless another is faster by more than the timer's noise.
 _WORTH_CHANGING = 0.98
-_MOST_BYTES = 4 << 30  # of copies of the weights
 _TOP_K = (1, 2, 4, 8)  # an expert layer does not know its own
+_MOST_LAYER_PAIRS = 32  # with more, every way to run an expert layer sorts them
 
 
 @dataclass(frozen=True)
 class Tuned:
-    """The winner for one problem, with its time and that of the rules' choice in microseconds."""
+    """Holds the winner for a problem, with its time and the rules' choice's in microseconds."""
 
     m: int
     n: int
@@ -42,6 +40,8 @@ class Tuned:
     microseconds: float
     untuned_microseconds: float
     groups: int = 0  # the experts, if any; m then counts (token, slot) pairs
+    weights: str = "nvfp4"
+    top_k: int = 0  # given if this is a whole expert layer, and not one of its products
 
 
 def tune(
@@ -49,15 +49,17 @@ def tune(
     *,
     m: int | Iterable[int] = DEFAULT_M,
     activations: str | None = None,
+    configs: Iterable[str] = (),
 ) -> list[Tuned]:
     """Times every candidate, rejects wrong ones, and stores the winners for this GPU model.
 
     Args:
-        target: a model with NVFP4 layers, or a list of (N, K), and of (E, N, K) for groups.
+        target: a model with quantized layers, or a list of (N, K), and of (E, N, K) for groups.
         m: the numbers of tokens to tune for. Each also serves those down to just over its half.
             Groups are tuned for 1, 2, 4 and 8 rows to a token.
         activations: "nvfp4", "fp16", "bf16", or "16bit" for a model's own type, else bf16. By
             default, what each layer of a model takes, or for a list, both "nvfp4" and "bf16".
+        configs: further configurations to time, such as CUTLASS tiles that are not listed.
     """
     from tqdm.auto import tqdm
 
@@ -65,17 +67,24 @@ def tune(
     device = required_gpu()
     gpu = gpu_of(device)
     assert gpu is not None
-    builds.prebuild(builds.specs_for(gpu, problems))
+    configs = [configs] if isinstance(configs, str) else list(configs)
+    builds.check_named_configs(configs, problems, gpu)
+    builds.prebuild(builds.specs_for(gpu, problems, configs=configs))
     results = []
-    with torch.no_grad(), torch.random.fork_rng([device]):
-        for problem in tqdm(problems, desc="nvfp4_cutlass: tuning", unit="shape"):
-            times = time_candidates(problem, _contenders(problem, gpu, device), device)
+    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        for p in tqdm(problems, desc="nvfp4_cutlass: tuning", unit="shape"):
+            contenders = list(_contenders(p, gpu, device, configs))
+            if not contenders and (p.top_k or p.weights != "nvfp4"):
+                continue  # only plain PyTorch serves these on some GPUs
+            times = time_candidates(p, contenders, device)
             default, best = next(iter(times)), min(times, key=times.__getitem__)
             winner = best if times[best] < _WORTH_CHANGING * times[default] else default
-            tables.store(problem, winner, gpu)
+            names, both = (winner.backend, winner.config), (times[winner], times[default])
+            tables.store(p, names, gpu)
             forget_plans()
-            shape = (problem.m, problem.n, problem.k, problem.activations)
-            results.append(Tuned(*shape, *winner, times[winner], times[default], problem.groups))
+            results.append(
+                Tuned(p.m, p.n, p.k, p.activations, *names, *both, p.groups, p.weights, p.top_k)
+            )
     return results
 
 
@@ -91,20 +100,41 @@ def _problems(
         if activations == "16bit":
             kinds = [kind for kind in ("bf16", "fp16") if DTYPES[kind] in input_dtypes(target)]
         layers = [
-            (p.groups, p.weight_rows, p.k, kind)
-            for p in problems_of(target)
-            for kind in kinds or [p.activations]
+            _as_tuned(p, kind) for p in problems_of(target) for kind in kinds or [p.activations]
         ]
     else:
         kinds = ["bf16"] if activations == "16bit" else kinds or ["nvfp4", "bf16"]
-        layers = [(*_checked_shape(shape), kind) for shape in target for kind in kinds]
+        layers = [
+            _as_tuned(Problem(1, n, k, 1, kind).in_groups(groups), kind)
+            for groups, n, k in map(_checked_shape, target)
+            for kind in kinds
+        ]
     if not layers:
         raise ValueError("target must hold at least one (N, K), got none")
-    return [
-        Problem(m, n, k, 1, kind, DTYPES.get(kind, torch.bfloat16)).in_groups(groups)
-        for groups, n, k, kind in dict.fromkeys(layers)
-        for m in sorted({m * each for m in ms for each in (_TOP_K if groups else [1])})
-    ]
+    return [problem for layer in dict.fromkeys(layers) for problem in _at_sizes(layer, ms)]
+
+
+def _as_tuned(p: Problem, activations: str) -> Problem:
+    """Returns the problem that is timed for `p`. A gated product is timed as a plain one."""
+    dtype = DTYPES.get(activations, torch.bfloat16)
+    if p.top_k:
+        return replace(p, activations=activations, out_dtype=dtype, prologue=None)
+    plain = Problem(1, p.weight_rows, p.k, 1, activations, dtype, weights=p.weights)
+    return plain.in_groups(p.groups)
+
+
+def _at_sizes(p: Problem, ms: Sequence[int]) -> list[Problem]:
+    if p.activations == "nvfp4" and (p.top_k or p.weights != "nvfp4"):
+        return []  # such an expert layer has one way to run, and FP8 weights have none
+    if p.top_k:
+        sizes = [(m * top_k, top_k) for m in sorted(set(ms)) for top_k in _TOP_K]
+        return [
+            replace(p, m=pairs, top_k=top_k)
+            for pairs, top_k in sizes
+            if pairs <= _MOST_LAYER_PAIRS and top_k <= p.groups
+        ]
+    rows = {m * each for m in ms for each in (_TOP_K if p.groups else [1])}
+    return [replace(p, m=m) for m in sorted(rows)]
 
 
 def _checked_shape(shape: object) -> tuple[int, int, int]:
@@ -118,62 +148,47 @@ def _checked_shape(shape: object) -> tuple[int, int, int]:
     )
 
 
-def _contenders(problem: Problem, gpu: Gpu, device: torch.device) -> Iterable[Winner]:
-    """In the rules' order, beginning with their choice."""
-    preferred = selection.preferred_backends(problem, gpu)
-    backends = [
-        b for b in dict.fromkeys([*preferred, *BACKENDS.values()]) if not b.refusal(problem, gpu)
-    ]
+def _contenders(
+    problem: Problem, gpu: Gpu, device: torch.device, further: Sequence[str]
+) -> Iterator[Choice]:
+    """Yields the choices to time, in the rules' order and so beginning with theirs."""
+    every = dict.fromkeys([*selection.preferred_backends(problem, gpu), *BACKENDS.values()])
+    backends = [b for b in every if not b.is_plain_pytorch and not b.refusal(problem, gpu)]
+    choices = []
     for backend in backends:
         ranked = selection.ranked_configs(backend, problem, gpu)
-        chosen = ranked[:1] if backend is backends[0] else []
-        for config in dict.fromkeys([*chosen, *backend.worth_timing(ranked, problem, gpu)]):
-            choice = selection.Choice(backend.name, config.name)
-            if selection.can_be_built(choice, problem, device) and not first_use.fault(
-                backend.name, config.name, problem, device
-            ):
-                yield backend.name, config.name
+        first = ranked[:1] if backend is backends[0] else []
+        configs = [*first, *backend.worth_timing(ranked, problem, gpu)]
+        choices += [Choice(backend.name, config.name) for config in configs]
+    choices += [Choice(b.name, c.name) for b, c in builds.named_configs(further, problem, gpu)]
+    for choice in selection.with_products(
+        dict.fromkeys(choices), problem, lambda product: selection.usable(product, device)
+    ):
+        if not selection.can_be_built(choice, problem, device):
+            continue
+        if fault := first_use.fault(choice.backend, choice.config, problem, device):
+            warnings.warn(fault, PerformanceWarning, stacklevel=3)
+        else:
+            yield choice
 
 
 def time_candidates(
-    problem: Problem, candidates: Iterable[Winner], device: torch.device
-) -> dict[Winner, float]:
-    """The microseconds of each candidate that gives the right result."""
-    gpu = gpu_of(device)
-    assert gpu is not None
-    a = samples.random_operand(problem.activations, (problem.m, problem.k), "linear", device)
-    if problem.groups:
-        layout = layout_for(gpu, problem.activations)
-    else:  # NVFP4Linear keeps blocked scales on Blackwell
-        layout = "blocked" if gpu.arch >= 100 else "linear"
-    b = samples.random_nvfp4((problem.groups or 1, problem.n, problem.k), layout, device)
-    out = torch.empty(1, problem.m, problem.n, dtype=problem.out_dtype, device=device)
-    groups, spans = None, [(0, slice(None))]
-    if problem.groups:
-        ends = samples.random_ends(problem.m, problem.groups, device)
-        # Two groups are checked, since all of them in float64 could fill the GPU.
-        groups, spans = Groups(ends), list(group_spans(ends, problem.m))
-    read_bytes = timer.weight_bytes(problem) * len(spans) // b.shape[0]
-    checks = [
-        (rows, samples.Expected(a[rows], b[group])) for group, rows in spans[:1] + spans[1:][-1:]
-    ]
-    copies = min(timer.copies_for(read_bytes), max(2, _MOST_BYTES // timer.weight_bytes(problem)))
-    calls = [
-        Call(samples.as_matrix(a), samples.as_matrix(b.clone()), out, Epilogue(), 1.0, groups)
-        for _ in range(copies)
-    ]
+    problem: Problem, candidates: Iterable[Choice], device: torch.device
+) -> dict[Choice, float]:
+    """Returns the microseconds of each candidate that gives the right result."""
+    calls, count_wrong = trials.for_problem(problem, device)
 
     def call(run: Callable[[Call], object], copy: int) -> None:
         run(calls[copy])
 
     right = {}
     for candidate in candidates:
-        backend = BACKENDS[candidate[0]]
-        run = backend.bind(calls[0], backend.configs[candidate[1]])
-        out.fill_(torch.nan)
+        backend, config = selection.resolve(candidate)
+        run = backend.bind(calls[0], config)
+        calls[0].out.fill_(torch.nan)
         call(run, 0)
-        if wrong := sum(expected.count_wrong(out[0, rows]) for rows, expected in checks):
-            message = f"rejected {' '.join(candidate)}: {wrong} elements were wrong for {problem}"
+        if wrong := count_wrong():
+            message = f"rejected {candidate}: {wrong} elements were wrong for {problem}"
             warnings.warn(message, PerformanceWarning, stacklevel=3)
         else:
             right[candidate] = functools.partial(call, run)

@@ -4,6 +4,7 @@ import torch
 
 from ..formats.dtypes import HALF_DTYPES
 from ..kernels.base.call import Problem
+from ..kernels.experts.layer import products
 
 
 class KernelLayer(torch.nn.Module):
@@ -30,6 +31,8 @@ def input_dtypes(model: torch.nn.Module) -> list[torch.dtype]:
 
 
 def problems_of(model: torch.nn.Module) -> list[Problem]:
-    """Each distinct one once."""
+    """Returns each distinct problem once, and the grouped products within each expert layer."""
     layers, dtypes = layers_of(model), input_dtypes(model)
-    return list(dict.fromkeys(p for layer in layers for d in dtypes for p in layer._problems(d)))
+    own = [p for layer in layers for dtype in dtypes for p in layer._problems(dtype)]
+    inner = [product for p in own if p.top_k for product in products(p)]
+    return list(dict.fromkeys(inner + own))

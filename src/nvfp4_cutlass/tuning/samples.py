@@ -4,6 +4,7 @@ import torch
 
 from ..formats import codes
 from ..formats.dtypes import DTYPES
+from ..formats.fp8 import FP8Tensor
 from ..formats.matrix import Matrix
 from ..formats.tensor import NVFP4Tensor
 
@@ -24,15 +25,25 @@ def random_nvfp4(shape: tuple[int, ...], layout: str, device: torch.device) -> N
     return NVFP4Tensor(data, scales, torch.full((), 2.0**-4, device=device)).to_layout(layout)
 
 
-def as_matrix(operand: NVFP4Tensor | torch.Tensor) -> Matrix:
-    """A random operand of [L, rows, K], or of [rows, K] as a batch of one."""
+def random_fp8(shape: tuple[int, ...], device: torch.device) -> FP8Tensor:
+    """Returns weights with a scale for each row. It is a power of two, so they decode exactly."""
+    values = (torch.randn(shape, device=device) * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return FP8Tensor(values.view(torch.uint8), torch.full((*shape[:-1], 1), 2.0**-8, device=device))
+
+
+def as_matrix(operand: NVFP4Tensor | FP8Tensor | torch.Tensor) -> Matrix:
+    """Returns a random operand of [L, rows, K] as a Matrix. [rows, K] becomes a batch of one."""
+    if isinstance(operand, FP8Tensor):
+        return Matrix("fp8", operand.data, operand.scale)
     if isinstance(operand, torch.Tensor):
-        return Matrix(operand.view(-1, *operand.shape[-2:]))
+        return Matrix.of_floats(operand.view(-1, *operand.shape[-2:]))
     assert isinstance(operand.global_scale, torch.Tensor)
     data, scales = operand.data, operand.scales.view(torch.uint8)
     if operand.ndim == 2:
         data, scales = data[None], scales[None]
-    return Matrix(data, scales, operand.layout, operand.global_scale.expand(data.shape[:2]))
+    return Matrix(
+        "nvfp4", data, scales, operand.layout, operand.global_scale.expand(data.shape[:2])
+    )
 
 
 def random_ends(rows: int, groups: int, device: torch.device) -> torch.Tensor:
@@ -44,7 +55,7 @@ def random_ends(rows: int, groups: int, device: torch.device) -> torch.Tensor:
 class Expected:
     """a @ b.mT in float64, with the error that the numerical promise allows each element."""
 
-    def __init__(self, a: NVFP4Tensor | torch.Tensor, b: NVFP4Tensor) -> None:
+    def __init__(self, a: NVFP4Tensor | torch.Tensor, b: NVFP4Tensor | FP8Tensor) -> None:
         left = a.dequantize(torch.float64) if isinstance(a, NVFP4Tensor) else a.double()
         right = b.dequantize(torch.float64)
         self.exact = left @ right.mT

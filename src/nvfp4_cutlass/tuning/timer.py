@@ -7,8 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from ..formats.codes import BYTES_PER_VALUE
-from ..kernels.base.call import Problem
+from ..kernels.base.call import BYTES_PER_WEIGHT, Problem
 from ..runtime.memory import ceil_div
 
 Name = TypeVar("Name")
@@ -18,7 +17,9 @@ _MOST_COPIES = 256
 
 
 def weight_bytes(problem: Problem) -> int:
-    return int((problem.groups or problem.batch) * problem.n * problem.k * BYTES_PER_VALUE)
+    p = problem
+    rows = p.weight_rows + p.n if p.top_k else p.n
+    return int((p.groups or p.batch) * rows * p.k * BYTES_PER_WEIGHT[p.weights])
 
 
 def copies_for(size: int) -> int:

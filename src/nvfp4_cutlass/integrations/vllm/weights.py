@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ...checkpoint import damage
-from ...dispatch import builds
+from ...dispatch import known_answers
 from ...formats.codes import BLOCK
 from ...formats.tensor import NVFP4Tensor
 from ...nn import checks
@@ -117,7 +117,8 @@ def warm_up(layer: KernelLayer, dtype: torch.dtype) -> None:
     """Builds the layer's kernels before vLLM captures graphs; once for each kind of layer."""
     # warmup takes the input's type from a model's parameters.
     model = torch.nn.ModuleList([layer, torch.nn.ParameterList([torch.empty(0, dtype=dtype)])])
-    kind = (next(layer.buffers()).device, frozenset(map(builds.sample_like, problems_of(model))))
+    samples = frozenset(map(known_answers.sample_like, problems_of(model)))
+    kind = (next(layer.buffers()).device, samples)
     if kind not in _warm:
         warmup(model)
         _warm.add(kind)

@@ -74,7 +74,8 @@ def output(view: torch.Tensor) -> Output:
 
 
 def unrounded_type(call: Call) -> int:
-    return FLOAT_TYPES[call.a.data.dtype].code if call.a.is_unrounded else 0
+    """Returns the type code of the floats that a kernel is to quantize, if it has a prologue."""
+    return FLOAT_TYPES[call.a.data.dtype].code if call.prologue else 0
 
 
 def ids(view: torch.Tensor, experts: int) -> Ids:
@@ -117,7 +118,7 @@ def launch(
     (_, m, n), fused = call.out.shape, _fused_fields(call)
     assert not fused or issubclass(kernel.args, FusedArgs)
     args = kernel.args(
-        a=call.a.operand(),
+        a=(call.prologue.fused_operand(call.a) if call.prologue else call.a).operand(),
         b=call.b.operand(),
         out=output(call.out),
         bias=floats(call.epilogue.bias),

@@ -1,10 +1,9 @@
-"""What a kernel family must say about itself."""
+"""The interface through which dispatch learns what a kernel family can do, and runs it."""
 
 import abc
-import enum
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -20,45 +19,49 @@ from .config import Config
 C = TypeVar("C", bound=Config)
 
 
-class Rank(enum.IntEnum):
-    """The order in which selection tries backends."""
-
-    FIRST = enum.auto()
-    SECOND = enum.auto()
-    THIRD = enum.auto()
-    FOURTH = enum.auto()
-    # These stand in when there is no nvcc.
-    LIBRARY = enum.auto()
-    PORTABLE = enum.auto()
-    LAST = enum.auto()
-
-
 class Backend(abc.ABC, Generic[C]):
-    """A backend lists what it can do, and refuses the rest."""
+    """A backend lists what it can do, and refuses the rest. Only add_steps has no default."""
 
-    archs: Container[int] | None = range(OLDEST_ARCH, 1000)  # None: any device at all
+    archs: Container[int] | None = range(OLDEST_ARCH, 1000)  # None: plain PyTorch, on any device
     hardware = f"an NVIDIA GPU of sm_{OLDEST_ARCH} or later"
+    weights: tuple[str, ...] = ("nvfp4",)
     activations: tuple[str, ...] = ()
     features: tuple[str, ...] = ()  # the optional parts of a Call that it computes
+    required_features: tuple[str, ...] = ()
     k_multiple = BLOCK
     n_multiple = 1
-    grouped_layout = "linear"  # of the weights' scales, where it takes groups
+    # It must convert weights' scales from any other layout in each call. None means either layout.
+    scale_layout: str | None = None
 
     def __init__(self, name: str, configs: Iterable[C]) -> None:
         self.name = name
         self.configs = {config.name: config for config in configs}
 
+    @property
+    def is_plain_pytorch(self) -> bool:
+        return self.archs is None
+
     def runs_on(self, gpu: Gpu | None) -> bool:
         return self.archs is None or (gpu is not None and gpu.arch in self.archs)
 
-    def refusal(self, problem: Problem, gpu: Gpu | None) -> str | None:
-        """Why this backend cannot serve `problem`, worded to follow its name; None if it can."""
-        if not self.runs_on(gpu):
-            return f"needs tensors on {self.hardware}"
-        if problem.activations not in self.activations:
-            return f"takes {' or '.join(self.activations)} activations, not {problem.activations}"
+    def kind_refusal(self, problem: Problem) -> str | None:
+        """Returns why this is not a kind of product that the backend is for, or None if it is."""
+        if problem.weights not in self.weights:
+            return f"takes {' or '.join(self.weights)} weights, not {problem.weights}"
         if unknown := problem.features.difference(self.features):
             return f"takes no {min(unknown)}"
+        if missing := set(self.required_features) - problem.features:
+            return f"needs {min(missing)}"
+        return None
+
+    def refusal(self, problem: Problem, gpu: Gpu | None) -> str | None:
+        """Returns why the backend cannot serve `problem`, worded to follow its name, or None."""
+        if not self.runs_on(gpu):
+            return f"needs tensors on {self.hardware}"
+        if refusal := self.kind_refusal(problem):
+            return refusal
+        if problem.activations not in self.activations:
+            return f"takes {' or '.join(self.activations)} activations, not {problem.activations}"
         for name, size, unit in (
             ("K", problem.k, self.k_multiple),
             ("N", problem.n, self.n_multiple),
@@ -67,62 +70,79 @@ class Backend(abc.ABC, Generic[C]):
                 return f"needs {name} to be a multiple of {unit}, got {size}"
         return None
 
-    @abc.abstractmethod
-    def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
-        """On a GPU that it runs on. None where it should serve only if it is named or tuned."""
+    def can_read(self, call: Call) -> bool:
+        """Returns whether the tensors suit the backend. Most backends copy those that do not."""
+        return True
+
+    def config_named(self, name: str) -> C | None:
+        """Returns the configuration with this name, or None if the name is not this backend's.
+
+        An override may make one that is not listed, and raises ValueError for an illegal one.
+        """
+        return self.configs.get(name)
+
+    def config_refusal(self, config: C, problem: Problem, gpu: Gpu | None) -> str | None:
+        """Returns why one configuration cannot serve a problem that the backend takes, or None."""
+        return None
 
     def configs_for(self, problem: Problem, gpu: Gpu | None) -> list[C]:
-        """The configurations that can serve a problem that this backend does not refuse."""
-        return list(self.configs.values())
-
-    def in_place_of(self, config: C, problem: Problem) -> C:
-        """What runs under this one's name. A release may retire a kernel, but not a name."""
-        return config
+        return [c for c in self.configs.values() if not self.config_refusal(c, problem, gpu)]
 
     def cost(self, config: C, problem: Problem, gpu: Gpu) -> float:
-        """Orders this backend's configurations, the best first. It names no shape."""
+        """Estimates the time. Backends that share a tier of preference must share the unit."""
         return 0
 
     def worth_timing(self, ranked: list[C], problem: Problem, gpu: Gpu) -> list[C]:
-        """Less those that are hopeless and would be slow to time."""
+        """Returns the configurations that tuning should time, given all in order of cost."""
         tokens = problem.m / max(1, problem.groups)
-        return [c for c in ranked if c.reach[0] >= 64 or tokens <= 8 * c.reach[0]]
+        return [c for c in ranked if c.cluster_tile[0] >= 64 or tokens <= 8 * c.cluster_tile[0]]
 
     def kernels(self, config: C, problem: Problem, gpu: Gpu) -> list[Kernel]:
-        """Those that its steps cannot do without, the main one first."""
+        """Returns the kernels that the steps cannot do without, the main one first."""
         return []
 
     def helpers(self) -> list[Kernel]:
-        """Those that its steps use if they can be built."""
+        """Returns the kernels that the steps use if they can be built."""
         return []
 
     def versions(self) -> list[str]:
-        """Of what else its results depend on, beside its kernels, torch and the driver."""
+        """Returns the versions of what the results depend on, beyond kernels, torch and driver."""
         return []
 
-    def rounding_config(self, call: Call, chosen: C, gpu: Gpu) -> C | None:
-        """One that takes unrounded activations, if that beats quantizing them for `chosen`."""
+    def fusing_config(self, chosen: C, problem: Problem, gpu: Gpu | None) -> C | None:
+        """Returns a configuration that fuses the prologue, if that beats `chosen` following it."""
         return None
+
+    def products(self, problem: Problem) -> list[Problem]:
+        """Returns the products that this backend leaves to others, which dispatch then selects."""
+        return []
+
+    def with_products(self, config: C, chosen: Sequence["Configured"]) -> C | None:
+        """Returns `config` with the choices for its products, or None if it cannot use them."""
+        return config
 
     @abc.abstractmethod
     def add_steps(self, steps: Steps, call: Call, config: C) -> None:
         """Adds the steps that fill call.out. The call holds placeholders."""
 
-    def add_products(
+    def add_unactivated_steps(
         self, steps: Steps, call: Call, config: C
     ) -> tuple[torch.Tensor, Activation | None]:
-        """As add_steps, for one batch in float32, where the next step can apply an activation.
+        """Adds a float32 product of one batch, whose activation the next kernel is able to apply.
 
-        Gives the result, or the products [1 or 2, M, N] with the activation that they still need.
+        Returns the finished result, or the products [1 or 2, M, N] and the activation still due.
         """
         self.add_steps(steps, call, config)
         return call.out, None
 
     def bind(self, like: Call, config: C) -> Callable[[Call], object]:
-        """A function that computes calls on real tensors with the geometry of `like`."""
+        """Returns a function that computes calls on real tensors with the geometry of `like`."""
 
         def add_steps(steps: Steps, call: Call) -> None:
             self.add_steps(steps, replace(call, host_alpha=NUMBER), config)
 
         run = plan_for(like, like.out.device, add_steps)
         return lambda real: run(real, real.host_alpha)
+
+
+Configured = tuple[Backend[Any], Any]  # a backend, and one of its configurations

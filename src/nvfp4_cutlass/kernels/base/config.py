@@ -1,4 +1,4 @@
-"""One way for a backend to divide a problem. Each family adds the fields that it varies."""
+"""A configuration is one way to divide a problem. Each family adds the fields that it varies."""
 
 from dataclasses import dataclass
 
@@ -11,25 +11,25 @@ class Config:
     name: str
 
     @property
-    def reach(self) -> tuple[int, int]:
-        """The tokens and weight rows of the blocks that work together; a guess for a library's."""
+    def cluster_tile(self) -> tuple[int, int]:
+        """Returns the tokens and weight rows that one cluster covers, or a guess for a library."""
         return 64, 128
 
 
 @dataclass(frozen=True)
 class Tiled(Config):
-    """A block computes `rows` weight rows x `tokens` tokens."""
+    """Each CTA computes `rows` weight rows x `tokens` tokens."""
 
     rows: int
     tokens: int
 
     @property
-    def reach(self) -> tuple[int, int]:
+    def cluster_tile(self) -> tuple[int, int]:
         return self.tokens, self.rows
 
     @property
     def listed_tokens(self) -> int:
-        """Of a tile in the table of groups; see routing.py."""
+        """Returns how many tokens one entry in the table of tiles covers; see routing.py."""
         return self.tokens
 
     def tile_count(self, p: Problem) -> int:

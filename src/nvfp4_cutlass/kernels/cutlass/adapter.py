@@ -27,12 +27,13 @@ class Config(Tiled):
         return (self.rows, self.tokens) if self.swapped else (self.tokens, self.rows)
 
     @property
-    def reach(self) -> tuple[int, int]:
+    def cluster_tile(self) -> tuple[int, int]:
         return self.tokens * self.cluster[self.swapped], self.rows * self.cluster[not self.swapped]
 
-    def divides(self, k: int, least: int) -> bool:
-        """Whether each split gets `least` values of K."""
-        return self.splits == 1 or self.splits * least <= k
+    def split_refusal(self, k: int, least: int) -> str | None:
+        """Returns a refusal unless each split gets at least `least` values of K."""
+        is_too_short = self.splits > 1 and k < self.splits * least
+        return f"needs K to be at least {self.splits * least}" if is_too_short else None
 
 
 class Args(abi.GemmArgs):

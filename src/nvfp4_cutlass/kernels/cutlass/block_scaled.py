@@ -1,6 +1,7 @@
 """What the backends on Blackwell's FP4 tensor cores share."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 
 from ...formats import scale_layout
@@ -10,7 +11,6 @@ from ...runtime.device import Gpu
 from ...runtime.kernel import Kernel
 from ...runtime.memory import ceil_div
 from ...runtime.steps import Steps
-from ..base.backend import Rank
 from ..base.call import Call, Problem
 from ..elementwise.finish_fusion import Unfused
 from . import adapter
@@ -19,6 +19,19 @@ from .adapter import Config
 # CUTLASS's grid has a block for each tile and split, and CUDA limits its second and third sides.
 _GRID_SIDE = 65535
 _MOST_ROWS = 2**21  # of either operand, in one launch
+_MOST_SPLITS = 16
+
+
+def check_rule(name: str, is_kept: bool, rule: str) -> None:
+    if not is_kept:
+        raise ValueError(f"config {name!r} is not legal: {rule}")
+
+
+def splits_in(name: str, digits: str | None) -> int:
+    """Returns the number of splits from the digits, if any, that follow "_split" in a name."""
+    is_legal = digits is None or 2 <= int(digits) <= _MOST_SPLITS
+    check_rule(name, is_legal, f"K can be split from 2 to {_MOST_SPLITS} ways")
+    return int(digits or 1)
 
 
 def with_blocked_scales(steps: Steps, matrix: Matrix) -> Matrix:
@@ -40,10 +53,14 @@ class BlockScaled(Unfused[Config]):
     activations = ("nvfp4",)
     k_multiple = 32
     n_multiple = adapter.N_MULTIPLE
+    scale_layout = "blocked"
 
-    def __init__(self, arch: int, outputs_per_clock: int, configs: list[Config]) -> None:
-        """`outputs_per_clock` is an SM's rate, for 256 values of K."""
-        super().__init__(f"sm{arch}", configs)
+    def __init__(
+        self, arch: int, outputs_per_clock: int, parse: Callable[[str], Config | None], names: str
+    ) -> None:
+        """`outputs_per_clock` is an SM's rate for 256 values of K. Selection ranks only `names`."""
+        super().__init__(f"sm{arch}", filter(None, map(parse, names.split())))
+        self._parse = parse
         self.archs = [each for each in range(arch, arch + 10) if Gpu(each, 1).has_cutlass_fp4]
         self.hardware = f"a GPU of the sm_{arch} family"
         self._outputs_per_clock = outputs_per_clock
@@ -56,11 +73,11 @@ class BlockScaled(Unfused[Config]):
             return "needs each operand's scales to take less than 2 GiB"
         return None
 
-    def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
-        return Rank.FIRST if problem.activations == "nvfp4" and problem.m > 8 else None
+    def config_named(self, name: str) -> Config | None:
+        return self.configs.get(name) or self._parse(name)
 
-    def configs_for(self, problem: Problem, gpu: Gpu | None) -> list[Config]:
-        return [config for config in self.configs.values() if config.divides(problem.k, 256)]
+    def config_refusal(self, config: Config, problem: Problem, gpu: Gpu | None) -> str | None:
+        return config.split_refusal(problem.k, 256)
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
         """Clock cycles on the busiest SM, from the size of the MMA and of its loads."""

@@ -1,6 +1,7 @@
 """Groups on Blackwell's FP4 tensor cores; see cpp/adapter/grouped.cuh."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,7 +15,7 @@ from ...runtime.memory import ceil_div
 from ...runtime.steps import Steps
 from ..activation import Activation
 from ..base import abi
-from ..base.backend import Backend, Rank
+from ..base.backend import Backend
 from ..base.call import Call, Problem
 from ..elementwise import finish_fusion, routing
 from . import adapter
@@ -56,22 +57,24 @@ class BlockScaledGrouped(Backend[Config]):
 
     activations = ("nvfp4",)
     features = ("bias", "alpha", "gate", "activation", "groups")
-    grouped_layout = "blocked"
+    required_features = ("groups",)
+    scale_layout = "blocked"
 
-    def __init__(self, plain: BlockScaled, configs: list[Config]) -> None:
-        super().__init__(f"{plain.name}_grouped", configs)
+    def __init__(
+        self, plain: BlockScaled, parse: Callable[[str], Config | None], names: str
+    ) -> None:
+        super().__init__(f"{plain.name}_grouped", filter(None, map(parse, names.split())))
+        self._parse = parse
         self.archs, self.hardware, self._plain = plain.archs, plain.hardware, plain
         self.k_multiple, self.n_multiple = plain.k_multiple, plain.n_multiple
 
     def refusal(self, problem: Problem, gpu: Gpu | None) -> str | None:
         if refusal := super().refusal(problem, gpu):
             return refusal
-        if not problem.groups:
-            return "needs groups"
         return self._plain.refusal(replace(problem, m=1, features=frozenset(), groups=0), gpu)
 
-    def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
-        return Rank.FIRST if problem.groups and problem.activations == "nvfp4" else None
+    def config_named(self, name: str) -> Config | None:
+        return self.configs.get(name) or self._parse(name)
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
         """That of one plain product with as many tiles."""
@@ -102,12 +105,12 @@ class BlockScaledGrouped(Backend[Config]):
     def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
         if call.problem.is_fused:
             finish_fusion.add_finish(
-                steps, self.add_products(steps, call, config)[0], call.of_group(0)
+                steps, self.add_unactivated_steps(steps, call, config)[0], call.of_group(0)
             )
         else:
             self._multiply(steps, call, config)
 
-    def add_products(
+    def add_unactivated_steps(
         self, steps: Steps, call: Call, config: Config
     ) -> tuple[torch.Tensor, Activation | None]:
         epilogue = call.epilogue

@@ -12,7 +12,6 @@ from ...formats.dtypes import DTYPES
 from ...runtime.device import Gpu
 from ...runtime.kernel import Kernel
 from ...runtime.steps import Steps
-from ..base.backend import Rank
 from ..base.call import GPU_ACTIVATIONS, Call, Problem
 from ..base.config import Config
 from ..elementwise import finish_sums
@@ -31,13 +30,12 @@ _CUTLASS = [
 class Dense(Unfused[Config]):
     activations = GPU_ACTIVATIONS
 
-    def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
-        return Rank.THIRD if problem.m > (1 if gpu.arch == 90 else 8) else None
-
-    def configs_for(self, problem: Problem, gpu: Gpu | None) -> list[Config]:
+    def config_refusal(self, config: Config, problem: Problem, gpu: Gpu | None) -> str | None:
+        if not isinstance(config, adapter.Config):
+            return None
         if gpu is None or gpu.arch != 90 or problem.n % adapter.N_MULTIPLE:
-            return [_CUBLAS]
-        return [*(config for config in _CUTLASS if config.divides(problem.k, 64)), _CUBLAS]
+            return f"needs a Hopper GPU, and N to be a multiple of {adapter.N_MULTIPLE}"
+        return config.split_refusal(problem.k, 64)
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
         if isinstance(config, adapter.Config):
@@ -55,7 +53,7 @@ class Dense(Unfused[Config]):
         for same_weights in call.by_weights(finish_sums.SCRATCH_BYTES // 2):
             weights = dequantize.decoded(steps, same_weights.b, dtype)
             # A fused epilogue on 16-bit activations needs no scratch that grows with M.
-            whole = config != _CUBLAS and call.a.scales is None
+            whole = config != _CUBLAS and call.a.format != "nvfp4"
             parts = same_weights.by_tokens(finish_sums.SCRATCH_BYTES // 4)
             for part in [same_weights] if whole else parts:
                 dense = replace(part, a=dequantize.decoded(steps, part.a, dtype), b=weights)

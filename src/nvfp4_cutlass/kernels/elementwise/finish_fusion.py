@@ -71,7 +71,7 @@ class Unfused(Backend[C]):
         else:
             self.add_plain_steps(steps, call, config)
 
-    def add_products(
+    def add_unactivated_steps(
         self, steps: Steps, call: Call, config: C
     ) -> tuple[torch.Tensor, Activation | None]:
         products = _products(steps, call, lambda plain: self.add_plain_steps(steps, plain, config))

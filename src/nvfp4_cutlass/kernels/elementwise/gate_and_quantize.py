@@ -49,6 +49,7 @@ def by_rows(
     """Adds the steps that quantize `values` into scratch, with a global scale for each row."""
     _, rows, k = values.shape
     to = Matrix(
+        "nvfp4",
         steps.scratch((1, rows, k // 2), torch.uint8),
         steps.scratch((1, *scale_shape(rows, k, layout)), torch.uint8),
         layout,
@@ -78,7 +79,7 @@ def add_steps(
     rows = values.shape[1]
     padded_rows, padded_blocks = padded_extent(rows, to.blocks, to.layout)
     args = Args(
-        values=abi.output(Matrix(values).aligned(steps, "values to quantize").data),
+        values=abi.output(Matrix.of_floats(values).aligned(steps, "values to quantize").data),
         activation=abi.activation(activation),
         to=to.operand(),
         used_rows=address_of(used_rows),

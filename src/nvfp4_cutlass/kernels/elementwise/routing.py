@@ -68,10 +68,10 @@ def _new_table(steps: Steps, rows: int, groups: int, tokens: int) -> tuple[torch
 def arranged(steps: Steps, a: Matrix) -> tuple[Matrix, Arrangement]:
     """Room for `a` in the order of cpp/common/arrange.cuh, and what makes the kernel fill it."""
     a = a.aligned(steps, "activations")
-    rows, dtype = a.data.shape[1], a.data.dtype if a.scales is None else torch.bfloat16
+    rows, dtype = a.data.shape[1], torch.bfloat16 if a.format == "nvfp4" else a.data.dtype
     values = steps.scratch((1, rows, a.k), dtype)
     filling = Arrangement(a.operand(), address_of(values), rows, a.k)
-    return Matrix(values, global_scale=a.global_scale), filling
+    return Matrix.of_floats(values, a.global_scale), filling
 
 
 def scattered(steps: Steps, x: Matrix, rows_of_pairs: torch.Tensor) -> Matrix:
@@ -81,7 +81,7 @@ def scattered(steps: Steps, x: Matrix, rows_of_pairs: torch.Tensor) -> Matrix:
     places = address_of(rows_of_pairs)
     filling = Arrangement(x.operand(), address_of(values), tokens, x.k, places, pairs // tokens)
     steps.launch(KERNEL, Args(arrangement=filling))
-    return Matrix(values)
+    return Matrix.of_floats(values)
 
 
 def with_table(steps: Steps, call: Call, tokens: int, also: Arrangement | None = None) -> Call:

@@ -5,22 +5,21 @@ from ctypes import c_int64, c_void_p
 import torch
 
 from ...formats.codes import BYTES_PER_VALUE
-from ...formats.dtypes import FLOAT_TYPES
 from ...formats.matrix import Floats, Matrix, floats
+from ...runtime.device import Gpu
 from ...runtime.kernel import Kernel, Struct, ints
 from ...runtime.memory import ceil_div, strides_of
 from ...runtime.placeholders import address_of, has_aligned_rows
 from ...runtime.steps import Steps
 from ..base import abi
-from ..base.call import Groups
+from ..base.call import Call, Groups, Problem
+from ..base.config import Config
 from ..elementwise import routing
-from .layer import Layer
+from .layer import LayerBackend, experts_of, first_call, second_call
 
-_MOST_PAIRS, _MOST_ROWS = 32, 2**20
-_MOST_QUADS, _QUAD_VALUES = 256, 128  # of a block
-# What an H100 decodes a second time, out of L2, in the time that sorting would add.
-_SORTING_BYTES = 70e6
-# Of down, for L2 to fetch as the first product ends.
+_MOST_PAIRS = 32
+_MOST_QUADS, _QUAD_VALUES = 256, 128  # a CTA divides K among its quads of threads
+# L2 fetches this much of the down weights while the first product ends.
 _PREFETCHED_BYTES = 3e6
 
 
@@ -38,43 +37,21 @@ class Args(abi.FusedArgs):
     )
 
 
-def kernel(dtype: torch.dtype) -> Kernel:
-    kind = FLOAT_TYPES[dtype]
-    entry = f"expert_gemv::run<{kind.cpp}>"
-    return Kernel(f"expert_gemv-{kind.name}", "expert_gemv.cuh", entry, Args)
+def _kernel(activations: str) -> Kernel:
+    entry = f"expert_gemv::run<{abi.CPP_TYPES[activations]}>"
+    return Kernel(f"expert_gemv-{activations}", "expert_gemv.cuh", entry, Args)
 
 
-def _can_read(weights: Matrix, slots: int) -> bool:
+def _can_read(weights: Matrix) -> bool:
     rows, scales = weights.data.shape[1], weights.scales
     assert scales is not None
     return (
         weights.layout == "linear"
-        and weights.k % 32 == 0
-        and slots * ceil_div(weights.k, _QUAD_VALUES) <= _MOST_QUADS
         and has_aligned_rows(weights.data, 16)
         and weights.data.stride(1) >= weights.data.shape[2]
         and has_aligned_rows(scales, 2)
-        and rows <= _MOST_ROWS
         and rows * max(weights.data.stride(1), 128 * scales.stride(1)) < 2**32
     )
-
-
-def takes(layer: Layer) -> bool:
-    first = [side.weights for side in (layer.gate, layer.up) if side]
-    return (
-        not layer.quantizes
-        and layer.ids.numel() <= _MOST_PAIRS
-        and all(_can_read(each, 1) and each.has_strides_of(first[0]) for each in first)
-        and _can_read(layer.down.weights, layer.ids.shape[1])
-    )
-
-
-def is_quicker_than_sorting(layer: Layer) -> bool:
-    """An expert is decoded once for each of its tokens."""
-    (experts, inner, hidden), pairs = layer.sizes, layer.ids.numel()
-    repeats = pairs - routing.expected_groups(pairs, experts)
-    matrices = 2 if layer.gate is None else 3
-    return repeats * matrices * inner * hidden * BYTES_PER_VALUE <= _SORTING_BYTES
 
 
 def _prefix(array: torch.Tensor | None, share: float) -> Prefix:
@@ -85,18 +62,50 @@ def _prefix(array: torch.Tensor | None, share: float) -> Prefix:
     return Prefix(address_of(array), strides_of(array)[0], size)
 
 
-def add_steps(steps: Steps, layer: Layer) -> None:
-    (_, inner_size, hidden), pairs = layer.sizes, layer.ids.numel()
-    groups, down, chosen = Groups(ids=layer.ids), layer.down.weights, kernel(layer.x.dtype)
-    x = Matrix(layer.x[None]).aligned(steps, "activations")
-    inner = steps.scratch((pairs, inner_size), layer.x.dtype)
-    share = _PREFETCHED_BYTES / (pairs * inner_size * hidden * BYTES_PER_VALUE)
-    abi.launch(
-        steps,
-        chosen,
-        layer.first(x, inner, groups),
-        next_codes=_prefix(down.data, share),
-        next_scales=_prefix(down.scales, share),
-    )
-    second = layer.second(Matrix(inner[None]), layer.out, groups)
-    abi.launch(steps, chosen, second, weights=floats(layer.weights))
+class ExpertGemv(LayerBackend[Config]):
+    activations = ("fp16", "bf16")
+    k_multiple = n_multiple = 32
+    scale_layout = "linear"
+
+    def refusal(self, problem: Problem, gpu: Gpu | None) -> str | None:
+        if refusal := super().refusal(problem, gpu):
+            return refusal
+        p, most = problem, _MOST_QUADS * _QUAD_VALUES
+        if p.m > _MOST_PAIRS:
+            return f"takes at most {_MOST_PAIRS} (token, slot) pairs, got {p.m}"
+        if p.k > most or p.top_k * ceil_div(p.n, _QUAD_VALUES) > _MOST_QUADS:
+            return f"needs the hidden size, and top_k x the intermediate size, to be at most {most}"
+        return None
+
+    def can_read(self, call: Call) -> bool:
+        up = call.epilogue.gate.weights if call.epilogue.gate else call.b
+        weights = (call.b, up, experts_of(call).down.weights)
+        return all(map(_can_read, weights)) and up.has_strides_of(call.b)
+
+    def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
+        """Counts the bytes that are decoded again, since each pair decodes its own expert."""
+        p = problem
+        repeats = p.m - routing.expected_groups(p.m, p.groups)
+        return repeats * (p.weight_rows + p.n) * p.k * BYTES_PER_VALUE
+
+    def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
+        return [_kernel(problem.activations)]
+
+    def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
+        p, experts, kernel = call.problem, experts_of(call), _kernel(call.a.format)
+        groups, down = Groups(ids=experts.ids), experts.down.weights
+        x = call.a.aligned(steps, "activations")
+        inner = steps.scratch((p.m, p.n), p.out_dtype)
+        share = _PREFETCHED_BYTES / (p.m * p.n * p.k * BYTES_PER_VALUE)
+        abi.launch(
+            steps,
+            kernel,
+            first_call(call, x, inner, groups),
+            next_codes=_prefix(down.data, share),
+            next_scales=_prefix(down.scales, share),
+        )
+        second = second_call(call, Matrix.of_floats(inner[None]), call.out[0], groups)
+        abi.launch(steps, kernel, second, weights=floats(experts.weights))
+
+
+EXPERT_GEMV = ExpertGemv("expert_gemv", [Config("unsorted")])

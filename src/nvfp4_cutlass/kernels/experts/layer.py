@@ -1,87 +1,52 @@
-"""An expert layer in the form that kernels take, and its computation in plain PyTorch."""
+"""Splits the call of a whole expert layer into its two products.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+The call's a is x, [1, T, H], and its b and epilogue are those of the first product: gate and up
+with the activation. A prologue means that the input of each product is quantized, row by row.
+"""
 
 import torch
 
-from ...formats import quantize
 from ...formats.matrix import Matrix
-from ..activation import Activation
-from ..base.call import Call, Epilogue, Groups, Projection
-from ..elementwise.gate_and_quantize import row_scales
-from ..fallback import reference
+from ...runtime.device import Gpu
+from ..base.backend import Backend, C
+from ..base.call import Call, Epilogue, Experts, Groups, Problem
 
 
-@dataclass(frozen=True)
-class Layer:
-    x: torch.Tensor  # [T, H]
-    gate: Projection | None
-    up: Projection
-    down: Projection
-    activation: Activation
-    ids: torch.Tensor  # [T, k]
-    weights: torch.Tensor  # [T, k]
-    out: torch.Tensor  # [T, H]
-    quantizes: bool  # each product's input
+class LayerBackend(Backend[C]):
+    """Computes whole expert layers. Its cost is the bytes that take as long to decode."""
 
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        """E, I and H."""
-        return *self.up.weights.data.shape[:2], self.up.weights.k  # type: ignore[return-value]
+    features = ("bias", "gate", "activation", "experts")
+    required_features = ("experts",)
 
-    @property
-    def results(self) -> list[tuple[int, torch.dtype]]:
-        """The width and type of each product's. What is to be quantized is not rounded first."""
-        _, inner, hidden = self.sizes
-        return [(inner, torch.float32 if self.quantizes else self.x.dtype), (hidden, self.x.dtype)]
-
-    def first(self, a: Matrix, out: torch.Tensor, groups: Groups | None) -> Call:
-        """Gate and up, with the activation."""
-        b, gate = (self.up, None) if self.gate is None else (self.gate, self.up)
-        epilogue = Epilogue(b.bias, gate=gate, activation=self.activation)
-        return Call(a, b.weights, out[None], epilogue, b.host_alpha, groups)
-
-    def second(self, a: Matrix, out: torch.Tensor, groups: Groups | None) -> Call:
-        down = self.down
-        return Call(a, down.weights, out[None], Epilogue(down.bias), down.host_alpha, groups)
+    def fusing_config(self, chosen: C, problem: Problem, gpu: Gpu | None) -> C | None:
+        return chosen
 
 
-def pairs_by_expert(
-    ids: torch.Tensor, count: int
-) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-    """Each expert in use, with its tokens and their slots. Waits for the device."""
-    ordered, pairs = ids.flatten().sort(stable=True)
-    used, sizes = ordered.unique_consecutive(return_counts=True)
-    for expert, own in zip(used.tolist(), pairs.split(sizes.tolist()), strict=True):
-        if 0 <= expert < count:
-            yield expert, own // ids.shape[1], own % ids.shape[1]
+def experts_of(call: Call) -> Experts:
+    assert call.experts is not None
+    return call.experts
 
 
-def compute_in_pytorch(layer: Layer) -> None:
-    """On real tensors."""
+def results(layer: Problem) -> list[tuple[int, torch.dtype]]:
+    """Returns the width and type of each product's result. One to be quantized stays float32."""
+    between = torch.float32 if layer.activations == "nvfp4" else layer.out_dtype
+    return [(layer.n, between), (layer.k, layer.out_dtype)]
 
-    def as_input(values: torch.Tensor) -> Matrix:
-        if not layer.quantizes or values.numel() == 0:
-            return Matrix(values[None])
-        by_row = row_scales(values)
-        packed = quantize.quantize(values, by_row)
-        return Matrix(
-            packed.data[None], packed.scales.view(torch.uint8)[None], "linear", by_row[None]
-        )
 
-    x, (count, inner_size, hidden) = layer.x, layer.sizes
-    if x.is_meta:
-        return
-    outputs = x.new_zeros(*layer.ids.shape, hidden)
-    weights = torch.zeros_like(layer.weights, dtype=torch.float32)
-    for expert, tokens, slots in pairs_by_expert(layer.ids, count):
-        inner, rows = (x.new_empty(len(tokens), size, dtype=dtype) for size, dtype in layer.results)
-        if inner_size:
-            reference.compute(layer.first(as_input(x[tokens]), inner, None).of_group(expert))
-        reference.compute(layer.second(as_input(inner), rows, None).of_group(expert))
-        outputs[tokens, slots], weights[tokens, slots] = rows, layer.weights[tokens, slots].float()
-    total = torch.zeros_like(x, dtype=torch.float32)
-    for slot in range(layer.ids.shape[1]):
-        total += outputs[:, slot] * weights[:, slot, None]
-    layer.out.copy_(total)
+def products(layer: Problem) -> list[Problem]:
+    """Returns the layer's two products as grouped problems."""
+    (inner, between), (hidden, dtype) = results(layer)
+    first = Problem(
+        layer.m, inner, hidden, 1, layer.activations, between, layer.features - {"experts"}
+    )
+    second = Problem(layer.m, hidden, inner, 1, layer.activations, dtype)
+    return [first.in_groups(layer.groups), second.in_groups(layer.groups)]
+
+
+def first_call(call: Call, a: Matrix, out: torch.Tensor, groups: Groups | None) -> Call:
+    return Call(a, call.b, out[None], call.epilogue, call.host_alpha, groups)
+
+
+def second_call(call: Call, a: Matrix, out: torch.Tensor, groups: Groups | None) -> Call:
+    down = experts_of(call).down
+    return Call(a, down.weights, out[None], Epilogue(down.bias), down.host_alpha, groups)

@@ -1,25 +1,29 @@
-"""The launches of an expert layer with a sort: for any backend, or as Hopper likes them."""
+"""Expert layers that sort the (token, slot) pairs by expert, and then run two grouped products."""
 
 from collections.abc import Sequence
 from ctypes import c_void_p
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 
 from ...formats.matrix import Floats, Matrix, floats
-from ...runtime.device import Gpu
+from ...runtime.device import Gpu, gpu_of
 from ...runtime.kernel import Kernel, Queue, Struct, ints
 from ...runtime.placeholders import address_of
 from ...runtime.steps import Steps
 from ..base import abi
-from ..base.backend import Backend
-from ..base.call import Groups
-from ..base.config import Tiled
+from ..base.backend import Configured
+from ..base.call import GPU_ACTIVATIONS, Call, Groups, Problem
+from ..base.config import Config
 from ..elementwise import gate_and_quantize, routing
 from ..hopper import sm90_grouped
-from . import expert_gemv
-from .layer import Layer
+from ..hopper.sm90_grouped import SM90_GROUPED
+from ..portable.small_batch import SMALL_BATCH
+from . import layer
+from .layer import LayerBackend, experts_of, first_call, second_call
+
+# An H100 decodes this many bytes out of L2 in the time that the sort and the sum add.
+_SORTING_BYTES = 70e6
 
 
 class CombineArgs(Struct):
@@ -37,81 +41,115 @@ class CombineArgs(Struct):
 COMBINE = Kernel("combine", "combine.cuh", "combine::run", CombineArgs)
 
 
-def kernels(dtype: torch.dtype) -> list[Kernel]:
-    """What a layer with x of this type can need, beside its grouped products."""
-    return [routing.KERNEL, COMBINE, gate_and_quantize.KERNEL, expert_gemv.kernel(dtype)]
-
-
-def layout_for(gpu: Gpu | None, activations: str) -> str:
-    """Of the weights' scales, as this GPU's kernels for groups read them."""
-    return "blocked" if gpu and gpu.has_cutlass_fp4 and activations == "nvfp4" else "linear"
-
-
-def _combine(steps: Steps, layer: Layer, rows: torch.Tensor, rows_of_pairs: torch.Tensor) -> None:
-    with steps.aligned_output(layer.out) as out:
+def _combine(steps: Steps, call: Call, rows: torch.Tensor, rows_of_pairs: torch.Tensor) -> None:
+    experts = experts_of(call)
+    with steps.aligned_output(call.out[0]) as out:
         args = CombineArgs(
             rows=address_of(rows),
             rows_of_pairs=address_of(rows_of_pairs),
-            weights=floats(layer.weights),
+            weights=floats(experts.weights),
             out=abi.output(out[None]),
             tokens=len(out),
-            top_k=layer.ids.shape[1],
+            top_k=experts.ids.shape[1],
             vectors=out.shape[1] // 8,
         )
         steps.launch(COMBINE, args)
 
 
-def add_sorted_steps(
-    steps: Steps, layer: Layer, backends: Sequence[Backend[Any]], configs: Sequence[Tiled]
-) -> None:
-    inner, rows = (steps.scratch((layer.ids.numel(), size), kind) for size, kind in layer.results)
-    x = (
-        gate_and_quantize.by_rows(steps, layer.x[None])
-        if layer.quantizes
-        else Matrix(layer.x[None])
-    )
-    used_rows = steps.scratch((1,), torch.int32)
-    gathering, in_order, rows_of_pairs = routing.sort(
-        steps, layer.ids, layer.sizes[0], configs, used_rows=address_of(used_rows)
-    )
-    first = layer.first(x, inner, gathering)
-    if layer.quantizes:
-        products, activation = backends[0].add_products(steps, first, configs[0])
-        between = gate_and_quantize.by_rows(steps, products, activation, used_rows)
-    else:
-        backends[0].add_steps(steps, first, configs[0])
-        between = Matrix(inner[None])
-    backends[1].add_steps(steps, layer.second(between, rows, in_order), configs[1])
-    _combine(steps, layer, rows, rows_of_pairs)
+@dataclass(frozen=True)
+class Sorted(Config):
+    # Dispatch selects these for each call. The listed ones serve the first-use check and warm-up.
+    products: tuple[Configured, ...]
 
 
-def add_hopper_steps(
-    steps: Steps, layer: Layer, configs: Sequence[sm90_grouped.Config], gpu: Gpu
-) -> None:
-    """The first product leaves its result arranged for the second, which overlaps its end."""
-    (experts, *widths), pairs = layer.sizes, layer.ids.numel()
-    # As one buffer, or the second's result could be given room that the first still reads.
-    both = steps.scratch((pairs * sum(widths),), layer.x.dtype)
-    inner, rows = (part.view(pairs, -1) for part in both.split([pairs * w for w in widths]))
-    # Any copy comes first, because nothing may run between the two.
-    x = Matrix(layer.x[None]).aligned(steps, "activations")
-    first, second = (
-        sm90_grouped.with_readable_weights(steps, call)
-        for call in (layer.first(x, inner, Groups()), layer.second(Matrix(inner[None]), rows, None))
-    )
-    overlap = address_of(steps.scratch((2,), torch.int32))
-    of_overlap = {"overlap": overlap, **sm90_grouped.overlap_of(configs[0], first.problem, gpu)}
-    if sm90_grouped.is_quicker_with_copies(configs[0], first.problem, gpu):
+class SortedExperts(LayerBackend[Sorted]):
+    """Works with any grouped backends that have kernels."""
+
+    activations = GPU_ACTIVATIONS
+
+    def cost(self, config: Sorted, problem: Problem, gpu: Gpu) -> float:
+        return _SORTING_BYTES
+
+    def kernels(self, config: Sorted, problem: Problem, gpu: Gpu) -> list[Kernel]:
+        return [COMBINE, routing.KERNEL]
+
+    def helpers(self) -> list[Kernel]:
+        return [gate_and_quantize.KERNEL]
+
+    def products(self, problem: Problem) -> list[Problem]:
+        return layer.products(problem)
+
+    def with_products(self, config: Sorted, chosen: Sequence[Configured]) -> Sorted | None:
+        has_kernels = not any(backend.is_plain_pytorch for backend, _ in chosen)
+        return replace(config, products=tuple(chosen)) if has_kernels else None
+
+    def add_steps(self, steps: Steps, call: Call, config: Sorted) -> None:
+        p, (backends, configs) = call.problem, zip(*config.products, strict=True)
+        inner, rows = (steps.scratch((p.m, size), kind) for size, kind in layer.results(p))
+        x = call.prologue.add_steps(steps, call.a) if call.prologue else call.a
+        used_rows = steps.scratch((1,), torch.int32)
         gathering, in_order, rows_of_pairs = routing.sort(
-            steps, layer.ids, experts, configs, **of_overlap
+            steps, experts_of(call).ids, p.groups, configs, used_rows=address_of(used_rows)
         )
-        x, gathering = routing.scattered(steps, x, rows_of_pairs), replace(gathering, gather=None)
-    else:
-        x, arranging = routing.arranged(steps, x)
-        gathering, in_order, rows_of_pairs = routing.sort(
-            steps, layer.ids, experts, configs, arrangement=arranging, **of_overlap
-        )
-    first, second = replace(first, a=x, groups=gathering), replace(second, groups=in_order)
-    sm90_grouped.launch(steps, first, configs[0], arranges_output=True, overlap=overlap)
-    sm90_grouped.launch(steps, second, configs[1], is_second=True, overlap=overlap)
-    _combine(steps, layer, rows, rows_of_pairs)
+        first = first_call(call, x, inner, gathering)
+        if call.prologue:
+            products, activation = backends[0].add_unactivated_steps(steps, first, configs[0])
+            between = gate_and_quantize.by_rows(steps, products, activation, used_rows)
+        else:
+            backends[0].add_steps(steps, first, configs[0])
+            between = Matrix.of_floats(inner[None])
+        backends[1].add_steps(steps, second_call(call, between, rows, in_order), configs[1])
+        _combine(steps, call, rows, rows_of_pairs)
+
+
+class Sm90Experts(SortedExperts):
+    """Has the first product arrange its result for the second, which starts before it ends."""
+
+    archs, hardware = SM90_GROUPED.archs, SM90_GROUPED.hardware
+    activations = ("fp16", "bf16")
+    k_multiple = n_multiple = SM90_GROUPED.k_multiple
+
+    def helpers(self) -> list[Kernel]:
+        return SM90_GROUPED.helpers()
+
+    def with_products(self, config: Sorted, chosen: Sequence[Configured]) -> Sorted | None:
+        are_ours = all(backend is SM90_GROUPED for backend, _ in chosen)
+        return super().with_products(config, chosen) if are_ours else None
+
+    def add_steps(self, steps: Steps, call: Call, config: Sorted) -> None:
+        p, ids, gpu = call.problem, experts_of(call).ids, gpu_of(steps.device)
+        assert gpu is not None
+        configs = [each for _, each in config.products]
+        # One buffer holds both results, or the second could get room that the first still reads.
+        both = steps.scratch((p.m * (p.n + p.k),), p.out_dtype)
+        inner, rows = (part.view(p.m, -1) for part in both.split([p.m * p.n, p.m * p.k]))
+        # Any copy comes first, because nothing may run between the two products.
+        x, between = call.a.aligned(steps, "activations"), Matrix.of_floats(inner[None])
+        first = sm90_grouped.with_readable_weights(steps, first_call(call, x, inner, Groups()))
+        second = sm90_grouped.with_readable_weights(steps, second_call(call, between, rows, None))
+        overlap = address_of(steps.scratch((2,), torch.int32))
+        of_overlap = {"overlap": overlap, **sm90_grouped.overlap_of(configs[0], first.problem, gpu)}
+        if sm90_grouped.is_quicker_with_copies(configs[0], first.problem, gpu):
+            gathering, in_order, rows_of_pairs = routing.sort(
+                steps, ids, p.groups, configs, **of_overlap
+            )
+            x = routing.scattered(steps, x, rows_of_pairs)
+            gathering = replace(gathering, gather=None)
+        else:
+            x, arranging = routing.arranged(steps, x)
+            gathering, in_order, rows_of_pairs = routing.sort(
+                steps, ids, p.groups, configs, arrangement=arranging, **of_overlap
+            )
+        first, second = replace(first, a=x, groups=gathering), replace(second, groups=in_order)
+        sm90_grouped.launch(steps, first, configs[0], arranges_output=True, overlap=overlap)
+        sm90_grouped.launch(steps, second, configs[1], is_second=True, overlap=overlap)
+        _combine(steps, call, rows, rows_of_pairs)
+
+
+SORTED_EXPERTS = SortedExperts(
+    "sorted_experts", [Sorted("sorted", ((SMALL_BATCH, SMALL_BATCH.configs["16x8_warps4"]),) * 2)]
+)
+SM90_EXPERTS = Sm90Experts(
+    "sm90_experts",
+    [Sorted("overlapped", ((SM90_GROUPED, SM90_GROUPED.configs["128x32_grouped"]),) * 2)],
+)

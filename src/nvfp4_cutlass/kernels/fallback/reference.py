@@ -7,10 +7,9 @@ import torch
 
 from ...formats import codes
 from ...formats.matrix import Matrix
-from ...runtime.device import Gpu
 from ...runtime.steps import Steps
-from ..base.backend import Backend, Rank
-from ..base.call import FUSED_FEATURES, GPU_ACTIVATIONS, Call, Problem
+from ..base.backend import Backend
+from ..base.call import FUSED_FEATURES, GPU_ACTIVATIONS, Call
 from ..base.config import Config
 from ..elementwise import finish_fusion, finish_sums
 
@@ -20,22 +19,18 @@ class Reference(Backend[Config]):
     activations = (*GPU_ACTIVATIONS, "fp32")
     features = ("bias", "alpha", *FUSED_FEATURES, "groups")
 
-    def rank(self, problem: Problem, gpu: Gpu) -> Rank:
-        return Rank.LAST
-
-    def worth_timing(self, ranked: list[Config], problem: Problem, gpu: Gpu) -> list[Config]:
-        return []
-
     def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
         steps.in_torch(compute, call)
 
 
 def compute(call: Call) -> None:
-    """On real tensors."""
+    """Fills call.out, which must hold real tensors, as exactly as float32 sums allow."""
+    if call.b.format == "fp8":
+        call = replace(call, b=Matrix.of_floats(call.b.as_fp8().dequantize()))
     if call.groups is not None:
         ends = call.groups.ends
         assert ends is not None
-        if call.a.scales is not None:  # a group may start at any row
+        if call.a.format == "nvfp4":  # a group may start at any row
             call = replace(call, a=replace(call.a, scales=call.a.linear_scales(), layout="linear"))
         call.out.zero_()
         for group, rows in group_spans(ends, call.out.shape[1]):
@@ -69,7 +64,7 @@ def _multiply(call: Call) -> None:
 
 
 def _values(matrix: Matrix) -> torch.Tensor:
-    if matrix.scales is None:
+    if matrix.format != "nvfp4":
         return matrix.data.double()
     return codes.decode(matrix.data, matrix.linear_scales()).double()
 

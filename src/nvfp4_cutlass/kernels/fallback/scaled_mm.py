@@ -3,11 +3,9 @@
 import torch
 
 from ...formats.matrix import Matrix
-from ...runtime.device import Gpu
 from ...runtime.steps import Steps
 from ...runtime.torch_private import nvfp4_scaled_mm
-from ..base.backend import Rank
-from ..base.call import Call, Problem
+from ..base.call import Call
 from ..base.config import Config
 from ..cutlass.block_scaled import with_blocked_scales
 from ..elementwise import finish_sums
@@ -20,12 +18,7 @@ class ScaledMm(Unfused[Config]):
     activations = ("nvfp4",)
     k_multiple = 32
     n_multiple = 16
-
-    def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
-        if problem.activations != "nvfp4":
-            return None
-        is_only_fp4_mma = problem.m > 8 and not gpu.has_cutlass_fp4
-        return Rank.FIRST if is_only_fp4_mma else Rank.LIBRARY
+    scale_layout = "blocked"
 
     def add_plain_steps(self, steps: Steps, call: Call, config: Config) -> None:
         call = call.aligned(steps, code_bytes=16, scale_bytes=1)

@@ -10,7 +10,6 @@ from ...formats.matrix import Matrix
 from ...runtime.device import Gpu
 from ...runtime.memory import strides_of
 from ...runtime.steps import Steps
-from ..base.backend import Rank
 from ..base.call import GPU_ACTIVATIONS, Call, Problem
 from ..base.config import Tiled
 from ..elementwise.finish_fusion import Unfused
@@ -30,12 +29,10 @@ class Triton(Unfused[Config]):
             return "needs the triton package (pip install triton)"
         return super().refusal(problem, gpu)
 
-    def rank(self, problem: Problem, gpu: Gpu) -> Rank:
-        return Rank.PORTABLE
-
-    def configs_for(self, problem: Problem, gpu: Gpu | None) -> list[Config]:
+    def config_refusal(self, config: Config, problem: Problem, gpu: Gpu | None) -> str | None:
         has_fp4_mma = gpu is not None and gpu.arch >= 100 and problem.activations == "nvfp4"
-        return [config for config in self.configs.values() if has_fp4_mma or not config.dot_scaled]
+        is_legal = has_fp4_mma or not config.dot_scaled
+        return None if is_legal else "needs a Blackwell GPU and nvfp4 activations"
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
         return config.tokens if problem.m <= 32 else -config.tokens - config.dot_scaled

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from ...formats.codes import BYTES_PER_VALUE
-from ...formats.dtypes import FLOAT_TYPES
 from ...formats.matrix import Matrix
 from ...formats.scale_layout import KERNEL as SCALE_LAYOUT
 from ...runtime.device import Gpu
@@ -17,11 +16,12 @@ from ...runtime.memory import ceil_div, strides_of
 from ...runtime.placeholders import has_aligned_rows
 from ...runtime.steps import Steps
 from ..base import abi
-from ..base.backend import Backend, Rank
+from ..base.backend import Backend
 from ..base.call import GPU_ACTIVATIONS, Call, Problem
 from ..base.config import Tiled
 from ..elementwise import routing
-from .sm90_time import CHUNK, with_floor
+from .sm90_config import CHUNK
+from .sm90_time import with_floor
 
 # (weight rows, tokens, teams): the blocks to an SM, and an SM's microseconds for one chunk of 128
 # rows: to decode it, and to multiply it by each token. These and the estimate's other constants
@@ -124,7 +124,7 @@ def with_readable_weights(steps: Steps, call: Call) -> Call:
 
 def launch(steps: Steps, call: Call, config: Config, **own: Any) -> None:
     """With readable weights, arranged activations and a table."""
-    abi.launch(steps, _kernel(config, FLOAT_TYPES[call.a.data.dtype].name), call, **own)
+    abi.launch(steps, _kernel(config, call.a.format), call, **own)
 
 
 class Sm90Grouped(Backend[Config]):
@@ -132,13 +132,9 @@ class Sm90Grouped(Backend[Config]):
     hardware = "a Hopper GPU (sm_90)"
     activations = GPU_ACTIVATIONS
     features = ("bias", "alpha", "gate", "activation", "groups")
+    required_features = ("groups",)
     k_multiple = 64
-
-    def refusal(self, problem: Problem, gpu: Gpu | None) -> str | None:
-        return super().refusal(problem, gpu) or (None if problem.groups else "needs groups")
-
-    def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
-        return Rank.FIRST if problem.groups else None
+    scale_layout = "linear"
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
         return _microseconds(config, problem, gpu)

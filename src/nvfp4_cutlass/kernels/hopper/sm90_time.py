@@ -4,16 +4,11 @@ The constants are microseconds. They were fitted on an H100, over 1400 problems 
 2500, on the layers of bench.cases.FITTED and a few more. benchmarks/selection.py tries others.
 """
 
-from typing import TYPE_CHECKING
-
 from ...runtime.device import Gpu
 from ...runtime.memory import ceil_div
-from ..base.call import Problem
+from ..base.call import BYTES_PER_WEIGHT, Problem
+from .sm90_config import CHUNK, Config
 
-if TYPE_CHECKING:
-    from .sm90 import Config
-
-CHUNK = 256  # values of K in one step of the main loop
 _BYTES_PER_MICROSECOND = 2.72e6
 _START = 1.02
 
@@ -23,18 +18,18 @@ def with_floor(busy: float, weight_bytes: float) -> float:
     return float((busy**6 + (weight_bytes / _BYTES_PER_MICROSECOND) ** 6) ** (1 / 6))
 
 
-def _chunk_time(config: "Config", p: Problem) -> float:
+def _chunk_time(config: Config, p: Problem) -> float:
     time = config.chunk_time
     if p.activations == "nvfp4" and not config.prepared:
         time *= 1 + 0.61 * config.tokens / config.rows  # every block decodes its tokens
-    if p.k % CHUNK == 0 or config.feed == "kFp8":
+    if p.k % CHUNK == 0 or p.weights == "fp8":
         return time
     if config.feed == "kDirect" and config.tokens > 64:  # it stops at the end of K
         time *= ceil_div(p.k, 64) / 4 / ceil_div(p.k, CHUNK)
     return max(time + 0.034, 0.735 * config.rows / 64 if p.k % 64 else 0)  # gathered scales
 
 
-def _with_assistants(config: "Config", p: Problem, gpu: Gpu) -> tuple[float, int]:
+def _with_assistants(config: Config, p: Problem, gpu: Gpu) -> tuple[float, int]:
     """The least time for the main loops, and how many of a tile's chunks then go to assistants."""
     tiles, chunks, split = config.tile_count(p), ceil_div(p.k, CHUNK), config.split
     assistants = min(tiles, gpu.sm_count - tiles * split) // split * split
@@ -51,11 +46,11 @@ def _with_assistants(config: "Config", p: Problem, gpu: Gpu) -> tuple[float, int
     return min((time(given), given) for given in [0, *near])
 
 
-def assisted_chunks(config: "Config", p: Problem, gpu: Gpu) -> int:
+def assisted_chunks(config: Config, p: Problem, gpu: Gpu) -> int:
     return _with_assistants(config, p, gpu)[1] if config.assisted else 0
 
 
-def microseconds(config: "Config", p: Problem, gpu: Gpu) -> float:
+def microseconds(config: Config, p: Problem, gpu: Gpu) -> float:
     rows, tokens, split = config.rows, config.tokens, config.split
     tiles, chunk_time = config.tile_count(p), _chunk_time(config, p)
     chunks, sums = ceil_div(p.k, CHUNK), rows * tokens / 1024
@@ -82,7 +77,7 @@ def microseconds(config: "Config", p: Problem, gpu: Gpu) -> float:
     # A block can start early on an SM that the last kernel left idle.
     extra += 0.78 * in_use + 0.024 * (p.m > tokens)
 
-    weight_bytes = p.batch * p.weight_rows * p.k * config.bytes_per_weight
+    weight_bytes = p.batch * p.weight_rows * p.k * BYTES_PER_WEIGHT[p.weights]
     if config.assisted:
         weight_bytes *= 1.03  # memory serves the assistants' short runs more slowly
     return _START + extra + with_floor(busy, weight_bytes)

@@ -8,7 +8,7 @@ from ...runtime.memory import ceil_div
 from ...runtime.placeholders import has_aligned_rows
 from ...runtime.steps import Steps
 from ..base import abi
-from ..base.backend import Backend, Rank
+from ..base.backend import Backend
 from ..base.call import FUSED_FEATURES, GPU_ACTIVATIONS, Call, Problem
 from ..base.config import Tiled
 from ..elementwise import finish_fusion
@@ -35,9 +35,6 @@ class Gemv(Backend[Config]):
     activations = GPU_ACTIVATIONS
     features = ("bias", "alpha", *FUSED_FEATURES)
 
-    def rank(self, problem: Problem, gpu: Gpu) -> Rank | None:
-        return Rank.FIRST if problem.m == 1 else None
-
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
         """Small blocks start a short kernel sooner. A long one does best with two teams or more."""
         team = ceil_div(problem.k, 1024)
@@ -56,17 +53,22 @@ class Gemv(Backend[Config]):
     def helpers(self) -> list[Kernel]:
         return [finish_fusion.KERNEL]
 
-    def rounding_config(self, call: Call, chosen: Config, gpu: Gpu) -> Config | None:
-        p, b = call.problem, call.b
-        assert b.scales is not None
-        is_aligned = has_aligned_rows(b.data, 16) and has_aligned_rows(b.scales, 2)
-        if b.layout == "blocked":
-            is_aligned &= has_aligned_rows(b.scales, 16)
-        fits = p.k % 32 == 0 and p.k <= _LONGEST_ROUNDED and b.data.stride(1) < 2**32
-        # Every block rounds the whole token, so the fewer the better.
+    def fusing_config(self, chosen: Config, problem: Problem, gpu: Gpu | None) -> Config | None:
+        p, is_hopper = problem, gpu is not None and gpu.arch == 90
+        fits = p.m == 1 and not p.is_fused and p.k % 32 == 0 and p.k <= _LONGEST_ROUNDED
+        # Every CTA quantizes the whole token, so the fewer CTAs the better.
         largest = self.configs["4x1_warps32"]
-        is_plain = p.m == 1 and not p.is_fused
-        return largest if gpu.arch == 90 and is_plain and fits and is_aligned else None
+        return largest if is_hopper and p.prologue == "quantize" and fits else None
+
+    def can_read(self, call: Call) -> bool:
+        b = call.b
+        assert b.scales is not None
+        return call.prologue is None or (
+            call.a.format in self.activations
+            and has_aligned_rows(b.data, 16)
+            and has_aligned_rows(b.scales, 16 if b.layout == "blocked" else 2)
+            and b.data.stride(1) < 2**32
+        )
 
     def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
         readable = call.aligned(steps, code_bytes=8, scale_bytes=1)

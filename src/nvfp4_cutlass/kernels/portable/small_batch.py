@@ -8,7 +8,7 @@ from ...runtime.kernel import Kernel, ints
 from ...runtime.memory import ceil_div
 from ...runtime.steps import Steps
 from ..base import abi
-from ..base.backend import Backend, Rank
+from ..base.backend import Backend
 from ..base.call import FUSED_FEATURES, GPU_ACTIVATIONS, Call, Problem
 from ..base.config import Tiled
 from ..elementwise import routing
@@ -27,7 +27,7 @@ class Args(abi.FusedArgs):
     _fields_ = ints("warps")
 
 
-def kernel_for(config: Config, activations: str) -> Kernel:
+def _kernel(config: Config, activations: str) -> Kernel:
     return Kernel(
         f"small_batch-{activations}-{config.rows}x{config.tokens}",
         "small_batch.cuh",
@@ -39,9 +39,6 @@ def kernel_for(config: Config, activations: str) -> Kernel:
 class SmallBatch(Backend[Config]):
     activations = GPU_ACTIVATIONS
     features = ("bias", "alpha", *FUSED_FEATURES, "groups")
-
-    def rank(self, problem: Problem, gpu: Gpu) -> Rank:
-        return Rank.SECOND if problem.m <= 128 else Rank.FOURTH
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
         """Instructions on the busiest SM, slowed if it has few warps."""
@@ -55,15 +52,13 @@ class SmallBatch(Backend[Config]):
         return per_warp * max(blocks * config.warps, 16)
 
     def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
-        return [kernel_for(config, problem.activations), *[routing.KERNEL] * bool(problem.groups)]
+        return [_kernel(config, problem.activations), *[routing.KERNEL] * bool(problem.groups)]
 
     def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
         readable = routing.with_table(
             steps, call.aligned(steps, code_bytes=8, scale_bytes=1), config.tokens
         )
-        abi.launch(
-            steps, kernel_for(config, call.problem.activations), readable, warps=config.warps
-        )
+        abi.launch(steps, _kernel(config, call.problem.activations), readable, warps=config.warps)
 
 
 SMALL_BATCH = SmallBatch(

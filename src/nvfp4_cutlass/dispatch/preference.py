@@ -1,0 +1,68 @@
+"""The order in which each architecture prefers its backends.
+
+Selection reads a table from the top, and passes over backends that are for another kind of
+product. Among the backends of one tier, the lowest estimated cost comes first.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..kernels.base.call import Problem
+from ..runtime.device import Gpu
+
+
+class Tier(NamedTuple):
+    backends: str  # names, with spaces between them
+    when: Callable[[Problem], bool] = lambda p: True
+
+
+def _is_nvfp4(p: Problem) -> bool:
+    return p.activations == "nvfp4"
+
+
+def _fills_fp4_tensor_cores(p: Problem) -> bool:
+    return _is_nvfp4(p) and p.m > 8
+
+
+_PLAIN_PYTORCH = [Tier("reference"), Tier("torch_fp8"), Tier("torch_experts")]
+# sm90_fp8 is listed for every GPU, so that its refusal tells users why their layer is slow.
+_FIRST = [
+    Tier("expert_gemv sm90_experts sorted_experts"),
+    Tier("sm90_fp8"),
+    Tier("gemv", lambda p: p.m == 1),
+]
+_PORTABLE = [
+    Tier("small_batch", lambda p: p.m <= 128),
+    Tier("dense", lambda p: p.m > 8),
+    Tier("small_batch"),
+]
+_WITHOUT_NVCC = [Tier("triton"), *_PLAIN_PYTORCH]
+
+HOPPER = [
+    *_FIRST,
+    # If K is no multiple of 64, scales are slow to gather, and a few tokens cannot hide that.
+    Tier("sm90", lambda p: p.m > (12 if p.k % 64 else 1)),
+    Tier("sm90_grouped"),
+    Tier("small_batch", lambda p: p.m <= 128),
+    Tier("sm90", lambda p: p.m > 1),
+    Tier("dense", lambda p: p.m > 1),
+    Tier("small_batch"),
+    *_WITHOUT_NVCC,
+]
+AMPERE_AND_ADA = [*_FIRST, *_PORTABLE, *_WITHOUT_NVCC]
+
+
+def _blackwell(*fp4_tiers: Tier) -> list[Tier]:
+    return [*_FIRST, *fp4_tiers, *_PORTABLE, Tier("scaled_mm", _is_nvfp4), *_WITHOUT_NVCC]
+
+
+SM100 = _blackwell(Tier("sm100", _fills_fp4_tensor_cores), Tier("sm100_grouped", _is_nvfp4))
+SM120 = _blackwell(Tier("sm120", _fills_fp4_tensor_cores), Tier("sm120_grouped", _is_nvfp4))
+OTHER_BLACKWELL = _blackwell(Tier("scaled_mm", _fills_fp4_tensor_cores))
+
+
+def table_for(gpu: Gpu | None) -> list[Tier]:
+    if gpu is None:
+        return _PLAIN_PYTORCH
+    other = OTHER_BLACKWELL if gpu.arch >= 100 else AMPERE_AND_ADA
+    return {"sm_90a": HOPPER, "sm_100f": SM100, "sm_120f": SM120}.get(gpu.target, other)
