@@ -1,6 +1,7 @@
 """The package's layers, and its use of torch's private names."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -21,19 +22,20 @@ LAYERS = [
 ]  # fmt: skip
 
 
-def imported_layers(path):
+def imported_names(path):
     package = path.relative_to(PACKAGE).parts[:-1]
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.level:
             base = [*package[: len(package) + 1 - node.level], *filter(None, [node.module])]
-            yield from (".".join([*base, alias.name]).split(".")[0] for alias in node.names)
+            yield from filter(None, [".".join(base)])
+            yield from (".".join([*base, alias.name]) for alias in node.names)
 
 
 def test_imports_point_one_way():
     seen = {
         (path.relative_to(PACKAGE).parts[0], layer)
         for path in SOURCES
-        for layer in imported_layers(path)
+        for layer in (name.partition(".")[0] for name in imported_names(path))
         if layer != "__version__"
     }
     assert ("ops", "dispatch") in seen
@@ -87,3 +89,10 @@ def test_the_public_scaled_mm_is_given_what_it_documents(monkeypatch):
     torch_private.nvfp4_scaled_mm(a, b.t(), *scales, out)
     with pytest.raises((ValueError, RuntimeError)):  # so torch does check them
         torch_private.nvfp4_scaled_mm(a, b.t(), *reversed(scales), out)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = {".".join(p.relative_to(PACKAGE).with_suffix("").parts): p for p in SOURCES}
+    imports = {name: set(imported_names(path)) & set(modules) for name, path in modules.items()}
+    assert "formats.indexing" in imports["formats.tensor"]
+    graphlib.TopologicalSorter(imports).prepare()  # raises CycleError

@@ -11,7 +11,7 @@ from .conversion.quantize import quantize_model
 from .conversion.save import save_pretrained
 from .dispatch.explain import configs, explain
 from .errors import BuildError, PerformanceWarning
-from .formats.indexing import cat, stack
+from .formats.joining import cat, stack
 from .formats.mxfp4 import from_mxfp4
 from .formats.quantize import quantize
 from .formats.scale_layout import from_blocked, to_blocked

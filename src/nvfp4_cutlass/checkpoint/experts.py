@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..formats.fp8 import FP8Tensor
-from ..formats.indexing import stack
+from ..formats.joining import stack
 from ..formats.tensor import NVFP4Tensor
 from ..nn.holder import Weight
 from .adapters import Parts, Stacking

@@ -6,7 +6,7 @@ import torch
 
 from ..formats import fp8
 from ..formats.fp8 import FP8Tensor
-from ..formats.indexing import cat
+from ..formats.joining import cat
 from ..formats.tensor import NVFP4Tensor
 from .adapters import Parts
 

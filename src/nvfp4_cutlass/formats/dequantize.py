@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..runtime.kernel import Kernel, Queue, Struct, ints
+from ..runtime.kernel import Kernel, Queue, Struct, struct_fields
 from ..runtime.operator import Operator
 from ..runtime.placeholders import address_of
 from ..runtime.plan import Result
@@ -22,7 +22,7 @@ class Args(Struct):
     _fields_ = (
         ("x", Operand),
         ("out", c_void_p),
-        *ints("type batch rows words"),
+        *struct_fields("type batch rows words"),
         ("host_scale", c_float),
         ("queue", Queue),
     )

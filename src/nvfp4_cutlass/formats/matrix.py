@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..runtime.kernel import Struct, ints
+from ..runtime.kernel import Struct, struct_fields
 from ..runtime.memory import ceil_div, strides_of
 from ..runtime.placeholders import address_of, has_aligned_rows
 from ..runtime.steps import Steps
@@ -24,7 +24,11 @@ _LARGEST_SCALE_STRIDE = 2**32 // 128 - 1
 
 class Floats(Struct):
     cpp_name = "Floats"
-    _fields_ = (("data", c_void_p), *ints("row_stride batch_stride", c_int64), ("type", c_int32))
+    _fields_ = (
+        ("data", c_void_p),
+        *struct_fields("row_stride batch_stride", c_int64),
+        ("type", c_int32),
+    )
 
 
 class Scales(Struct):
@@ -32,7 +36,7 @@ class Scales(Struct):
     _fields_ = (
         ("data", c_void_p),
         ("batch_stride", c_int64),
-        *ints("row_stride_1 row_stride_32 row_stride_128 group_stride", c_uint32),
+        *struct_fields("row_stride_1 row_stride_32 row_stride_128 group_stride", c_uint32),
     )
 
 
@@ -40,7 +44,7 @@ class Operand(Struct):
     cpp_name = "Operand"
     _fields_ = (
         ("data", c_void_p),
-        *ints("row_stride batch_stride", c_int64),
+        *struct_fields("row_stride batch_stride", c_int64),
         ("scales", Scales),
         ("global_scale", Floats),
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..runtime.kernel import Kernel, Queue, Struct, ints
+from ..runtime.kernel import Kernel, Queue, Struct, struct_fields
 from ..runtime.operator import Operator
 from ..runtime.placeholders import address_of
 from ..runtime.plan import Result
@@ -26,7 +26,7 @@ class Args(Struct):
         ("codes", c_void_p),
         ("maxima", c_void_p),
         ("fitted", c_void_p),
-        *ints("type batch rows blocks padded_rows padded_blocks"),
+        *struct_fields("type batch rows blocks padded_rows padded_blocks"),
         ("host_scale", c_float),
         ("queue", Queue),
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..runtime.kernel import Kernel, Queue, Struct, ints
+from ..runtime.kernel import Kernel, Queue, Struct, struct_fields
 from ..runtime.memory import ceil_div
 from ..runtime.operator import can_bypass
 from ..runtime.placeholders import address_of, has_aligned_rows
@@ -22,9 +22,9 @@ class Args(Struct):
     cpp_name = "scale_layout::Args"
     _fields_ = (
         ("linear", c_void_p),
-        *ints("batch_stride row_stride column_stride", c_int64),
+        *struct_fields("batch_stride row_stride column_stride", c_int64),
         ("blocked", c_void_p),
-        *ints("batch rows columns to_blocked", c_int64),
+        *struct_fields("batch rows columns to_blocked", c_int64),
         ("queue", Queue),
     )
 

@@ -11,6 +11,7 @@ from ..runtime.torch_private import pytree
 from . import codes
 from .dequantize import DEQUANTIZE
 from .dtypes import FLOAT_DTYPES, check_dtype, kind_of
+from .indexing import row_keys
 from .scale_layout import blocked_size, check_layout, check_scale_dtype, from_blocked, to_blocked
 
 LARGEST_K = 2**24  # keeps offsets within a row of scales in 32 bits
@@ -109,12 +110,38 @@ class NVFP4Tensor:
         return sum(part.nbytes for part in self._parts()[:3] if part is not None)
 
     def __getitem__(self, key: object) -> "NVFP4Tensor":
-        """Ints and slices over batches and rows. A view, but for rows of blocked scales that do
-        not start at a multiple of 128 or have a step.
-        """
-        from .indexing import index
+        """Indexes batches and rows with ints and slices.
 
-        return index(self, key)
+        The result is a view, except for rows of blocked scales that have a step or do not start at
+        a multiple of 128.
+        """
+        keys = row_keys(key, self.shape)
+        scale = self.global_scale
+        if isinstance(scale, torch.Tensor) and scale.numel() != 1:
+            # An axis along which the scale repeats has a size of 1, and keeps it.
+            pairs = zip(keys, scale.shape, strict=True)
+            scale = scale[
+                tuple(
+                    k if size != 1 else 0 if isinstance(k, int) else slice(None)
+                    for k, size in pairs
+                )
+            ]
+        data = self.data[keys]
+        if self.layout == "linear" or not keys:
+            return NVFP4Tensor(data, self.scales[keys], scale, self.layout)
+        (*lead, rows, k), (*batches, wanted) = self.shape, keys
+        blocked = self.scales.reshape(*lead, blocked_size(rows, k // codes.BLOCK))[tuple(batches)]
+        if isinstance(wanted, slice):
+            start, stop, step = wanted.indices(rows)
+            if step == 1 and start % 128 == 0:  # whole bands of the blocked layout
+                span = slice(
+                    *(blocked_size(row, k // codes.BLOCK) for row in (start, max(start, stop)))
+                )
+                return NVFP4Tensor(data, blocked[..., span], scale, "blocked")
+        batch = NVFP4Tensor(self.data[tuple(batches)], blocked, layout="blocked").to_layout(
+            "linear"
+        )
+        return NVFP4Tensor(data, batch.scales[..., wanted, :], scale).to_layout("blocked")
 
     def clone(self) -> "NVFP4Tensor":
         """Contiguous, and sharing nothing."""

@@ -1,23 +1,81 @@
-"""What layers with frozen NVFP4 weights share."""
+"""Holds, moves, saves and loads the frozen weights of every kind of layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from ..formats.codes import BLOCK
+from ..formats.matrix import scale_shape
+from ..formats.scale_layout import LAYOUTS
+from ..formats.tensor import NVFP4Tensor
 from ..tuning.models import KernelLayer
 from . import checks, sharing
 
 
+def _scales_in(weight: NVFP4Tensor, layout: str) -> torch.Tensor:
+    *lead, rows, k = weight.shape
+    scales = weight.to_layout(layout).scales.view(torch.uint8)
+    return scales.reshape(*lead, *scale_shape(rows, k, layout)).detach()
+
+
 class FrozenLayer(KernelLayer):
-    """Its buffers move but never change type, and its state dict is checked before it loads."""
+    """A layer whose buffers move but never change type, and whose state is checked as it loads.
+
+    An NVFP4 weight called `up` is held in the buffers up_data, up_scales and up_global_scale. The
+    scales are in the layout that the device's backends want, but a state dict's are always linear.
+    """
 
     _buffers: dict[str, Any]
+    _layout = "linear"
+    _dtype = torch.bfloat16  # of the activations, which models read from `.weight.dtype`
     # Whether its producer meant its input to be quantized, however we run it. Saving says so again.
     is_meant_to_quantize = False
 
+    def _wanted_layout(self, device: torch.device) -> str:
+        return "linear"
+
+    def _scales_buffer(self, name: str, layout: str) -> str:
+        return f"{name}_scales"
+
+    def _hold(self, weights: Mapping[str, NVFP4Tensor]) -> None:
+        """Registers the weights' buffers, sharing their codes and any scales that need no change."""
+        for name, weight in weights.items():
+            # A detached view does not keep alive the tensor that it views; see sharing.py.
+            self.register_buffer(f"{name}_data", weight.data.view(torch.uint8).detach())
+        self._hold_scales(weights)
+        for name, weight in weights.items():
+            scale = 1.0 if weight.global_scale is None else weight.global_scale
+            scale = torch.as_tensor(scale, dtype=torch.float32, device=weight.device)
+            self.register_buffer(f"{name}_global_scale", scale.detach().clone())
+
+    def _hold_scales(self, weights: Mapping[str, NVFP4Tensor]) -> None:
+        layout = self._wanted_layout(next(iter(weights.values())).device)
+        # All are converted before any is replaced, since memory may run out.
+        converted = {name: _scales_in(weight, layout) for name, weight in weights.items()}
+        for name, scales in converted.items():
+            for each in LAYOUTS:
+                self.register_buffer(self._scales_buffer(name, each), None)
+            self.register_buffer(self._scales_buffer(name, layout), scales)
+        self._layout = layout
+
+    def _codes(self) -> dict[str, torch.Tensor]:
+        """Returns the codes of each NVFP4 weight, by the weight's name."""
+        present = ((name, each) for name, each in self._buffers.items() if each is not None)
+        return {n.removesuffix("_data"): each for n, each in present if n.endswith("_data")}
+
+    def _stored(self, name: str) -> NVFP4Tensor:
+        buffers, scales = self._buffers, self._scales_buffer(name, self._layout)
+        parts = (buffers[f"{name}_data"], buffers[scales], buffers[f"{name}_global_scale"])
+        return NVFP4Tensor(*parts, self._layout)
+
+    def _arrange_scales(self) -> None:
+        codes = self._codes()
+        if any(self._wanted_layout(each.device) != self._layout for each in codes.values()):
+            self._hold_scales({name: self._stored(name) for name in codes})
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """Behind .to(), .half() and the like."""
+        """Implements .to(), .half() and the like."""
         frozen = {id(buffer) for buffer in self._buffers.values()}
 
         def convert(tensor: torch.Tensor) -> torch.Tensor:
@@ -25,27 +83,35 @@ class FrozenLayer(KernelLayer):
                 return tensor.to(probe.device)
             return fn(tensor)
 
-        return super()._apply(convert, recurse)
+        self._dtype = fn(next(self.buffers()).new_empty(0, dtype=self._dtype)).dtype
+        super()._apply(convert, recurse)
+        self._arrange_scales()
+        return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         sharing.note_borrowed(self)  # layers that are copied together still share what they did
 
     def _held(self) -> dict[str, torch.Tensor]:
-        """Tensors with the names, types and shapes of the state dict's."""
-        return {name: t for name, t in (self._buffers | self._parameters).items() if t is not None}
+        """Returns tensors with the names, types and shapes of the state dict's."""
+        held = {name: t for name, t in (self._buffers | self._parameters).items() if t is not None}
+        for name, codes in self._codes().items():
+            scales = held.pop(self._scales_buffer(name, self._layout))
+            shape = (*codes.shape[:-1], codes.shape[-1] * 2 // BLOCK)
+            held[f"{name}_scales"] = scales.new_empty(()).expand(shape)
+        return held
 
     def _optional_scales(self) -> dict[str, tuple[int, ...]]:
         """Returns the shapes of the scales that a state dict may bring to a layer without them."""
         return {}
 
-    def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
-        """Fits a checked state dict to our buffers, if they differ."""
-
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._codes() if self._layout != "linear" else ():
+            del destination[prefix + self._scales_buffer(name, self._layout)]
+            destination[f"{prefix}{name}_scales"] = _scales_in(self._stored(name), "linear")
         version = torch.tensor(checks.FORMAT_VERSION, dtype=torch.int32)
         destination[prefix + "format_version"] = version
 
@@ -82,13 +148,22 @@ class FrozenLayer(KernelLayer):
             # One of the two may be by row.
             if name.endswith("_global_scale") and value.shape != held[name].shape:
                 setattr(self, name, held[name].new_empty(value.shape))
-        self._adapt_state(state_dict, prefix)
+        keys = {}  # of the scales: the buffer's, and the state dict's
+        for name in self._codes():
+            own, key = prefix + self._scales_buffer(name, self._layout), f"{prefix}{name}_scales"
+            keys[own] = key
+            if key in state_dict:
+                stored = NVFP4Tensor(state_dict[f"{prefix}{name}_data"], state_dict.pop(key))
+                state_dict[own] = _scales_in(stored, self._layout)
         if not local_metadata.get("assign_to_params_buffers"):
             for name, tensor in (self._buffers | self._parameters).items():
                 if tensor is not None and prefix + name in state_dict:
                     sharing.make_writable(self, name)
         if state_dict.pop(prefix + "format_version", None) is None and strict:
             missing_keys.append(prefix + "format_version")
+        missing: list[str] = []
         super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            state_dict, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs
         )
+        missing_keys += [keys.get(key, key) for key in missing]
+        self._arrange_scales()  # assigning may have changed the device

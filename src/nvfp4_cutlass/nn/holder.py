@@ -1,8 +1,6 @@
 """A module that holds one weight, NVFP4 or FP8, for the layers that take either."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -21,18 +19,12 @@ class WeightHolder(FrozenLayer):
 
     def __init__(self, weight: Weight) -> None:
         torch.nn.Module.__init__(self)
-        self._dtype = torch.bfloat16
         if isinstance(weight, FP8Tensor):
-            buffers = {"weight_fp8": weight.data, "weight_scale": weight.scale}
+            self.register_buffer("weight_fp8", weight.data)
+            self.register_buffer("weight_scale", weight.scale)
         else:
-            scale = 1.0 if weight.global_scale is None else weight.global_scale
-            buffers = {
-                "weight_data": weight.data.view(torch.uint8),
-                "weight_scales": weight.to_layout("linear").scales.view(torch.uint8),
-                "weight_global_scale": torch.as_tensor(scale, device=weight.device).float(),
-            }
-        for name, buffer in buffers.items():
-            self.register_buffer(name, buffer.contiguous())
+            self._hold({"weight": weight})
+        self._buffers.update({name: each.contiguous() for name, each in self._buffers.items()})
 
     @property
     def weight(self) -> LayerWeight | FP8Tensor:
@@ -55,10 +47,6 @@ class WeightHolder(FrozenLayer):
 
     def _optional_scales(self) -> dict[str, tuple[int, ...]]:
         return {"input_scale": (math.prod(self.weight.shape[:-2]),)}
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        self._dtype = fn(self.weight.data.new_empty(0, dtype=self._dtype)).dtype
-        return super()._apply(fn, recurse)
 
     def reset_parameters(self) -> None:
         raise TypeError(f"the weight of this {type(self).__name__} is frozen")

@@ -1,14 +1,13 @@
-"""NVFP4Linear."""
+"""NVFP4Linear: a drop-in linear layer with a frozen NVFP4 weight."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from ..dispatch.selection import scale_layout_for
-from ..formats.codes import BLOCK
 from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES, kind_of
-from ..formats.indexing import cat
+from ..formats.joining import cat
 from ..formats.quantize import quantize
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.base.call import Problem
@@ -20,7 +19,8 @@ from . import checks, sharing
 from .frozen import FrozenLayer
 from .weight import LayerWeight, refuse_peft_merge
 
-# A layer holds its scales in one of these buffers, and None in the other.
+# A layer holds its scales in one of these buffers, and None in the other. Tools that swap buffers
+# for a state dict's by name then cannot put linear scales where blocked ones are expected.
 _SCALE_BUFFERS = {"linear": "weight_scales", "blocked": "blocked_scales"}
 
 
@@ -75,16 +75,17 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
             checks.check_finite("pre_quant_scale", pre_quant_scale)
         if input_scale is not None:
             input_scale = _checked_input_scale(input_scale, device)
-        global_scale = 1.0 if weight.global_scale is None else weight.global_scale
-        self.register_buffer("weight_data", _as_bytes(weight.data))
-        self._hold_scales(weight)
-        self.register_buffer("weight_global_scale", _as_buffer(global_scale, device))
+        global_scale = _as_buffer(
+            1.0 if weight.global_scale is None else weight.global_scale, device
+        )
+        data, scales = (
+            part.view(torch.uint8).contiguous() for part in (weight.data, weight.scales)
+        )
+        self._hold({"weight": NVFP4Tensor(data, scales, global_scale, weight.layout)})
         self.register_buffer("input_scale", input_scale)
         self.register_buffer("pre_quant_scale", pre_quant_scale)
         self.register_parameter("bias", bias)
-        self._dtype: torch.dtype = getattr(
-            weight, "dtype", torch.bfloat16 if bias is None else bias.dtype
-        )
+        self._dtype = getattr(weight, "dtype", torch.bfloat16 if bias is None else bias.dtype)
         sharing.note_borrowed(self)
 
     @staticmethod
@@ -195,21 +196,12 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
     def reset_parameters(self) -> None:
         raise TypeError("an NVFP4Linear's weight is frozen; make a new layer with from_linear")
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        self._dtype = fn(self.weight_data.new_empty(0, dtype=self._dtype)).dtype
-        super()._apply(fn, recurse)
-        self._arrange_scales()
-        return self
+    def _wanted_layout(self, device: torch.device) -> str:
+        # The backends for 16-bit input read either layout, so changing `activations` is free.
+        return scale_layout_for(gpu_of(device), "nvfp4", is_grouped=False)
 
-    def _hold_scales(self, weight: NVFP4Tensor) -> None:
-        wanted = _layout_for(weight.device)
-        scales = _scales_in(weight, wanted)  # first, since memory may run out
-        for layout, name in _SCALE_BUFFERS.items():
-            self.register_buffer(name, scales if layout == wanted else None)
-
-    def _arrange_scales(self) -> None:
-        if _layout_for(self.weight_data.device) != self.weight.layout:
-            self._hold_scales(self.weight)
+    def _scales_buffer(self, name: str, layout: str) -> str:
+        return _SCALE_BUFFERS[layout]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -218,58 +210,10 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
             buffers["blocked_scales"] = None
             if buffers["weight_scales"].ndim == 1:
                 buffers["weight_scales"], buffers["blocked_scales"] = None, buffers["weight_scales"]
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if destination.pop(prefix + "blocked_scales", None) is not None:
-            destination[prefix + "weight_scales"] = _scales_in(self.weight, "linear")
-
-    def _held(self) -> dict[str, torch.Tensor]:
-        held, shape = super()._held(), (self.out_features, self.in_features // BLOCK)
-        scales = held.pop(_SCALE_BUFFERS[self.weight.layout])
-        return held | {"weight_scales": scales.new_empty(()).expand(shape)}
+        self._layout = "blocked" if buffers["weight_scales"] is None else "linear"
 
     def _optional_scales(self) -> dict[str, tuple[int, ...]]:
         return {"input_scale": (1,), "pre_quant_scale": (self.in_features,)}
-
-    def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
-        if prefix + "weight_scales" in state:
-            stored = NVFP4Tensor(state[prefix + "weight_data"], state.pop(prefix + "weight_scales"))
-            layout = self.weight.layout
-            state[prefix + _SCALE_BUFFERS[layout]] = _scales_in(stored, layout)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        missing: list[str] = []
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs
-        )
-        missing_keys += [key.replace("blocked_scales", "weight_scales") for key in missing]
-        self._arrange_scales()
-
-
-def _layout_for(device: torch.device) -> str:
-    return scale_layout_for(gpu_of(device), "nvfp4", False)
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    # Detached, so that it does not keep alive the tensor that it views; see sharing.py.
-    return tensor.view(torch.uint8).contiguous().detach()
-
-
-def _scales_in(weight: NVFP4Tensor, layout: str) -> torch.Tensor:
-    scales = weight.to_layout(layout).scales
-    return _as_bytes(scales.flatten() if layout == "blocked" else scales)
 
 
 def _as_buffer(scale: torch.Tensor | float, device: torch.device) -> torch.Tensor:

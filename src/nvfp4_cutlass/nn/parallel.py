@@ -146,5 +146,5 @@ def _become_shard(
         setattr(layer, name, state.get(name))
     if layer.bias is not None:
         layer.bias = torch.nn.Parameter(state["bias"], layer.bias.requires_grad)
-    layer._hold_scales(weight)
+    layer._hold_scales({"weight": weight})
     layer.__class__, layer.mesh = kind, mesh

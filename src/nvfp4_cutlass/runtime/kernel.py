@@ -31,7 +31,7 @@ class Queue(Struct):
     )
 
 
-def ints(names: str, kind: Any = ctypes.c_int32) -> tuple[tuple[str, Any], ...]:
+def struct_fields(names: str, kind: Any = ctypes.c_int32) -> tuple[tuple[str, Any], ...]:
     """Several fields of one type."""
     return tuple((name, kind) for name in names.split())
 

@@ -7,7 +7,7 @@ import torch
 
 from ...formats.dtypes import FLOAT_TYPES
 from ...formats.matrix import Floats, Operand, floats
-from ...runtime.kernel import Kernel, Queue, Struct, ints
+from ...runtime.kernel import Kernel, Queue, Struct, struct_fields
 from ...runtime.memory import strides_of
 from ...runtime.placeholders import address_of
 from ...runtime.steps import Steps
@@ -21,7 +21,7 @@ class Output(Struct):
     cpp_name = "Output"
     _fields_ = (
         ("data", c_void_p),
-        *ints("batch_stride row_stride column_stride", c_int64),
+        *struct_fields("batch_stride row_stride column_stride", c_int64),
         ("type", c_int32),
     )
 
@@ -34,7 +34,7 @@ class GemmArgs(Struct):
         ("out", Output),
         ("bias", Floats),
         ("alpha", Floats),
-        *ints("m n k batch"),
+        *struct_fields("m n k batch"),
         ("host_alpha", c_float),
         ("workspace", c_void_p),
         ("workspace_bytes_wanted", c_void_p),
@@ -44,17 +44,22 @@ class GemmArgs(Struct):
 
 class Activation(Struct):
     cpp_name = "Activation"
-    _fields_ = (("curve", c_int32), *ints("linear cubic limit up_offset", c_float))
+    _fields_ = (("curve", c_int32), *struct_fields("linear cubic limit up_offset", c_float))
 
 
 class Ids(Struct):
     cpp_name = "Ids"
-    _fields_ = (("data", c_void_p), *ints("are_64_bit experts"))
+    _fields_ = (("data", c_void_p), *struct_fields("are_64_bit experts"))
 
 
 class Groups(Struct):
     cpp_name = "Groups"
-    _fields_ = (("tiles", c_void_p), ("gather", c_void_p), ("ids", Ids), *ints("top_k most_tiles"))
+    _fields_ = (
+        ("tiles", c_void_p),
+        ("gather", c_void_p),
+        ("ids", Ids),
+        *struct_fields("top_k most_tiles"),
+    )
 
 
 class FusedArgs(GemmArgs):

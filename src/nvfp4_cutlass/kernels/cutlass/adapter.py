@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...formats.dtypes import FLOAT_TYPES
-from ...runtime.kernel import Kernel, ints
+from ...runtime.kernel import Kernel, struct_fields
 from ...runtime.steps import Steps
 from ..base import abi
 from ..base.call import Call
@@ -38,7 +38,7 @@ class Config(Tiled):
 
 class Args(abi.GemmArgs):
     cpp_name = "adapter::Args"
-    _fields_ = ints("splits cluster_m cluster_n")
+    _fields_ = struct_fields("splits cluster_m cluster_n")
 
 
 def kernel(

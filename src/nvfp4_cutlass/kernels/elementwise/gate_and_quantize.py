@@ -7,7 +7,7 @@ import torch
 from ...formats import codes, quantize
 from ...formats.matrix import Matrix, Operand, scale_shape
 from ...formats.scale_layout import padded_extent
-from ...runtime.kernel import Kernel, Queue, Struct, ints
+from ...runtime.kernel import Kernel, Queue, Struct, struct_fields
 from ...runtime.placeholders import address_of
 from ...runtime.steps import Steps
 from ..activation import Activation
@@ -22,7 +22,7 @@ class Args(Struct):
         ("to", Operand),
         ("fitted", c_void_p),
         ("used_rows", c_void_p),
-        *ints("is_gated rows blocks padded_rows padded_blocks"),
+        *struct_fields("is_gated rows blocks padded_rows padded_blocks"),
         ("host_scale", c_float),
         ("queue", Queue),
     )

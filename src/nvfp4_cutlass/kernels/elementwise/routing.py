@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from ...formats.matrix import Matrix, Operand
-from ...runtime.kernel import Kernel, Queue, Struct, ints
+from ...runtime.kernel import Kernel, Queue, Struct, struct_fields
 from ...runtime.memory import ceil_div
 from ...runtime.placeholders import address_of
 from ...runtime.steps import Steps
@@ -19,7 +19,7 @@ from ..base.config import Tiled
 
 class Table(Struct):
     cpp_name = "routing::Table"
-    _fields_ = (("tiles", c_void_p), *ints("most_tiles tile_tokens"))
+    _fields_ = (("tiles", c_void_p), *struct_fields("most_tiles tile_tokens"))
 
 
 class Arrangement(Struct):
@@ -27,9 +27,9 @@ class Arrangement(Struct):
     _fields_ = (
         ("source", Operand),
         ("to", c_void_p),
-        *ints("rows k"),
+        *struct_fields("rows k"),
         ("places", c_void_p),
-        *ints("copies"),
+        *struct_fields("copies"),
     )
 
 
@@ -41,14 +41,14 @@ class Args(Struct):
         ("rows", c_int32),
         ("ends", c_void_p),
         ("out", abi.Output),
-        *ints("groups columns"),
+        *struct_fields("groups columns"),
         ("ids", abi.Ids),
         ("tokens_of_rows", c_void_p),
         ("rows_of_pairs", c_void_p),
         ("used_rows", c_void_p),
         ("top_k", c_int32),
         ("overlap", c_void_p),
-        *ints("late_tiles reports"),
+        *struct_fields("late_tiles reports"),
         ("arrangement", Arrangement),
         ("queue", Queue),
     )

@@ -7,7 +7,7 @@ import torch
 from ...formats.codes import BYTES_PER_VALUE
 from ...formats.matrix import Floats, Matrix, floats
 from ...runtime.device import Gpu
-from ...runtime.kernel import Kernel, Struct, ints
+from ...runtime.kernel import Kernel, Struct, struct_fields
 from ...runtime.memory import ceil_div, strides_of
 from ...runtime.placeholders import address_of, has_aligned_rows
 from ...runtime.steps import Steps
@@ -25,7 +25,7 @@ _PREFETCHED_BYTES = 3e6
 
 class Prefix(Struct):
     cpp_name = "expert_gemv::Prefix"
-    _fields_ = (("data", c_void_p), *ints("batch_stride bytes", c_int64))
+    _fields_ = (("data", c_void_p), *struct_fields("batch_stride bytes", c_int64))
 
 
 class Args(abi.FusedArgs):

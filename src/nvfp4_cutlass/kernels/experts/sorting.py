@@ -8,7 +8,7 @@ import torch
 
 from ...formats.matrix import Floats, Matrix, floats
 from ...runtime.device import Gpu, gpu_of
-from ...runtime.kernel import Kernel, Queue, Struct, ints
+from ...runtime.kernel import Kernel, Queue, Struct, struct_fields
 from ...runtime.placeholders import address_of
 from ...runtime.steps import Steps
 from ..base import abi
@@ -33,7 +33,7 @@ class CombineArgs(Struct):
         ("rows_of_pairs", c_void_p),
         ("weights", Floats),
         ("out", abi.Output),
-        *ints("tokens top_k vectors"),
+        *struct_fields("tokens top_k vectors"),
         ("queue", Queue),
     )
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
-from ...runtime.kernel import Kernel, ints
+from ...runtime.kernel import Kernel, struct_fields
 from ..base import abi
 from ..base.config import Tiled
 
@@ -34,7 +34,7 @@ Own = TypeVar("Own", bound="Config")
 
 class Args(abi.FusedArgs):
     cpp_name = "sm90::Args"
-    _fields_ = ints("split streamed assisted_chunks unrounded")
+    _fields_ = struct_fields("split streamed assisted_chunks unrounded")
 
 
 @dataclass(frozen=True)

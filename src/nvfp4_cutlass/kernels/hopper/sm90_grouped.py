@@ -11,7 +11,7 @@ from ...formats.codes import BYTES_PER_VALUE
 from ...formats.matrix import Matrix
 from ...formats.scale_layout import KERNEL as SCALE_LAYOUT
 from ...runtime.device import Gpu
-from ...runtime.kernel import Kernel, ints
+from ...runtime.kernel import Kernel, struct_fields
 from ...runtime.memory import ceil_div, strides_of
 from ...runtime.placeholders import has_aligned_rows
 from ...runtime.steps import Steps
@@ -48,7 +48,7 @@ class Config(Tiled):
 
 class Args(abi.FusedArgs):
     cpp_name = "sm90_grouped::Args"
-    _fields_ = (*ints("arranges_output is_second"), ("overlap", c_void_p))
+    _fields_ = (*struct_fields("arranges_output is_second"), ("overlap", c_void_p))
 
 
 def _kernel(config: Config, activations: str) -> Kernel:

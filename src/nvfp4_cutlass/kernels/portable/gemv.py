@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ...runtime.device import Gpu
-from ...runtime.kernel import Kernel, ints
+from ...runtime.kernel import Kernel, struct_fields
 from ...runtime.memory import ceil_div
 from ...runtime.placeholders import has_aligned_rows
 from ...runtime.steps import Steps
@@ -23,7 +23,7 @@ class Config(Tiled):
 
 class Args(abi.FusedArgs):
     cpp_name = "gemv::Args"
-    _fields_ = ints("warps unrounded")
+    _fields_ = struct_fields("warps unrounded")
 
 
 def _kernel(activations: str) -> Kernel:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ...runtime.device import Gpu
-from ...runtime.kernel import Kernel, ints
+from ...runtime.kernel import Kernel, struct_fields
 from ...runtime.memory import ceil_div
 from ...runtime.steps import Steps
 from ..base import abi
@@ -24,7 +24,7 @@ class Config(Tiled):
 
 class Args(abi.FusedArgs):
     cpp_name = "small_batch::Args"
-    _fields_ = ints("warps")
+    _fields_ = struct_fields("warps")
 
 
 def _kernel(config: Config, activations: str) -> Kernel:

@@ -1,0 +1,68 @@
+"""Joins several NVFP4Tensors into one, exactly."""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from .dtypes import kind_of
+from .tensor import NVFP4Tensor
+
+
+def cat(tensors: Iterable[NVFP4Tensor]) -> NVFP4Tensor:
+    """Joins along the rows. Each part keeps its own global scale; the layout is the first one's."""
+    parts = _checked(tensors)
+    if parts[0].ndim < 2:
+        raise ValueError(f"tensors must have shape [..., rows, K], got {list(parts[0].shape)}")
+    if len({(part.shape[:-2], part.shape[-1]) for part in parts}) > 1:
+        shapes = [list(part.shape) for part in parts]
+        raise ValueError(f"tensors must differ only in their rows, got shapes {shapes}")
+    scales = [s.expand(p.shape[:-1]) for p, s in zip(parts, _global_scales(parts), strict=True)]
+    data, bits = (torch.cat(each, -2) for each in _linear_bytes(parts))
+    return _like(parts[0], data, bits, torch.cat(scales, -1))
+
+
+def stack(tensors: Iterable[NVFP4Tensor]) -> NVFP4Tensor:
+    """Joins along a new first dimension, as cat does along the rows."""
+    parts = _checked(tensors)
+    if len({part.shape for part in parts}) > 1:
+        raise ValueError(f"tensors must have one shape, got {[list(p.shape) for p in parts]}")
+    data, bits = map(torch.stack, _linear_bytes(parts))
+    return _like(parts[0], data, bits, torch.stack(torch.broadcast_tensors(*_global_scales(parts))))
+
+
+def _checked(tensors: Iterable[NVFP4Tensor]) -> list[NVFP4Tensor]:
+    if isinstance(tensors, NVFP4Tensor) or not isinstance(tensors, Iterable):
+        raise TypeError(f"tensors must be a list of NVFP4Tensor, got {kind_of(tensors)}")
+    parts = list(tensors)
+    if not parts:
+        raise ValueError("tensors must not be empty")
+    for part in parts:
+        if not isinstance(part, NVFP4Tensor):
+            raise TypeError(f"tensors must all be NVFP4Tensor, got {kind_of(part)}")
+        if part.device != parts[0].device:
+            raise ValueError(
+                f"tensors must be on one device, got {parts[0].device} and {part.device}"
+            )
+    return parts
+
+
+def _global_scales(parts: Sequence[NVFP4Tensor]) -> list[torch.Tensor]:
+    """In one type, each with an axis for every one of its tensor's but K."""
+    given = [1.0 if part.global_scale is None else part.global_scale for part in parts]
+    dtypes = (scale.dtype for scale in given if isinstance(scale, torch.Tensor))
+    dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
+    scales = (torch.as_tensor(scale, dtype=dtype, device=parts[0].device) for scale in given)
+    return [s.reshape((1,) * (parts[0].ndim - 1)) if s.numel() == 1 else s for s in scales]
+
+
+def _linear_bytes(parts: Sequence[NVFP4Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    data = [part.data.view(torch.uint8) for part in parts]
+    return data, [part.to_layout("linear").scales.view(torch.uint8) for part in parts]
+
+
+def _like(
+    first: NVFP4Tensor, data: torch.Tensor, bits: torch.Tensor, scale: torch.Tensor
+) -> NVFP4Tensor:
+    joined = NVFP4Tensor(data.view(first.data.dtype), bits.view(first.scales.dtype), scale)
+    return joined.to_layout(first.layout)
