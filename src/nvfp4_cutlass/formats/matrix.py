@@ -139,7 +139,7 @@ class Matrix:
         self, steps: Steps, role: str, code_bytes: int = 8, scale_bytes: int = 1
     ) -> "Matrix":
         """With a copy, and a warning, in place of each part whose rows a kernel cannot read."""
-        if self.format != "nvfp4":
+        if self.format != "nvfp4" or self.scales is None:
             return replace(self, data=_readable(steps, self.data, 16, role))
         data = _readable(steps, self.data, code_bytes, role)
         scales = _readable(

@@ -39,7 +39,7 @@ class FrozenLayer(KernelLayer):
         return f"{name}_scales"
 
     def _hold(self, weights: Mapping[str, NVFP4Tensor]) -> None:
-        """Registers the weights' buffers, sharing their codes and any scales that need no change."""
+        """Registers the weights' buffers, sharing codes and any scales that need no change."""
         for name, weight in weights.items():
             # A detached view does not keep alive the tensor that it views; see sharing.py.
             self.register_buffer(f"{name}_data", weight.data.view(torch.uint8).detach())

@@ -109,7 +109,7 @@ class Projection:
 class Groups:
     """Assigns a batch of the weights to each row of out. Both a and out have one batch.
 
-    The assignment is given by `ends`, by `tiles` or by `ids`. Every grouped backend takes the first.
+    It is given by `ends`, `tiles` or `ids`. Every grouped backend takes the first.
     """
 
     ends: torch.Tensor | None = None  # int32 [E]; the rows past the last are zeroed

@@ -65,7 +65,7 @@ class Sorted(Config):
 class SortedExperts(LayerBackend[Sorted]):
     """Works with any grouped backends that have kernels."""
 
-    activations = GPU_ACTIVATIONS
+    activations: tuple[str, ...] = GPU_ACTIVATIONS
 
     def cost(self, config: Sorted, problem: Problem, gpu: Gpu) -> float:
         return _SORTING_BYTES

@@ -23,8 +23,8 @@ _DECODING_TILES = {(64, 8), (64, 16), (64, 32), (128, 8), (128, 32)}
 class Sm90(Backend[Config]):
     archs = (90,)
     hardware = "a Hopper GPU (sm_90)"
-    activations = GPU_ACTIVATIONS
-    features = ("bias", "alpha", *FUSED_FEATURES)
+    activations: tuple[str, ...] = GPU_ACTIVATIONS
+    features: tuple[str, ...] = ("bias", "alpha", *FUSED_FEATURES)
     k_multiple = 32
 
     def config_refusal(self, config: Config, problem: Problem, gpu: Gpu | None) -> str | None:
