@@ -1,9 +1,10 @@
 """Describes a library to build, and computes the key under which it is cached."""
 
 import hashlib
+import os
 import platform
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import toolchain
@@ -20,6 +21,10 @@ _COMMON_FLAGS = (
 )
 
 
+def _wants_line_info() -> bool:
+    return os.environ.get("NVFP4_CUTLASS_LINEINFO", "0") not in ("", "0")
+
+
 @dataclass(frozen=True)
 class BuildSpec:
     """Describes one shared library.
@@ -34,6 +39,7 @@ class BuildSpec:
     uses_cutlass: bool = False
     gigabytes: int = 1
     headers: Path = toolchain.HEADERS
+    has_line_info: bool = field(default_factory=_wants_line_info)
 
     @property
     def label(self) -> str:
@@ -54,6 +60,7 @@ class BuildSpec:
     def flags(self) -> tuple[str, ...]:
         return (
             *_COMMON_FLAGS,
+            *(["-lineinfo"] if self.has_line_info else []),
             f"-gencode=arch=compute_{self._arch},code={self.target}",
             f"-DNVFP4_ARCH={self._arch.rstrip('af')}",
         )
