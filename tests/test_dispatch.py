@@ -226,7 +226,8 @@ def test_tune_times_the_configurations_that_it_is_given(
     gpu = idle(pretend, 100)
     monkeypatch.setattr(known_answers, "check", lambda *_: None)
     monkeypatch.setattr("nvfp4_cutlass.tuning.samples.Expected.count_wrong", lambda *_: 0)
-    monkeypatch.setattr(BACKENDS["triton"], "refusal", lambda *_: "needs a real GPU")
+    for name in ("triton", "scaled_mm"):
+        monkeypatch.setattr(BACKENDS[name], "refusal", lambda *_: "needs a real GPU")
     (result,) = nv.tune([(64, 256)], m=16, activations="nvfp4", configs=[UNLISTED])
     assert result.config == UNLISTED and "sm100-bf16-256x192x256" in gpu.launches
 
