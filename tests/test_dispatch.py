@@ -139,7 +139,7 @@ def test_every_legal_sm100_name_gives_its_own_tile_and_cluster():
         ("1sm_128x128_c3x1", "cluster must be 1, 2 or 4"),
         ("1sm_128x128_c1x8", "cluster must be 1, 2 or 4"),
         ("2sm_256x128_c1x2", "cluster's M must be even"),
-        ("1sm_128x128_c1x1_split0", "split from 2 to 16"),
+        ("1sm_128x128_c1x1_split0", "split from 2 to 8"),
         ("1sm_128x128_c1x1_split8", "needs K to be at least 2048"),
         ("1sm_128x32_grouped", "N must be 64"),
         ("1sm_128x192_grouped", "needs groups"),
@@ -209,6 +209,15 @@ def test_a_table_keeps_an_unlisted_configuration(fresh):
     tables.store(problem, ("sm100", "2sm_256x100_c2x1"), gpu)
     with pytest.warns(nv.PerformanceWarning, match="which this release lacks"):
         assert selection.requested(problem, gpu).source == "rules"
+
+
+def test_warmup_covers_an_unlisted_configuration_that_was_tuned(pretend, fresh, monkeypatch):
+    layer, gpu = nv.NVFP4Linear(filled((64, 64), "cpu"), activations="nvfp4"), idle(pretend, 100)
+    gpu.gpu, checked = dataclasses.replace(gpu.gpu, name="B200"), []
+    monkeypatch.setattr(known_answers, "check", lambda _, config, *__: checked.append(config.name))
+    tables.store(Problem(512, 64, 64, 1, "nvfp4"), ("sm100", UNLISTED), gpu.gpu)
+    nv.warmup(layer)
+    assert set(checked) == {UNLISTED} and "sm100-bf16-256x192x256" in gpu.launches
 
 
 @pytest.fixture

@@ -142,5 +142,6 @@ def _refuse_during_capture(name: str, device: torch.device) -> None:
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             f"{name} must pass a check before its first use on this GPU, "
-            "which cannot run during CUDA graph capture. Call nvfp4_cutlass.warmup() first."
+            "which cannot run during CUDA graph capture. "
+            "Call nvfp4_cutlass.warmup() first, or if you name the config, make the call once."
         )

@@ -12,6 +12,7 @@ from ..errors import PerformanceWarning
 from ..jit import cache
 from ..kernels import BACKENDS
 from ..kernels.base.call import Problem
+from ..kernels.base.config import Config
 from ..runtime.device import Gpu
 
 FORMAT_VERSION = 2
@@ -89,6 +90,20 @@ def _warn(message: str) -> None:
     warnings.warn(message, PerformanceWarning, stacklevel=3)
 
 
+def _known(winner: Winner) -> Config | None:
+    """Returns the winner's configuration, or None if this release lacks it or finds it illegal."""
+    with contextlib.suppress(KeyError, ValueError):
+        return BACKENDS[winner[0]].config_named(winner[1])
+    return None
+
+
+def unlisted_configs(gpu: Gpu) -> list[str]:
+    """Returns the winners in this GPU's table that their backends accept but do not list."""
+    table = _loaded(path_for(gpu)) if gpu.name else {}
+    winners = {winner for by_m in table.values() for winner in by_m.values()}
+    return sorted(w[1] for w in winners if _known(w) and w[1] not in BACKENDS[w[0]].configs)
+
+
 def lookup(problem: Problem, gpu: Gpu) -> Winner | None:
     """Returns the winner for the nearest tuned M of at least problem.m, and under twice it."""
     if not gpu.name:
@@ -99,13 +114,11 @@ def lookup(problem: Problem, gpu: Gpu) -> Winner | None:
     if nearest is None:
         return None
     name, config_name = winners[nearest]
-    backend, config = BACKENDS.get(name), None
-    with contextlib.suppress(ValueError):  # an illegal name gets the same warning as an unknown one
-        config = backend and backend.config_named(config_name)
-    if backend is None or config is None:
+    if (config := _known(winners[nearest])) is None:
         lacks = f"names {name} {config_name}, which this release lacks"
         _warn(f"{path} {lacks}. Run `nvfp4-cutlass tune`.")
         return None
+    backend = BACKENDS[name]
     is_refused = backend.refusal(problem, gpu) or backend.config_refusal(config, problem, gpu)
     return None if is_refused else winners[nearest]
 

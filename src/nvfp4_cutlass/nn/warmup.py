@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from ..dispatch import builds, first_use, known_answers, selection
+from ..dispatch import builds, first_use, known_answers, selection, tables
 from ..formats.dtypes import KERNEL_DTYPES
 from ..formats.quantize import quantize
 from ..kernels.base.call import GPU_ACTIVATIONS, Problem
@@ -34,7 +34,7 @@ def _warm(device: torch.device, problems: list[Problem]) -> None:
     gpu = gpu_of(device)
     if gpu is None or not problems:
         return
-    builds.prebuild(builds.specs_for(gpu, problems))
+    builds.prebuild(builds.specs_for(gpu, problems, configs=tables.unlisted_configs(gpu)))
     # CUDA loads a kernel's code at its first launch, so each one is launched here.
     ones = torch.ones(128, 2048, dtype=torch.float32, device=device)
     weights = quantize(ones, layout="blocked")
@@ -51,7 +51,8 @@ def _warm(device: torch.device, problems: list[Problem]) -> None:
 
 def _launch_candidates(problem: Problem, gpu: Gpu, device: torch.device) -> None:
     call_in = functools.cache(lambda layout: known_answers.known_call(problem, layout, device))
-    for backend, config in selection.candidates(problem, gpu):
+    tuned = builds.named_configs(tables.unlisted_configs(gpu), problem, gpu)
+    for backend, config in [*selection.candidates(problem, gpu), *tuned]:
         kernels = backend.kernels(config, problem, gpu)
         kernels += known_answers.further_kernels(backend, config, problem, gpu)
         if (

@@ -19,7 +19,7 @@ from .adapter import Config
 # CUTLASS's grid has a block for each tile and split, and CUDA limits its second and third sides.
 _GRID_SIDE = 65535
 _MOST_ROWS = 2**21  # of either operand, in one launch
-_MOST_SPLITS = 16
+_MOST_SPLITS = 8
 
 
 def check_rule(name: str, is_kept: bool, rule: str) -> None:
