@@ -20,22 +20,26 @@ import emulator.hopper
 import pretend_wgmma
 
 from nvfp4_cutlass import jit
-from nvfp4_cutlass.bench.peers import READ_ONLY
 from nvfp4_cutlass.dispatch import builds, selection
 from nvfp4_cutlass.formats import CONVERSION_KERNELS
-from nvfp4_cutlass.formats.dtypes import HALF_DTYPES, KERNEL_DTYPES
+from nvfp4_cutlass.formats.dtypes import KERNEL_DTYPES
 from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.base.call import GPU_ACTIVATIONS
-from nvfp4_cutlass.kernels.elementwise import finish_fusion, finish_sums
-from nvfp4_cutlass.kernels.experts import sorting
-from nvfp4_cutlass.kernels.hopper import sm90_fp8
+from nvfp4_cutlass.kernels.elementwise import finish_fusion, finish_sums, gate_and_quantize, routing
+from nvfp4_cutlass.kernels.elementwise.read_only import READ_ONLY
+from nvfp4_cutlass.kernels.experts import expert_gemv, sorting
 from nvfp4_cutlass.runtime.device import TYPICAL_SM_COUNT, named_gpu
 from nvfp4_cutlass.runtime.kernel import Kernel
 
 RECORD = Path(__file__).parent / "data" / "compiled.json"
 SCOPES = ("sample", "changed", "all")
 HELPERS = (*CONVERSION_KERNELS, finish_sums.KERNEL, finish_fusion.KERNEL, READ_ONLY)
-OF_EXPERTS = tuple(dict.fromkeys(k for dtype in HALF_DTYPES for k in sorting.kernels(dtype)))
+OF_EXPERTS = (
+    routing.KERNEL,
+    sorting.COMBINE,
+    gate_and_quantize.KERNEL,
+    *map(expert_gemv._kernel, ("fp16", "bf16")),
+)
 BLACKWELL = ("sm100", "sm120", "sm100_grouped", "sm120_grouped")
 # One GPU for each target.
 GPUS = {gpu.target: gpu for gpu in (named_gpu(f"sm_{a}") for a in reversed(TYPICAL_SM_COUNT))}
@@ -89,8 +93,6 @@ class Build:
 def families():
     found = {"helpers": {(k, t): Build("helpers", k, t) for k in HELPERS for t in GPUS}}
     found["experts"] = {(k, t): Build("experts", k, t) for k in OF_EXPERTS for t in GPUS}
-    of_fp8 = [kernel for dtype in HALF_DTYPES for kernel in sm90_fp8.kernels(dtype, GPUS["sm_90a"])]
-    found["sm90_fp8"] = {kernel: Build("sm90_fp8", kernel, "sm_90a") for kernel in of_fp8}
     problems = builds.every_kind(builds.samples_for(GPU_ACTIVATIONS, KERNEL_DTYPES))
     for target, gpu in GPUS.items():
         for problem in (p for p in problems if not p.is_fused):

@@ -6,7 +6,7 @@ import json
 
 import pytest
 import torch
-from oracle import filled
+from oracle import assert_product, filled, random_operand
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.cli import main
@@ -172,6 +172,19 @@ def test_an_illegal_configuration_is_refused_before_any_build(pretend, name, rul
 def test_explain_refuses(keywords, message):
     with pytest.raises(ValueError, match=message):
         nv.explain(16, 64, 64, arch="sm_90", **keywords)
+
+
+@pytest.mark.parametrize(
+    ("gpu_route", "config"),
+    [
+        pytest.param(("cuda", backend, None), config, id=config, marks=pytest.mark.gpu)
+        for backend, config in (("sm100", UNLISTED), ("sm120", "mma_256x128x128"))
+    ],
+    indirect=["gpu_route"],
+)
+def test_an_unlisted_configuration_gives_the_right_product(gpu_route, config):
+    a, b = (random_operand("nvfp4", (rows, 544), gpu_route.device) for rows in (300, 408))
+    assert_product(nv.gemm(a.given, b.given, config=config), a.values, b.values)
 
 
 def test_an_unlisted_configuration_is_checked_even_on_a_tested_gpu(pretend, fresh, monkeypatch):

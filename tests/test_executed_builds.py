@@ -172,7 +172,7 @@ def test_a_refused_descriptor_stops_the_launch(gpu, build, unchecked, capfd):
         poisoned((1, 128, 128), dtype, "cpu"),
     )
     steps = Steps(gpu.device, tensors)
-    matrix, out = Matrix(*steps.inputs[:2], "blocked"), steps.inputs[2]
+    matrix, out = Matrix("nvfp4", *steps.inputs[:2], "blocked"), steps.inputs[2]
     adapter.launch(steps, build.kernel, Call(matrix, matrix, out, Epilogue(), 1.0), config)
     with pytest.raises(RuntimeError, match="could not encode a TMA descriptor"):
         steps.plan(out).run_on(tensors)

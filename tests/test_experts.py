@@ -6,12 +6,11 @@ import pickle
 
 import pytest
 import torch
+from faulty import sort_with
 from oracle import activated, filled, poisoned, unit_weights, values_of
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.dispatch import selection
 from nvfp4_cutlass.kernels import BACKENDS
-from nvfp4_cutlass.kernels.experts import expert_gemv
 from nvfp4_cutlass.kernels.hopper import sm90_grouped
 from nvfp4_cutlass.runtime import planner
 
@@ -111,9 +110,7 @@ def test_any_number_of_tokens(layer_device, dtype, tokens, top_k):
 
 def test_every_tile_serves_a_layer(grouped_config_route, monkeypatch):
     route = grouped_config_route
-    if route.config:
-        choice = selection.Choice(route.backend, route.config)
-        monkeypatch.setattr(selection, "usable", lambda *_: choice)
+    sort_with(monkeypatch, route.backend, route.config)
     monkeypatch.setattr(planner, "_plans", type(planner._plans)())
     size = BACKENDS[route.backend].configs[route.config].cluster_tile[0] if route.config else 8
     for activation, hidden, inner in (("silu", 576, 320), ("gelu", 128, 1088)):
@@ -125,7 +122,6 @@ def test_every_tile_serves_a_layer(grouped_config_route, monkeypatch):
         ids = torch.arange(len(counts)).repeat_interleave(counts)[torch.randperm(int(counts.sum()))]
         x, _, shares = case.inputs(len(ids), 1)
         few = case.inputs(4, 8)
-        monkeypatch.setattr(expert_gemv, "is_quicker_than_sorting", lambda _: False)
         for copies in (False, True)[: 1 + (route.backend == "sm90_grouped")]:
             monkeypatch.setattr(sm90_grouped, "is_quicker_with_copies", lambda *_, c=copies: c)
             planner.forget_plans()

@@ -9,6 +9,7 @@ from oracle import assert_product, filled, random_operand
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.dispatch import builds, first_use, known_answers, selection
+from nvfp4_cutlass.formats.dtypes import format_of
 from nvfp4_cutlass.jit import cache
 from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.base.call import Problem
@@ -138,7 +139,7 @@ def test_a_damaged_verdict_is_checked_again(untested_gpu, fresh, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in BACKENDS if name != "reference"])
+@pytest.mark.parametrize("name", [name for name, b in BACKENDS.items() if not b.is_plain_pytorch])
 def test_the_check_passes_right_kernels(cuda, name, activations, fresh, monkeypatch):
     monkeypatch.setattr(first_use, "TESTED_ARCHS", set())
     faults = []
@@ -152,15 +153,18 @@ def test_the_check_passes_right_kernels(cuda, name, activations, fresh, monkeypa
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_the_check_passes_a_right_expert_layer(layer_device, dtype, fresh, monkeypatch):
     monkeypatch.setattr(first_use, "TESTED_ARCHS", set())
-    assert first_use.expert_fault(dtype, layer_device) is None
-    assert len(list(fresh.glob("verdicts/*"))) == (gpu_of(layer_device) is not None)
+    layer = Problem(8, 64, 64, 1, format_of(dtype), dtype).as_expert_layer(2, top_k=2)
+    gpu = gpu_of(layer_device)
+    ways = [(b, c) for b, c in selection.candidates(layer, gpu) if not b.is_plain_pytorch]
+    assert not any(first_use.fault(b.name, c.name, layer, layer_device) for b, c in ways)
+    assert len(list(fresh.glob("verdicts/*"))) == (0 if gpu is None else 2 + (gpu.arch == 90))
 
 
 @pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
 @pytest.mark.parametrize(
     ("broken", "size", "message"),
     [
-        ("combine", "tokens", "the expert layer failed"),
+        ("combine", "tokens", "sorted_experts sorted failed"),
         ("routing", "columns", "small_batch .* failed"),
         ("finish_fusion", "m", "sm100 .* failed"),
     ],
@@ -178,7 +182,12 @@ def test_the_check_covers_gates_groups_and_layers(
         selection.Choice("reference", "torch"),
     ]
     # Every configuration that uses the helper would fail in turn, which takes long here.
-    monkeypatch.setattr(selection, "ranked", lambda p, _: [first] * (not p.groups) + choices)
+    ranked = selection.ranked
+    monkeypatch.setattr(
+        selection,
+        "ranked",
+        lambda p, on: ranked(p, on) if p.top_k else [first] * (not p.groups) + choices,
+    )
 
     def enter(kernel, packed, right=gpu.enter):
         args = kernel.args.from_buffer_copy(packed)

@@ -9,10 +9,12 @@ from producers import relative_error
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats.fp8 import FP8Tensor
-from nvfp4_cutlass.kernels.hopper.sm90_fp8 import CONFIGS
+from nvfp4_cutlass.kernels.fallback import torch_fp8
+from nvfp4_cutlass.kernels.hopper.sm90_fp8 import SM90_FP8
 from nvfp4_cutlass.nn.fp8 import FP8Linear
 from nvfp4_cutlass.ops import fp8
 
+CONFIGS = SM90_FP8.configs
 WHOLE = 1 << 20
 BLOCKS = [(WHOLE, WHOLE), (1, WHOLE), (128, 128), (1, 64), (1, 256), (128, WHOLE), (WHOLE, 128)]
 DTYPES = [torch.float16, torch.bfloat16]
@@ -86,11 +88,11 @@ def test_each_weight_is_rounded_once(hopper, block, dtype):
 @pytest.mark.parametrize(
     ("arch", "k", "block", "dtype", "cause"),
     [
-        (89, 512, (1, WHOLE), torch.float16, "only Hopper"),
-        (90, 520, (1, WHOLE), torch.float16, "K is no multiple of 16"),
+        (89, 512, (1, WHOLE), torch.float16, "needs tensors on a Hopper GPU"),
+        (90, 520, (1, WHOLE), torch.float16, "K to be a multiple of 16"),
         (90, 512, (1, 32), torch.float16, "blocks of 1 x 32"),
         (90, 512, (64, 128), torch.float16, "blocks of 64 x 128"),
-        (90, 512, (1, WHOLE), torch.float32, "torch.float32"),
+        (90, 512, (1, WHOLE), torch.float32, "not fp32"),
     ],
 )
 def test_plain_pytorch_says_why_it_runs(pretend, arch, k, block, dtype, cause):
@@ -121,7 +123,7 @@ def test_a_block_s_scale_must_fit_the_kernel_s_multiplier():
 @pytest.mark.parametrize("piece", [1000, 10**6])
 @pytest.mark.parametrize("block", BLOCKS[:3], ids=str)
 def test_a_layer_and_its_gradients(device, monkeypatch, block, piece):
-    monkeypatch.setattr(fp8, "_PIECE_VALUES", piece)
+    monkeypatch.setattr(torch_fp8, "_PIECE_VALUES", piece)
     weight, exact = random_weight(200, 400, block, device)
     layer = FP8Linear(weight, torch.nn.Parameter(torch.randn(200))).to(device, torch.float16)
     assert torch.equal(layer.weight.dequantize(), exact.float())

@@ -118,8 +118,10 @@ def test_more_tiles_than_sms_give_the_same_bits_every_time(gpu_config_route, act
 @pytest.mark.parametrize("name", [name for name in nv.configs("sm90") if name.endswith("assisted")])
 def test_assistants_that_take_several_tiles_each(cuda, name):
     config, gpu = sm90.SM90.configs[name], gpu_of(cuda)
-    kind = "nvfp4" if config.prepared else "bf16"
-    config = sm90.SM90.in_place_of(config, Problem(1, 1, 64, 1, kind))
+    # Each tile is built for NVFP4 activations, or for 16-bit ones, or for both.
+    kinds = ("nvfp4", "bf16") if config.prepared else ("bf16",)
+    problems = (Problem(1, 1, 4096, 1, kind) for kind in kinds)
+    kind = next(p.activations for p in problems if not sm90.SM90.config_refusal(config, p, gpu))
     # Some take two tiles and some three.
     tiles = gpu.sm_count * 5 // (5 * config.split + 2)
     m, n, k = config.tokens - 3, tiles * config.rows - 8, 12352

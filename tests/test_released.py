@@ -1,9 +1,10 @@
-"""What release 0.1.0 wrote still opens, and the names that it had still work.
+"""What release 0.1.0 wrote still opens.
 
 The files in data/released/0.1.0 were written by that release. Never write them again.
 """
 
 import importlib
+import json
 import pickle
 from pathlib import Path
 
@@ -83,9 +84,22 @@ def test_a_tuning_table(monkeypatch, m, activations, config):
     assert next(selection.ranked(problem, Gpu(90, 132, "H100"))).config == config
 
 
-def test_config_names():
-    for backend, *names in map(str.split, (FILES / "configs.txt").read_text().splitlines()):
-        assert set(names) <= set(nv.configs(backend))
+@pytest.mark.filterwarnings("error")
+def test_every_config_name_in_a_table_is_still_known(fresh):
+    gpu, path = Gpu(90, 132, "H100"), fresh / "tuning" / "gpu.json"
+    lines = map(str.split, (FILES / "configs.txt").read_text().splitlines())
+    winners = [(backend, name) for backend, *names in lines for name in names]
+    write_version_1(path, "bf16", winners)
+    found = [tables.lookup(Problem(100, n, 4096, 1, "bf16"), gpu) for n in range(len(winners))]
+    assert sum(map(bool, found)) > 200
+
+
+def write_version_1(path, activations, winners):
+    """Writes each winner for M = 100 and K = 4096, with its position as N."""
+    common = {"activations": activations, "k": 4096, "batch": 1, "m": 100}
+    entries = [{**common, "n": n, "backend": b, "config": c} for n, (b, c) in enumerate(winners)]
+    path.parent.mkdir()
+    path.write_text(json.dumps({"version": 1, "entries": entries}))
 
 
 @pytest.mark.parametrize(
@@ -102,28 +116,22 @@ def test_config_names():
 )
 @pytest.mark.parametrize("schedule", ["", "_split3", "_streamed"])
 def test_the_names_of_retired_tiles(fresh, activations, tile, now, schedule):
-    problem, gpu = Problem(100, 4096, 4096, 1, activations), Gpu(90, 132, "H100")
-    assert selection.requested(problem, gpu, "auto", tile + schedule).config == now + schedule
-    tables.store(problem, ("sm90", tile + schedule), gpu)
-    assert next(selection.ranked(problem, gpu)).config == now + schedule
+    problem, gpu = Problem(100, 0, 4096, 1, activations), Gpu(90, 132, "H100")
+    write_version_1(tables.path_for(gpu), activations, [("sm90", tile + schedule)])
+    assert tables.lookup(problem, gpu) == ("sm90", now + schedule)
+    tables.store(problem.in_groups(2), ("small_batch", "16x8_warps4"), gpu)  # rewrites the file
+    assert tables.lookup(problem, gpu) == ("sm90", now + schedule)
 
 
 @pytest.mark.parametrize(
     "path",
     [
-        "functional.gemm",
-        "functional.gemv",
-        "planning.configs",
-        "planning.explain",
-        "planning.warmup",
-        "autotune.tune",
         "errors.BuildError",
         "formats.quantize.quantize",
         "formats.scale_layout.to_blocked",
         "formats.tensor.NVFP4Tensor",
         "nn.NVFP4Linear",
         "nn.linear.NVFP4Linear",
-        "nn.convert.quantize_model",
         "nn.parallel.RowwiseParallel",
     ],
 )

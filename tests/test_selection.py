@@ -57,7 +57,7 @@ def test_assistants_leave_each_block_a_chunk_and_need_spare_sms():
     for _ in range(2000):
         sizes = (rng.randint(1, 300), rng.randint(1, 9000), 32 * rng.randint(9, 600))
         problem, gpu = Problem(*sizes, rng.randint(1, 2), "bf16"), Gpu(90, rng.randint(1, 144))
-        if (config := rng.choice(assisted)).takes(problem):
+        if not SM90.config_refusal(config := rng.choice(assisted), problem, gpu):
             given.append(assisted_chunks(config, problem, gpu))
             assert 0 <= given[-1] <= math.ceil(problem.k / 256) - config.split
             assert not given[-1] or (config.tile_count(problem) + 1) * config.split <= gpu.sm_count
@@ -111,7 +111,7 @@ def test_an_optional_part_of_a_call_is_a_feature():
         twist: torch.Tensor | None = None
 
     x = torch.ones(1, 1, 16)
-    call = Call(Matrix(x), Matrix(x), x, Twisted(bias=x, twist=x), 1.0)
+    call = Call(Matrix.of_floats(x), Matrix.of_floats(x), x, Twisted(bias=x, twist=x), 1.0)
     assert call.problem.features == {"bias", "twist"}
 
 
@@ -242,10 +242,10 @@ def test_a_table_that_cannot_be_written_names_the_remedy(table):
 
 
 def test_a_table_from_a_later_release_is_not_overwritten(table):
-    table.write_text('{"version": 2}')
-    with pytest.raises(ValueError, match="format version 2"):
+    table.write_text('{"version": 3}')
+    with pytest.raises(ValueError, match="format version 3"):
         tables.store(problem(64), ("dense", "cublas"), H100)
-    assert table.read_text() == '{"version": 2}'
+    assert table.read_text() == '{"version": 3}'
 
 
 @pytest.mark.gpu
@@ -262,6 +262,11 @@ def test_tune_stores_winners_that_later_calls_use(cuda, fresh):
 def test_tune_knows_expert_layers(cuda, fresh):
     up, down = filled((4, 1024, 2048), cuda), filled((4, 2048, 1024), cuda)
     results = autotune.tune(nv.NVFP4Experts(up, up, down), m=3, activations="bf16")
+    layers, results = [r for r in results if r.top_k], [r for r in results if not r.top_k]
+    assert [(r.m, r.top_k) for r in layers] == [(3, 1), (6, 2), (12, 4)]
+    for r in layers:
+        choice = nv.explain(3, r.n, r.k, groups=4, top_k=r.top_k, gated=True, activations="bf16")
+        assert (choice.backend, choice.source) == (r.backend, "tuned")
     shapes = [(r.groups, r.m, r.n, r.k) for r in results]
     assert shapes == [(4, m, 2048, k) for k in (2048, 1024) for m in (3, 6, 12, 24)]
     for r in results:

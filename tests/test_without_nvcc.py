@@ -23,8 +23,10 @@ DOT_SCALED = BACKENDS["triton"].configs["dot_scaled_128x128"]
 
 def as_matrix(given):
     if isinstance(given, torch.Tensor):
-        return Matrix(given)
-    return Matrix(given.data, given.scales.view(torch.uint8), given.layout, given.global_scale)
+        return Matrix.of_floats(given)
+    return Matrix(
+        "nvfp4", given.data, given.scales.view(torch.uint8), given.layout, given.global_scale
+    )
 
 
 def ragged_call(activations, layout, m=19, n=144, k=160):
