@@ -63,3 +63,14 @@ def test_nothing_is_built_after_warmup(pretend, monkeypatch, arch, mode, dtype, 
             x = torch.ones(m, layer.in_features, dtype=dtype, requires_grad=True)
             layer(x).sum().backward()
     assert len(set(gpu.launches)) >= 4 and gpu.built == warmed
+
+
+@pytest.mark.filterwarnings("error::nvfp4_cutlass.PerformanceWarning")
+@pytest.mark.parametrize("arch", [90, 120])
+def test_warming_a_gpu_launches_every_backend_s_kernels_without_a_warning(pretend, arch):
+    gpu = pretend(arch)
+    gpu.computes = False
+    nv.warmup()
+    assert {name for name in gpu.built if "-" in name} <= set(gpu.launches)
+    assert {"combine", "expert_gemv-fp16"} <= set(gpu.launches)
+    assert ("sm90_fp8-fp16-64x8" in gpu.launches) == (arch == 90)
