@@ -50,7 +50,7 @@ HOST_BYTES_PER_RUN = 24 << 30
 
 
 def with_lowered_flags(*like: object) -> Callable[[], torch.Tensor]:
-    """Stream-K and assistants poll flags that nothing has written; see cpp/sm90/stream.cuh."""
+    """Stream-K and assistants poll flags that nothing has written; see cpp/common/stream_k.cuh."""
     allocate, flag_bytes = allocator(*like), gpu_of(required_gpu()).sm_count * 128
 
     if like[1] != torch.uint8:  # the result

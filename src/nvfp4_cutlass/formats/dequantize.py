@@ -28,7 +28,7 @@ class Args(Struct):
     )
 
 
-KERNEL = Kernel("dequantize", "dequantize.cuh", "dequantize::run", Args)
+KERNEL = Kernel("dequantize", "elementwise/dequantize.cuh", "dequantize::run", Args)
 
 
 def decode(steps: Steps, matrix: Matrix, values: torch.Tensor, host_scale: float = 1.0) -> None:

@@ -32,7 +32,7 @@ class Args(Struct):
     )
 
 
-KERNEL = Kernel("quantize", "quantize.cuh", "quantize::run", Args)
+KERNEL = Kernel("quantize", "elementwise/quantize.cuh", "quantize::run", Args)
 _MAXIMA = 128  # kMaxima in the kernel
 
 

@@ -29,7 +29,7 @@ class Args(Struct):
     )
 
 
-KERNEL = Kernel("scale_layout", "scale_layout.cuh", "scale_layout::run", Args)
+KERNEL = Kernel("scale_layout", "elementwise/scale_layout.cuh", "scale_layout::run", Args)
 
 
 def check_layout(layout: object) -> None:

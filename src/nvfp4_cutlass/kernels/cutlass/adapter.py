@@ -49,7 +49,7 @@ def kernel(
     parameters = [*map(abi.CPP_TYPES.get, kinds), m, n, config.depth, *map(int, flags.values())]
     return Kernel(
         "-".join([family, *kinds, f"{m}x{n}x{config.depth}", *filter(flags.get, flags)]),
-        f"{family}.cuh",
+        f"adapter/{family}.cuh",
         f"{family}::Gemm<{', '.join(map(str, parameters))}>::run",
         Args,
         uses_cutlass=True,

@@ -95,7 +95,7 @@ class BlockScaledGrouped(Backend[Config]):
         kind, (m, n) = FLOAT_TYPES[out_dtype], config.tile
         return Kernel(
             f"{self.name}-{kind.name}-{m}x{n}x{config.depth}" + "-swapped" * config.swapped,
-            f"{self.name}.cuh",
+            f"adapter/{self.name}.cuh",
             f"{self.name}::Gemm<{kind.cpp}, {m}, {n}, {config.depth}, {int(config.swapped)}>::run",
             abi.FusedArgs,
             uses_cutlass=True,

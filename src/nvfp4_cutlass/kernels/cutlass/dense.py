@@ -1,6 +1,6 @@
 """Decodes once to 16 bits, which is exact, and then runs a dense GEMM.
 
-On Hopper that GEMM is CUTLASS's (cpp/dense.cuh); elsewhere it is cuBLAS's, through torch.
+On Hopper that GEMM is CUTLASS's (cpp/adapter/dense.cuh); elsewhere it is cuBLAS's, through torch.
 """
 
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""From one product to the NVFP4 input of the next; see cpp/gate_and_quantize.cuh."""
+"""From one product to the NVFP4 input of the next; see cpp/elementwise/gate_and_quantize.cuh."""
 
 from ctypes import c_float, c_void_p
 
@@ -28,7 +28,9 @@ class Args(Struct):
     )
 
 
-KERNEL = Kernel("gate_and_quantize", "gate_and_quantize.cuh", "gate_and_quantize::run", Args)
+KERNEL = Kernel(
+    "gate_and_quantize", "elementwise/gate_and_quantize.cuh", "gate_and_quantize::run", Args
+)
 
 
 def row_scales(rows: torch.Tensor) -> torch.Tensor:

@@ -10,4 +10,4 @@ class ReadArgs(Struct):
     _fields_ = (("data", c_void_p), ("vectors", c_int64), ("sink", c_void_p), ("queue", Queue))
 
 
-READ_ONLY = Kernel("read_only", "read_only.cuh", "read_only::run", ReadArgs)
+READ_ONLY = Kernel("read_only", "elementwise/read_only.cuh", "read_only::run", ReadArgs)

@@ -1,4 +1,4 @@
-"""Groups as the table of tiles that grouped kernels walk over; see cpp/routing.cuh."""
+"""Groups as the table of tiles that grouped kernels walk over; see cpp/elementwise/routing.cuh."""
 
 import math
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ class Args(Struct):
     )
 
 
-KERNEL = Kernel("routing", "routing.cuh", "routing::run", Args)
+KERNEL = Kernel("routing", "elementwise/routing.cuh", "routing::run", Args)
 
 
 def _new_table(steps: Steps, rows: int, groups: int, tokens: int) -> tuple[torch.Tensor, Table]:

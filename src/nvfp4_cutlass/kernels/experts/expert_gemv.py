@@ -1,4 +1,4 @@
-"""An expert layer for a few tokens, as two launches with no sort; see cpp/expert_gemv.cuh."""
+"""An expert layer for a few tokens, with no sort; see cpp/portable/expert_gemv.cuh."""
 
 from ctypes import c_int64, c_void_p
 
@@ -39,7 +39,7 @@ class Args(abi.FusedArgs):
 
 def _kernel(activations: str) -> Kernel:
     entry = f"expert_gemv::run<{abi.CPP_TYPES[activations]}>"
-    return Kernel(f"expert_gemv-{activations}", "expert_gemv.cuh", entry, Args)
+    return Kernel(f"expert_gemv-{activations}", "portable/expert_gemv.cuh", entry, Args)
 
 
 def _can_read(weights: Matrix) -> bool:

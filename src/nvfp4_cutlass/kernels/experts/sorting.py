@@ -38,7 +38,7 @@ class CombineArgs(Struct):
     )
 
 
-COMBINE = Kernel("combine", "combine.cuh", "combine::run", CombineArgs)
+COMBINE = Kernel("combine", "elementwise/combine.cuh", "combine::run", CombineArgs)
 
 
 def _combine(steps: Steps, call: Call, rows: torch.Tensor, rows_of_pairs: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Many tokens on Hopper, with wgmma; see cpp/sm90.cuh."""
+"""Many tokens on Hopper, with wgmma; see cpp/hopper/sm90.cuh."""
 
 import functools
 

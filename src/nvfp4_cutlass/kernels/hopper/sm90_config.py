@@ -78,7 +78,7 @@ class Config(Tiled):
         tile = f"{abi.CPP_TYPES[activations]}, {self.rows}, {self.tokens}"
         return Kernel(
             f"{self.family}-{activations}-{self.rows}x{self.tokens}" + "-prepared" * self.prepared,
-            "sm90.cuh",
+            "hopper/sm90.cuh",
             f"sm90::run<sm90::Config<{tile}, sm90::Feed::{self.feed}, {self.teams}>>",
             Args,
             uses_cutlass=True,

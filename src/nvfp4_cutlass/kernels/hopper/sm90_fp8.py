@@ -1,4 +1,4 @@
-"""FP8 weights on Hopper: the sm90 kernel with another feed; see cpp/sm90/fp8.cuh."""
+"""FP8 weights on Hopper: the sm90 kernel with another feed; see cpp/hopper/sm90/fp8.cuh."""
 
 from dataclasses import dataclass, replace
 

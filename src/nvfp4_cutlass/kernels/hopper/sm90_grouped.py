@@ -1,4 +1,4 @@
-"""Grouped products on Hopper, with wgmma; see cpp/sm90_grouped.cuh."""
+"""Grouped products on Hopper, with wgmma; see cpp/hopper/sm90_grouped.cuh."""
 
 import math
 from ctypes import c_void_p
@@ -57,7 +57,7 @@ def _kernel(config: Config, activations: str) -> Kernel:
     sizes = f"{config.rows}, {config.tokens}, {config.teams}, {blocks}"
     return Kernel(
         f"sm90_grouped-{kind}-{config.name}",
-        "sm90_grouped.cuh",
+        "hopper/sm90_grouped.cuh",
         f"sm90_grouped::run<sm90_grouped::Config<{abi.CPP_TYPES[kind]}, {sizes}>>",
         Args,
         uses_cutlass=True,

@@ -1,4 +1,4 @@
-"""One token at a time; see cpp/gemv.cuh."""
+"""One token at a time; see cpp/portable/gemv.cuh."""
 
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ class Args(abi.FusedArgs):
 
 def _kernel(activations: str) -> Kernel:
     entry = f"gemv::run<{abi.CPP_TYPES[activations]}>"
-    return Kernel(f"gemv-{activations}", "gemv.cuh", entry, Args)
+    return Kernel(f"gemv-{activations}", "portable/gemv.cuh", entry, Args)
 
 
 class Gemv(Backend[Config]):

@@ -1,4 +1,4 @@
-"""A few tokens at a time, on mma.sync; see cpp/small_batch.cuh."""
+"""A few tokens at a time, on mma.sync; see cpp/portable/small_batch.cuh."""
 
 import math
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Args(abi.FusedArgs):
 def _kernel(config: Config, activations: str) -> Kernel:
     return Kernel(
         f"small_batch-{activations}-{config.rows}x{config.tokens}",
-        "small_batch.cuh",
+        "portable/small_batch.cuh",
         f"small_batch::run<{abi.CPP_TYPES[activations]}, {config.rows}, {config.tokens}>",
         Args,
     )

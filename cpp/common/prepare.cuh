@@ -1,0 +1,142 @@
+// A first launch that writes the activations to a workspace as 16-bit values in the staged order
+// of K (see stage.cuh), with block b of every quarter in panel b. Rows are padded to whole chunks.
+//
+// Activations that should be NVFP4, but come as 16-bit values without scales, are quantized on the
+// way, under their global scale.
+#pragma once
+
+#include "common/encode.cuh"
+#include "common/pieces.cuh"
+#include "hopper/sm90/config.cuh"
+
+namespace nvfp4::sm90 {
+
+constexpr int kPrepareThreads = 128;
+
+inline int64_t prepared_row_bytes(const GemmArgs& args) {
+  return ceil_div<int64_t>(args.k, kChunk) * kChunk * 2;
+}
+
+// Activations that the batches share are prepared once.
+inline bool shares_activations(const GemmArgs& args) {
+  return args.a.batch_stride == 0 && args.a.scales.batch_stride == 0;
+}
+
+inline int64_t prepared_bytes(const GemmArgs& args) {
+  return (shares_activations(args) ? 1 : args.batch) * (args.m * prepared_row_bytes(args));
+}
+
+inline Operand prepared_activations(const GemmArgs& args, const uint8_t* place) {
+  Operand prepared = args.a;
+  prepared.data = place;
+  prepared.row_stride = prepared_row_bytes(args);
+  prepared.batch_stride = shares_activations(args) ? 0 : args.m * prepared.row_stride;
+  return prepared;
+}
+
+// A thread takes the same word of each quarter of one chunk.
+template <class Input>
+__global__ void __launch_bounds__(kPrepareThreads)
+    prepare_kernel(const __grid_constant__ GemmArgs args, uint4* prepared, unsigned chunk_count) {
+  using T = MmaType<Input>;
+  const unsigned index = blockIdx.x * (kPrepareThreads / 8) + threadIdx.x / 8;
+  const unsigned word = threadIdx.x % 8, row_chunks = ceil_div<unsigned>(args.k, kChunk);
+  const unsigned chunk = index % row_chunks, row = index / row_chunks;
+  const unsigned batch = row / args.m, token = row % args.m;
+  const uint8_t* data = args.a.row(batch, token);
+  const uint8_t* scales = args.a.scales.row(batch, token) + word / 2;
+  // In this order, so that the main kernel may load weights without a wait of its own.
+  wait_for_predecessor();
+  let_successor_start();
+  if (index >= chunk_count) return;
+
+  uint4 values[4] = {};
+#pragma unroll
+  for (int t = 0; t < 4; ++t) {
+    const uint64_t quarter = chunk * 4 + t;
+    if (quarter * 64 + word * 8 >= args.k) continue;
+    if constexpr (kIsNvfp4<Input>) {
+      values[t].x = load_cached<uint32_t>(data + quarter * 32 + word * 4);
+      values[t].y = load_cached<uint8_t>(scales + quarter * args.a.scales.group_stride);
+    } else {
+      values[t] = load_once(data + quarter * 128 + word * 16);
+    }
+  }
+  auto pair = [&](int t, int i) {
+    if constexpr (kIsNvfp4<Input>) {
+      return decode_pair<T>(values[t].x, i, broadcast(decode_scales<T>(values[t].y), 0));
+    } else {
+      return matching_pair<T>(values[t], i);
+    }
+  };
+  uint4* panel = prepared + uint64_t{index} * 32 + word / 2 * 8;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    panel[2 * i + word % 2] = {pair(0, i), pair(1, i), pair(2, i), pair(3, i)};
+  }
+}
+
+// A thread quantizes block b of quarter t of one chunk, and then decodes pair t of block b of each.
+template <class Unrounded>
+__global__ void __launch_bounds__(kPrepareThreads)
+    round_kernel(const __grid_constant__ GemmArgs args, uint4* prepared, unsigned chunk_count) {
+  using T = MmaType<Nvfp4>;
+  const unsigned index = blockIdx.x * (kPrepareThreads / 16) + threadIdx.x / 16;
+  const unsigned t = threadIdx.x / 4 % 4, b = threadIdx.x % 4,
+                 row_chunks = ceil_div<unsigned>(args.k, kChunk);
+  const unsigned block = index % row_chunks * 16 + threadIdx.x % 16, row = index / row_chunks;
+  const unsigned batch = row / args.m, token = row % args.m;
+  if (threadIdx.x == 0) prefetch_to_l2(args.a.global_scale.data);  // a layer's own, and so cold
+  wait_for_predecessor();
+  let_successor_start();
+
+  uint2 codes = {};
+  uint32_t scale = 0;
+  if (index < chunk_count && block * 16 < args.k) {
+    const auto values =
+        reinterpret_cast<const quantize::Block<Unrounded>*>(args.a.row(batch, token))[block];
+    scale = quantize_block(values, load_float(args.a.global_scale, batch, token, 1), codes);
+  }
+  const Pair<T> multiplier = broadcast(decode_scales<T>(scale), 0);
+  uint32_t pairs[2][4];
+#pragma unroll
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    auto theirs = [&](auto own) { return __shfl_sync(~0u, own, quarter * 4 + b, 16); };
+    const Pair<T> their_multiplier = theirs(multiplier);
+    pairs[0][quarter] = decode_pair<T>(theirs(codes.x) >> 4 * t, 0, their_multiplier);
+    pairs[1][quarter] = decode_pair<T>(theirs(codes.y) >> 4 * t, 0, their_multiplier);
+  }
+  if (index >= chunk_count) return;
+  uint4* units = prepared + uint64_t{index} * 32 + b * 8 + 2 * t;
+#pragma unroll
+  for (int word = 0; word < 2; ++word) units[word] = bit_cast<uint4>(pairs[word]);
+}
+
+template <auto kKernel, int kChunkThreads>
+Status prepare_with(const GemmArgs& args, const Operand& prepared) {
+  const int64_t chunks = prepared_bytes(args) / (kChunk * 2);
+  if (chunks > INT32_MAX) return "too many activations to prepare at once";
+  Grid grid = {ceil_div<int64_t>(chunks, kPrepareThreads / kChunkThreads), kPrepareThreads};
+  // Started early, the blocks would crowd onto the few SMs that the predecessor has left, and take
+  // twice as long. Claiming shared memory spreads them.
+  constexpr int kSmBytes = 220 * 1024;
+  const int64_t most_per_sm = ceil_div<int64_t>(grid.blocks, args.queue.sm_count) + 1;
+  grid.shared_bytes = most_per_sm < 10 ? kSmBytes / most_per_sm - 1024 : 0;
+  if (Status failure = allow_shared_bytes<kKernel>(kSmBytes / 2)) return failure;
+  return launch(kKernel, grid, args.queue, args,
+                reinterpret_cast<uint4*>(const_cast<uint8_t*>(prepared.data)), unsigned(chunks));
+}
+
+template <class Input>
+Status prepare(const GemmArgs& args, FloatType unrounded, const Operand& prepared) {
+  if constexpr (kIsNvfp4<Input>) {
+    if (!args.a.scales.data) {
+      return unrounded == FloatType::kFloat16
+                 ? prepare_with<round_kernel<__half>, 16>(args, prepared)
+                 : prepare_with<round_kernel<__nv_bfloat16>, 16>(args, prepared);
+    }
+  }
+  return prepare_with<prepare_kernel<Input>, 8>(args, prepared);
+}
+
+}  // namespace nvfp4::sm90

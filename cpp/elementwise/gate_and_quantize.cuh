@@ -1,0 +1,105 @@
+// From the fp32 products with gate and up to the NVFP4 input of the next product, in one launch.
+//
+// Gate and activation are optional, and without them the rows may be of any float type. The global
+// scale is given, or else fitted to each row, which a block then goes over twice.
+#pragma once
+
+#include <algorithm>
+
+#include "common/encode.cuh"
+#include "common/fusion.cuh"
+#include "common/launch.cuh"
+
+namespace nvfp4::gate_and_quantize {
+
+struct Args {
+  Output values;  // rows that are contiguous and 16-byte aligned; under a gate, batch 1 is of `up`
+  Activation activation;
+  Operand to;                // its global scale is the one to use, if it has one
+  float* fitted;             // if not null, where each row's own goes
+  const int32_t* used_rows;  // if not null, later rows were never written, and count as zeros
+  int32_t is_gated, rows, blocks;
+  int32_t padded_rows, padded_blocks;  // the scales' extent; zero is written past rows and blocks
+  float host_scale;
+  Queue queue;
+};
+
+using Block = quantize::Block<float>;
+constexpr int kMostThreads = 512;
+
+template <class T>
+__device__ inline Block widened(const Output& from, int batch, int row, int block) {
+  const T* first = static_cast<const T*>(from.data) + output_index(from, batch, row, 0);
+  const auto narrow = reinterpret_cast<const quantize::Block<T>*>(first)[block];
+  Block wide;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) wide.words[i] = __float_as_uint(narrow.value(i));
+  return wide;
+}
+
+__device__ inline Block activated_block(const Args& args, int row, int block) {
+  const Output& from = args.values;
+  if (args.used_rows && row >= *args.used_rows) return {};
+  if (from.type == FloatType::kFloat16) return widened<__half>(from, 0, row, block);
+  if (from.type == FloatType::kBFloat16) return widened<__nv_bfloat16>(from, 0, row, block);
+  Block values = widened<float>(from, 0, row, block);
+  const Block up = args.is_gated ? widened<float>(from, 1, row, block) : Block{};
+  args.activation.with_curve([&](auto curve) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const float gate = values.value(i);
+      values.words[i] =
+          __float_as_uint(args.is_gated ? args.activation.gated<curve>(gate, up.value(i))
+                                        : args.activation.of<curve>(gate));
+    }
+  });
+  return values;
+}
+
+// `largest` is as Block::largest() gives it, for the thread's blocks.
+__device__ inline float fit_to_row(uint32_t largest) {
+  __shared__ uint32_t warp_maxima[kMostThreads / 32];
+  const unsigned lane = threadIdx.x % 32;
+  largest = __reduce_max_sync(~0u, largest);
+  if (lane == 0) warp_maxima[threadIdx.x / 32] = largest;
+  __syncthreads();
+  largest = __reduce_max_sync(~0u, lane < blockDim.x / 32 ? warp_maxima[lane] : 0);
+  return __uint_as_float(largest) * (1 / (6.f * 448.f));
+}
+
+__global__ void __launch_bounds__(kMostThreads, 1) kernel(const __grid_constant__ Args args) {
+  const int row = blockIdx.x, blocks = row < args.rows ? args.blocks : 0;
+  let_successor_start();
+  wait_for_predecessor();
+  float global_scale = load_float(args.to.global_scale, 0, 0, args.host_scale);
+  // Backwards, so that the thread is left with its first block.
+  Block values;
+  uint32_t largest = 0;
+  const int rounds = args.fitted ? ceil_div<int>(blocks, blockDim.x) : 1;
+#pragma unroll 1
+  for (int block = threadIdx.x + (rounds - 1) * blockDim.x; block >= 0; block -= blockDim.x) {
+    if (block >= blocks) continue;
+    values = activated_block(args, row, block);
+    largest = max(largest, values.largest());
+  }
+  if (args.fitted && row < args.rows) {
+    global_scale = fit_to_row(largest);
+    if (threadIdx.x == 0) args.fitted[row] = global_scale;
+  }
+
+  uint2* codes = reinterpret_cast<uint2*>(const_cast<uint8_t*>(args.to.row(0, row)));
+  uint8_t* scales = const_cast<uint8_t*>(args.to.scales.row(0, row)) + threadIdx.x % 4;
+#pragma unroll 1
+  for (int block = threadIdx.x; block < args.padded_blocks; block += blockDim.x) {
+    if (block >= blockDim.x && block < blocks) values = activated_block(args, row, block);
+    scales[int64_t{block / 4} * args.to.scales.group_stride] =
+        block < blocks ? quantize::quantize_block(values, global_scale, codes[block]) : 0;
+  }
+}
+
+inline Status run(const Args& args) {
+  const int threads = std::min(ceil_div(args.padded_blocks, 32) * 32, kMostThreads);
+  return launch(kernel, {args.padded_rows, threads}, args.queue, args);
+}
+
+}  // namespace nvfp4::gate_and_quantize

@@ -1,0 +1,161 @@
+// Two or more tokens against the weights on Hopper, with wgmma.
+//
+// Weights are wgmma's 64-row operand, decoded in registers; tokens lie on its N axis and are read
+// from shared memory. A block owns kRows x kTokens outputs. Either it walks over many tiles, or
+// the blocks of a cluster share one tile; see schedule.cuh.
+//
+//   weights -----TMA--> packed ring -----------------------------> math warpgroups --> out
+//   activations -TMA--> panel ring --(staging warpgroup, in place)------^
+//
+// wgmma gives each thread of a quad two of every eight values along K, while a word of codes holds
+// eight neighbours. One side has to be rearranged, and the Feed says which:
+//
+//   kDirect    the weights, by gathering bytes: dearer per weight, which many tokens hide
+//   kStaged    the activations, in every block, which is cheap while they are few
+//   kPrepared  the activations, once, by a launch of its own
+//
+// The last two also decode NVFP4 activations. A fourth, kFp8, is kDirect for e4m3 weights, which
+// need no rearranging; see fp8.cuh.
+//
+// A gate and a residual are chosen at run time; see Fusing, and finish.cuh.
+//
+// K must be a multiple of 32 (for kFp8, of 16). Operands must be aligned to 16 bytes, scales to 2.
+#pragma once
+
+#include "common/prepare.cuh"
+#include "common/stream_k.cuh"
+#include "hopper/sm90/epilogue.cuh"
+#include "hopper/sm90/gather.cuh"
+#include "hopper/sm90/prologue.cuh"
+#include "hopper/sm90/split_k.cuh"
+#include "hopper/sm90/stage.cuh"
+#include "hopper/sm90/tensor_map.cuh"
+
+namespace nvfp4::sm90 {
+
+template <class C>
+__device__ inline void compute(const Params<C>& params, typename C::Shared& shared,
+                               const Walk& walk, int team) {
+  Multiplier<C> multiplier(team, params.scale_route);
+  const SplitSum<C> planned(shared, params.schedule.split);
+  auto split_sum = [&] {
+    return C::kPlansAhead ? planned : SplitSum<C>(shared, params.schedule.split);
+  };
+  const bool is_split = params.schedule.split.value > 1;
+  // The widest tiles have no registers for a gate's terms or the tokens' scale.
+  constexpr bool kKeepsWriter = C::kTokens <= 224 || !(C::kFuses || kIsNvfp4<typename C::Input>);
+  bool follows_tile = false;
+  wait_for_predecessor();
+  params.schedule.for_each(walk, [&](const Work& work) {
+    TileWriter<C> writer(params, work);
+    float sums[C::kTokens / 2];
+    multiplier.run(params, shared, work, sums);
+    add_teams<C>(shared, team, follows_tile, sums);
+    follows_tile = true;
+    if (team == 0 && work.hands_on()) {
+      StreamedSums<C>::hand_on(params, ~work.exchange, sums);
+    } else if (team == 0 && (!is_split || split_sum().keep_or_send(sums))) {
+      StreamedSums<C>::collect(params, work.exchange, sums);
+      if (is_split) SplitSum<C>::receive(shared, params.schedule.split, sums);
+      (kKeepsWriter ? writer : TileWriter<C>(params, work)).write(params, work, sums);
+    }
+    __syncwarp();
+  });
+}
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, 1) kernel(const __grid_constant__ Params<C> params) {
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  // The shuffles tell the compiler that a warp agrees on its role, and keep it from working out the
+  // address again for every chunk.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
+  void* address =
+      __cvta_shared_to_generic(__shfl_sync(~0u, cute::cast_smem_ptr_to_uint(shared_bytes), 0));
+  auto& shared = *static_cast<typename C::Shared*>(__builtin_assume_aligned(address, 1024));
+
+  let_successor_start();
+  const Walk walk = set_up<C>(params, shared, warp);
+  if (!params.schedule.assists()) SplitSum<C>::open_inbox(params.schedule.split);
+
+  if (group < C::kMathGroups) {
+    set_register_count<C, C::kMathRegisters>();
+    // What is shared with the other roles must stay in the few registers that all have, or spill.
+    unsigned block = blockIdx.x;
+    asm volatile("" : "+r"(block));
+    const int team = C::kTeams == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / C::kTeamThreads, 0);
+    compute<C>(params, shared, C::kMovesRegisters ? params.schedule.begin(block) : walk, team);
+  } else if (group == C::kMathGroups) {
+    set_register_count<C, C::kLoadRegisters>();
+    if (warp % 4 >= 2) {
+      gather<C>(params, shared, walk);
+    } else if (warp % 4 == 0) {
+      if (cute::elect_one_sync()) load_weights<C>(params, shared, walk);
+    } else if constexpr (!C::kOneRing) {
+      if (cute::elect_one_sync()) load_activations<C>(params, shared, walk);
+    }
+  } else if constexpr (C::kStages) {
+    set_register_count<C, C::kStageRegisters>();
+    stage<C>(params.schedule, shared, walk, threadIdx.x % kWarpgroup);
+  }
+  if (threadIdx.x >= C::kTeamThreads && !params.schedule.assists()) {
+    SplitSum<C>::pass(params.schedule.split);
+  }
+}
+
+template <class C>
+Status run_as(const Args& args) {
+  constexpr int kSharedBytes = sizeof(typename C::Shared);
+  static_assert(kSharedBytes <= 227 * 1024);
+  constexpr bool kPrepares = C::kFeed == Feed::kPrepared;
+  const int64_t sums_bytes = StreamedSums<C>::workspace_bytes(args);
+  if (args.workspace_bytes_wanted) {
+    *args.workspace_bytes_wanted = sums_bytes + (kPrepares ? prepared_bytes(args) : 0);
+    return nullptr;
+  }
+  if (!Schedule<C>::fits(args)) return "the problem has more than 2^31 - 1 tiles";
+  Params<C> params = {{},
+                      C::kIsFp8 ? fp8_scale_route(args) : scale_route(args),
+                      can_store_pairs(args),
+                      Schedule<C>(args),
+                      args};
+  if (!SplitSum<C>::fits(params.schedule.split))
+    return "the partial sums of this split do not fit shared memory";
+
+  if (Status failure = allow_shared_bytes<kernel<C>>(kSharedBytes)) return failure;
+
+  int64_t token_bytes = C::kDecodes ? args.k / 2 : int64_t{args.k} * 2;
+  if constexpr (kPrepares) {
+    params.args.a = prepared_activations(args, static_cast<uint8_t*>(args.workspace) + sums_bytes);
+    token_bytes = params.args.a.row_stride;
+  }
+  TensorMaps& maps = params.maps;
+  auto describe_weights = [&](CUtensorMap& codes, CUtensorMap& scales, const Operand& weights) {
+    const int64_t row_bytes = C::kIsFp8 ? args.k : args.k / 2;
+    describe_rows(codes, weights, args.batch, args.n, row_bytes, tile_columns<C>(args));
+    if (!C::has_scale_boxes(params.scale_route)) return;
+    describe_scales(scales, weights.scales, args, tile_columns<C>(args));
+  };
+  describe_weights(maps.weights, maps.scales, args.b);
+  if (args.is_gated()) describe_weights(maps.up_weights, maps.up_scales, args.up);
+  describe_rows(maps.activations, params.args.a, args.batch, args.m, token_bytes,
+                params.schedule.tile_tokens);
+  if (Status failure = take_tma_failure()) return failure;
+  if constexpr (kPrepares) {
+    if (Status failure = prepare<typename C::Input>(args, args.unrounded, params.args.a))
+      return failure;
+  }
+  return launch(kernel<C>, {params.schedule.blocks, C::kThreads, kSharedBytes, args.split},
+                args.queue, params);
+}
+
+template <class C>
+Status run(const Args& args) {
+  if constexpr (C::kIsFp8) {
+    if (args.b.scales.data) return run_as<WithFp8Blocks<C>>(args);
+  } else {
+    if (args.is_gated() || args.residual.data) return run_as<Fusing<C>>(args);
+  }
+  return run_as<C>(args);
+}
+
+}  // namespace nvfp4::sm90

@@ -1,0 +1,158 @@
+// The sizes of one sm90 kernel, and its shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include <algorithm>
+
+#include "common/launch.cuh"
+#include "common/ring.cuh"
+#include "common/tile.cuh"
+
+namespace nvfp4::sm90 {
+
+constexpr int kGatherers = 64;  // threads
+
+// How activations get into the panels that wgmma reads. See sm90.cuh.
+enum class Feed { kDirect, kStaged, kPrepared, kFp8 };
+
+// How the weights' scales reach shared memory. TMA needs rows that are 16-byte aligned.
+enum class ScaleRoute : int32_t { kLinearBox, kBlockedBox, kGathered, kAbsent };
+
+// One chunk of kRows rows, in boxes 128 bytes wide. Blocked scales come for 128 rows at a time.
+template <int kRows, int kScaleRows = kRows, int kBoxes = 1>
+struct alignas(1024) PackedChunk {
+  uint4 codes[kBoxes * kRows * 8];
+  uint4 scales[kScaleRows];
+};
+
+template <int kTokens, int kPanels, bool kWithPacked>
+struct alignas(1024) PanelSlot {
+  uint4 units[kPanels][kTokens * 8];
+};
+
+template <int kTokens, int kPanels>
+struct PanelSlot<kTokens, kPanels, true> : PanelSlot<kTokens, kPanels, false> {
+  PackedChunk<kTokens> packed;
+};
+
+// kTeams sets of math warpgroups cover the same rows, and take the chunks in turn.
+template <class Input_, int kRows_, int kTokens_, Feed kFeed_, int kTeams_>
+struct Config {
+  using Input = Input_;
+  using T = MmaType<Input>;
+  static constexpr int kRows = kRows_, kTokens = kTokens_, kTeams = kTeams_;
+  static constexpr Feed kFeed = kFeed_;
+  static constexpr bool kFuses = false, kHasFp8Blocks = false;
+  static constexpr bool kStages = kFeed == Feed::kStaged, kIsFp8 = kFeed == Feed::kFp8;
+  static constexpr bool kKeepsOrder = kFeed == Feed::kDirect || kIsFp8;  // of K
+  static constexpr bool kDecodes = kStages && kIsNvfp4<Input>, kTransposes = kStages && !kDecodes;
+  static_assert(kRows == 64 || kRows == 128, "a warpgroup takes 64 rows, a scale tile has 128");
+  static_assert(kTokens % 8 == 0 && kTokens <= 256, "wgmma's N");
+  static_assert(kTeams <= 2, "with more, the order would depend on whose turn a tile begins");
+  static_assert(!kKeepsOrder || !kIsNvfp4<Input>);
+  static constexpr float kCorrection = kIsFp8 ? 1 : kDecodeCorrection<Input>;
+
+  __host__ __device__ static bool has_scale_boxes(ScaleRoute route) {
+    return !kIsFp8 && route != ScaleRoute::kGathered;
+  }
+
+  // Warpgroups, in thread order: those that multiply, one that loads, perhaps one that stages.
+  static constexpr int kTeamThreads = kRows * 2, kTeamWarps = kTeamThreads / 32;
+  static constexpr int kMathGroups = kRows / 64 * kTeams;
+  static constexpr int kGroups = kMathGroups + 1 + kStages;
+  static constexpr int kThreads = kGroups * kWarpgroup;
+
+  // Beside its accumulators, a math thread holds two batches of weight fragments, and codes.
+  static constexpr int kBatchSteps = kMathGroups == 4                           ? 2
+                                     : kTokens <= (kMathGroups == 1 ? 128 : 16) ? 8
+                                                                                : 4;
+  // Where an equal share is too little for them, the other warpgroups give up registers.
+  static constexpr int kEqualRegisters = 512 / kGroups / 8 * 8;
+  static constexpr bool kMovesRegisters = kEqualRegisters < kTokens / 2 + 100;
+  static constexpr int kLoadRegisters = 40,
+                       kStageRegisters = kStages ? (kMathGroups == 4 ? 56 : 72) : 0;
+  static constexpr int kMathRegisters = std::min(
+      232, (kEqualRegisters * kGroups - kLoadRegisters - kStageRegisters) / kMathGroups / 8 * 8);
+
+  // Whether there are registers to work out before the main loop where its sums will go.
+  static constexpr bool kPlansAhead = kTokens <= 128;
+
+  static constexpr int kSlotPanels = kTokens <= 64 ? 4 : kBatchSteps / 4;
+  static constexpr int kPanelUnits = kTokens * 8;
+  static constexpr int kBoxes = kIsFp8 ? 2 : 1;
+  using Packed = PackedChunk<kRows, 128, kBoxes>;
+  using Panels = PanelSlot<kTokens, kSlotPanels, kDecodes>;
+  static_assert(kSlotPanels == kChunkPanels || (!kStages && kTeams == 1));
+
+  // Sums on their way between teams, and between blocks. An inbox that is too small for a split
+  // gives way to the rings' memory.
+  static constexpr int kTileVectors = kRows * kTokens / 4;
+  static constexpr int kTeamVectors = (kTeams - 1) * kTileVectors;
+  static constexpr int kInboxVectors =
+      kTokens <= 32 ? kTileVectors : (kTokens <= 64 ? kTileVectors / 2 : 0);
+
+  // Up to 64 tokens, a slot holds a chunk's panels, and the two rings keep in step. More tokens
+  // need the room for panels. A slot always serves the same team, so that none can miss a lap of
+  // its barrier.
+  static constexpr int kBudget = 226 * 1024 - (kTeamVectors + kInboxVectors) * 16;
+  static constexpr int kPackedBytes = sizeof(Packed), kPanelsBytes = sizeof(Panels);
+  static constexpr int kSlotsInStep =
+      std::min(kRows == 64 ? 8 : 6, kBudget / (kPackedBytes + kPanelsBytes)) / kTeams * kTeams;
+  static constexpr int kSlotsApart = kRows == 64 ? 4 : (kIsFp8 && kTokens > 128 ? 2 : 3);
+  static constexpr int kPackedSlots = kTokens <= 64 ? kSlotsInStep : kSlotsApart;
+  static constexpr int kPanelSlots =
+      kTokens <= 64 ? kSlotsInStep
+                    : std::min(12, (kBudget - kPackedSlots * kPackedBytes) / kPanelsBytes);
+  // Prepared activations arrive late, and the weights should not wait for them.
+  static constexpr bool kOneRing = kTokens <= 64 && kFeed != Feed::kPrepared;
+  static_assert(kOneRing || !kStages);
+  static constexpr bool kSkipsPanels = kKeepsOrder && kSlotPanels < kChunkPanels;  // those past K
+  static_assert(kPackedSlots >= 2 && kPanelSlots >= 2, "the tile is too large for shared memory");
+
+  struct Shared {
+    Packed packed[kPackedSlots];
+    Panels panels[kPanelSlots];
+    float4 team_sums[std::max(1, kTeamVectors)], inbox[std::max(1, kInboxVectors)];
+    RingBarriers<kPackedSlots> packed_ring;
+    RingBarriers<kPanelSlots> second_ring;
+    Barrier panels_landed[kPanelSlots];  // from the loading warps to the staging warps
+    Barrier partial_sums_landed;
+    uint32_t discarded[kThreads / 32];
+
+    // With one ring, its barriers guard a chunk's weights and its panels together.
+    __device__ RingBarriers<kPanelSlots>& panel_ring() {
+      if constexpr (kOneRing) {
+        return packed_ring;
+      } else {
+        return second_ring;
+      }
+    }
+  };
+  using PackedCursor = Cursor<kPackedSlots>;
+  using PanelCursor = Cursor<kPanelSlots>;
+};
+
+// A library's second kernel, for a gate or a residual. They double the code, which would cost a
+// plain product up to a microsecond on an H200.
+template <class C>
+struct Fusing : C {
+  static constexpr bool kFuses = true;
+};
+
+template <class C>
+__device__ inline bool is_gated(const FusedArgs& args) {
+  return C::kFuses && args.is_gated();
+}
+
+// How many lanes of a math warp tell the loaders that a chunk of weights is free. One could speak
+// for all, but racecheck orders a cp.async only after threads that have arrived themselves.
+__device__ inline int releasing_lanes(ScaleRoute route) {
+  return route == ScaleRoute::kGathered ? 32 : 1;
+}
+
+struct TensorMaps {
+  CUtensorMap weights, scales, activations, up_weights, up_scales;
+};
+
+}  // namespace nvfp4::sm90

@@ -1,0 +1,80 @@
+// What a block does before it waits for the predecessor.
+//
+// The block that starts last ends last, so each tenth of a microsecond here adds to the whole call.
+#pragma once
+
+#include "common/schedule.cuh"
+#include "hopper/sm90/split_k.cuh"
+#include "hopper/tma.cuh"
+
+namespace nvfp4::sm90 {
+
+// Barriers are made one at a time, so each loading warp but the first takes a share.
+template <class C>
+__device__ inline void init_barriers(const Params<C>& params, typename C::Shared& shared,
+                                     int warp) {
+  constexpr int kWarps = 3, kPanelFillers = C::kStages ? 4 : 1;
+  const bool gathers = params.scale_route == ScaleRoute::kGathered;
+  if (!cute::elect_one_sync()) return;
+#pragma unroll 1
+  for (int slot = warp; slot < max(C::kPackedSlots, C::kPanelSlots); slot += kWarps) {
+    shared.packed_ring.init(
+        slot, 1 + gathers * kGatherers + C::kOneRing * kPanelFillers,
+        C::kTeamWarps * releasing_lanes(params.scale_route) + C::kDecodes * kWarpgroup);
+    if (!C::kOneRing) shared.second_ring.init(slot, kPanelFillers, C::kTeamWarps);
+    if (C::kStages && slot < C::kPanelSlots) {
+      shared.panels_landed[slot].init(1 + C::kDecodes * kGatherers);
+    }
+  }
+  if (warp == kWarps - 1) SplitSum<C>::init(shared, params.schedule.split);
+  fence_barrier_init();
+}
+
+// The first read of each 64 bytes of the parameters is a miss. Warps can take them all at once.
+template <class C>
+__device__ inline uint32_t touch(const Params<C>& params, int warp) {
+  constexpr int kLines = (sizeof(params) - sizeof(params.maps)) / 64;
+  return reinterpret_cast<const uint32_t*>(&params.scale_route)[min(warp, kLines - 1) * 16];
+}
+
+// Run by the math threads, while TMA still waits for its descriptors. More than two chunks would
+// delay the first.
+template <class C>
+__device__ inline void prefetch_weights(const FusedArgs& args, const Work& work) {
+  const unsigned in_tile = threadIdx.x % C::kRows, line = threadIdx.x / C::kRows;
+  const unsigned columns = C::kRows >> is_gated<C>(args);
+  const Operand& weights = in_tile >= columns ? args.up : args.b;
+  const unsigned row = min(work.first_row + (in_tile & columns - 1), args.n - 1u);
+  const unsigned byte = (work.first_chunk * C::kBoxes + line) * 128;
+  if (line < (C::kTokens <= 32 ? 2 : C::kBoxes) && byte < args.k >> !C::kIsFp8) {
+    prefetch_to_l2(weights.row(work.batch, row) + byte);
+  }
+  if (!C::kIsFp8 && line == 2 * C::kTeams - 1) {
+    const unsigned group = min(work.first_chunk * 4 + in_tile % 4, (args.k - 1u) / 64);
+    prefetch_to_l2(weights.scales.row(work.batch, row) + group * weights.scales.group_stride);
+  }
+}
+
+// Run by every thread.
+template <class C>
+__device__ inline Walk set_up(const Params<C>& params, typename C::Shared& shared, int warp) {
+  const TensorMaps& maps = params.maps;
+  const uint32_t touched = touch(params, warp);
+  if (warp / 4 == C::kMathGroups) {
+    if (threadIdx.x % kWarpgroup == 0) {
+      cute::prefetch_tma_descriptor(&maps.activations);
+      cute::prefetch_tma_descriptor(&maps.weights);
+      if (C::has_scale_boxes(params.scale_route)) cute::prefetch_tma_descriptor(&maps.scales);
+      if (is_gated<C>(params.args)) cute::prefetch_tma_descriptor(&maps.up_weights);
+    }
+    if (warp % 4 > 0) init_barriers<C>(params, shared, warp % 4 - 1);
+  }
+  const Walk walk = params.schedule.begin(blockIdx.x);
+  if (warp / 4 < C::kMathGroups) prefetch_weights<C>(params.args, walk.work);
+  // A read that nothing uses would be dropped.
+  if (cute::elect_one_sync()) *static_cast<volatile uint32_t*>(&shared.discarded[warp]) = touched;
+  __syncthreads();
+  return walk;
+}
+
+}  // namespace nvfp4::sm90

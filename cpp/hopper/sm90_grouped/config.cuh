@@ -1,0 +1,116 @@
+// The arguments and sizes of one sm90_grouped kernel, and its shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include <algorithm>
+
+#include "common/divisor.cuh"
+#include "common/overlap.cuh"
+#include "common/ring.cuh"
+#include "common/tile.cuh"
+
+namespace nvfp4::sm90_grouped {
+
+using namespace sm90;
+
+struct Args : FusedArgs {
+  int32_t arranges_output;  // for the next product; see arrange.cuh
+  // The predecessor is a layer's first product. It writes only the activations, and lets this
+  // kernel start only once all earlier work is done.
+  int32_t is_second;
+  Overlap* overlap;  // for both products of a layer
+
+  __host__ __device__ bool gathers() const { return groups.gather; }
+  __device__ bool is_first() const { return overlap && !is_second; }
+};
+
+// Of gate or `up`. Rows of scales that are not 16-byte aligned are described four to a row. Each of
+// the four then comes in a box of 32 bytes, from the aligned address before it.
+struct WeightMaps {
+  CUtensorMap codes, scales;
+  // For a row's first and last chunk. L2 fetches 256 aligned bytes at a time for the others, and
+  // what two rows share of those would be evicted, and read twice: 13% more at K = 2880.
+  CUtensorMap edge_codes;
+};
+
+struct Params {
+  WeightMaps weights[2];
+  CUtensorMap activations;
+  Args args;
+  Divisor row_tiles;
+  uint32_t most_items;
+  bool has_ragged_scales, has_shared_edges, has_usual_output;
+
+  __device__ const Operand& side(int index) const { return index ? args.up : args.b; }
+  __device__ int panels() const { return args.k / kPanel; }
+  // From the start of a row of the scales' map, for a row of weights that is `part` modulo 4.
+  __device__ uint32_t ragged_offset(int side_index, int part) const {
+    const Scales& scales = side(side_index).scales;
+    return uintptr_t(scales.data) % 16 + part * scales.row_stride_1;
+  }
+};
+
+// One tile. No tokens means that there are no more.
+struct alignas(16) Work {
+  int group, first_column, first_token, tokens;
+};
+
+constexpr int kGatherers = 64;  // threads
+constexpr int kQueueSlots = 16;
+
+// kTeams sets of math warpgroups cover the same rows, and take the chunks in turn.
+template <class T_, int kRows_, int kTokens_, int kTeams_, int kBlocksPerSm_>
+struct Config {
+  using T = T_;
+  static constexpr int kRows = kRows_, kTokens = kTokens_, kTeams = kTeams_;
+  static constexpr int kBlocksPerSm = kBlocksPerSm_;
+  // A tile is multiplied at its own width, which is a multiple of this.
+  static constexpr int kWidthStep = kTokens <= 64 ? 8 : 16;
+  static_assert(kRows % 64 == 0 && kTokens % kWidthStep == 0);
+
+  static constexpr int kTeamThreads = kRows * 2, kTeamWarps = kTeamThreads / 32;
+  static constexpr int kMathGroups = kRows / 64 * kTeams, kThreads = (kMathGroups + 1) * kWarpgroup;
+  static constexpr int kEqualRegisters = 512 / kBlocksPerSm / (kMathGroups + 1) / 8 * 8;
+  static constexpr bool kMovesRegisters = kEqualRegisters < kTokens / 2 + 100;
+  static constexpr int kAllRegisters = kEqualRegisters * (kMathGroups + 1);
+  static constexpr int kMathRegisters = std::min(232, (kAllRegisters - 40) / kMathGroups / 8 * 8);
+  static constexpr int kLoadRegisters = kAllRegisters - kMathGroups * kMathRegisters;
+  static constexpr int kBatchSteps = kMathRegisters < kTokens / 2 + 88 ? 2 : 4;
+
+  // Under a gate, the second half of each array is of `up`.
+  struct alignas(1024) Packed {
+    uint8_t codes[kRows * 128], scales[kRows * 32];
+  };
+  // Few tokens come a chunk at a time, and many a panel at a time. TMA brings a box of them.
+  static constexpr int kSlotPanels = kTokens <= 32 ? kChunkPanels : 1;
+  static constexpr int kBoxTokens = kTokens <= 32 ? 8 : (kTokens <= 128 ? 16 : 32);
+  static_assert(kTokens % kBoxTokens == 0);
+  struct alignas(1024) Panels {
+    uint4 units[kTokens / 8][kSlotPanels][64];
+  };
+  static_assert(kTeams == 1 || kSlotPanels == kChunkPanels);
+
+  static constexpr int kTeamVectors = (kTeams - 1) * kRows * kTokens / 4;
+  static constexpr int kBudget = ((228 / kBlocksPerSm - 3) * 1024 - kTeamVectors * 16) / kTeams;
+  static constexpr int kPackedSlots = std::max<int>(3, kBudget / (sizeof(Packed) + kTokens * 512));
+  static constexpr int kPanelSlots =
+      std::min<int>(kQueueSlots, (kBudget - kPackedSlots * sizeof(Packed)) / sizeof(Panels));
+  static_assert(kPanelSlots >= 2, "the tile is too large for shared memory");
+
+  struct TeamBarriers {
+    RingBarriers<kPackedSlots> packed;
+    RingBarriers<kPanelSlots> panels;
+    Barrier gathered[kPanelSlots];
+  };
+  struct Shared {
+    Packed packed[kTeams][kPackedSlots];
+    Panels panels[kTeams][kPanelSlots];
+    float4 team_sums[std::max(1, kTeamVectors)];
+    Work queue[kQueueSlots];
+    RingBarriers<kQueueSlots> queue_ring;
+    TeamBarriers barriers[kTeams];
+  };
+};
+
+}  // namespace nvfp4::sm90_grouped

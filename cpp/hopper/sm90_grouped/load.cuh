@@ -1,0 +1,137 @@
+// The loading warps: global memory into the rings.
+#pragma once
+
+#include "hopper/sm90_grouped/schedule.cuh"
+#include "hopper/tma.cuh"
+
+namespace nvfp4::sm90_grouped {
+
+// Run by one thread. If the first groups have a tile of tokens each, this is the block's first
+// chunk. Memory has nothing else to do until the table is written.
+template <class C>
+__device__ inline void prefetch_guess(const Params& params) {
+  const int group = blockIdx.x / params.row_tiles;
+  const int first_column = blockIdx.x % params.row_tiles * tile_columns<C>(params.args);
+  if (group >= params.args.batch) return;
+#pragma unroll 1
+  for (int side = 0; side <= params.args.is_gated(); ++side) {
+    const int batch = map_batch(params.side(side).batch_stride, group);
+    Box{params.weights[side].codes, 0, first_column, batch}.prefetch();
+  }
+}
+
+// Run by one thread.
+template <class C>
+__device__ inline void load_weights(const Params& params, typename C::Shared& shared) {
+  const int sides = 1 + params.args.is_gated(), side_rows = tile_columns<C>(params.args);
+  const int bytes = C::kRows * (128 + (params.has_ragged_scales ? 32 : 16));
+  // With more traffic, bytes that L2 fetched ahead would be evicted before their turn.
+  const bool is_streaming = params.args.m / 4 <= params.args.batch;
+  Filler<C, C::kPackedSlots, kChunkPanels> filler;
+  queue_each<C>(params, shared, [&](const Work& work, bool is_read_once) {
+    const Eviction eviction =
+        is_read_once && is_streaming ? Eviction::EVICT_FIRST : Eviction::EVICT_NORMAL;
+    filler.for_each_slot(params, [&](int team, const auto& at, int panel) {
+      auto& ring = shared.barriers[team].packed;
+      auto& slot = shared.packed[team][at.slot];
+      ring.wait_empty(at);
+      Barrier& full = ring.full[at.slot];
+      full.arrive_and_expect_tx(bytes);
+#pragma unroll 1
+      for (int side = 0; side < sides; ++side) {
+        const WeightMaps& maps = params.weights[side];
+        const Operand& weights = params.side(side);
+        const int batch = map_batch(weights.scales.batch_stride, work.group);
+        uint8_t* scales = slot.scales + side * side_rows * 32;
+        if (params.has_ragged_scales) {
+#pragma unroll
+          for (int part = 0; part < 4; ++part) {
+            const int first = params.ragged_offset(side, part) / 16 * 16 + panel * 4;
+            Box{maps.scales, first, work.first_column / 4, batch}.load(
+                scales + part * side_rows * 8, full, eviction);
+          }
+        } else {
+          Box{maps.scales, panel * 4, work.first_column, batch}.load(scales, full, eviction);
+        }
+        const bool is_edge = panel == 0 || panel + kChunkPanels >= params.panels();
+        Box{is_edge && params.has_shared_edges ? maps.edge_codes : maps.codes, panel * 32,
+            work.first_column, map_batch(weights.batch_stride, work.group)}
+            .load(slot.codes + side * side_rows * 128, full, eviction);
+      }
+    });
+  });
+}
+
+// Run by one warp. Tokens that lie together come by TMA. Gathered ones only need a fence before
+// wgmma may read them.
+template <class C>
+__device__ inline void deliver_tokens(const Params& params, typename C::Shared& shared) {
+  Filler<C, C::kPanelSlots, C::kSlotPanels> filler;
+  int unready_group = params.args.is_second ? 0 : INT32_MAX;
+  for_each_queued<C>(shared, [&](const Work& work) {
+    if (work.group >= unready_group) unready_group = params.args.overlap->wait_for(work.group);
+    filler.for_each_slot(params, [&](int team, const auto& at, int panel) {
+      auto& barriers = shared.barriers[team];
+      Barrier& full = barriers.panels.full[at.slot];
+      if (params.args.gathers()) {
+        barriers.gathered[at.slot].wait(at.phase);
+        fence_async_proxy();
+        arrive_as_warp(full);
+        return;
+      }
+      if (!cute::elect_one_sync()) return;
+      barriers.panels.wait_empty(at);
+      const int boxes = ceil_div<unsigned>(work.tokens, C::kBoxTokens);
+      full.arrive_and_expect_tx(boxes * C::kBoxTokens * C::kSlotPanels * 128);
+#pragma unroll 1
+      for (int token = 0; token < work.tokens; token += C::kBoxTokens) {
+        Box{params.activations, 0, work.first_token + token, panel}.load(
+            shared.panels[team][at.slot].units[token / 8], full);
+      }
+    });
+  });
+}
+
+// Run by kGatherers threads, of which eight take a token's 128 bytes. A slot's rows past the tile's
+// tokens keep stale bytes, whose sums are never stored.
+template <class C>
+__device__ inline void gather_tokens(const Params& params, typename C::Shared& shared, int thread) {
+  constexpr int kRounds = C::kTokens / 8, kAtOnce = kRounds < 4 ? kRounds : (kRounds % 4 ? 2 : 4);
+  const Args& args = params.args;
+  const int own = thread / 8, unit = thread % 8;
+  Filler<C, C::kPanelSlots, C::kSlotPanels> filler;
+  for_each_queued<C>(shared, [&](const Work& work) {
+    // The eight share out the looking up of their rounds' rows.
+    uint32_t rows[ceil_div(kRounds, 8)];
+#pragma unroll
+    for (int i = 0; i < ceil_div(kRounds, 8); ++i) {
+      rows[i] =
+          args.groups.gather[work.first_token + min(i * 64 + unit * 8 + own, work.tokens - 1)];
+    }
+    filler.for_each_slot(params, [&](int team, const auto& at, int panel) {
+      auto& barriers = shared.barriers[team];
+      const uint8_t* first_row = args.a.data + panel * 128 + unit * 16;
+      const uint32_t slot =
+          cute::cast_smem_ptr_to_uint(&shared.panels[team][at.slot]) + swizzled(own, unit) * 16;
+      barriers.panels.wait_empty(at);
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        if (round % kAtOnce == 0 && round * 8 >= work.tokens) break;
+        const uint32_t row = __shfl_sync(~0u, rows[round / 8], round % 8, 8);
+        const uint8_t* source = first_row + uint64_t{row} * uint32_t(args.a.row_stride);
+#pragma unroll
+        for (int i = 0; i < C::kSlotPanels; ++i) {
+          const int tokens = i == 0 || panel + i < params.panels() ? work.tokens - own : 0;
+          asm volatile(
+              "{ .reg .pred p; setp.lt.s32 p, %0, %1;"
+              "@p cp.async.cg.shared.global [%2], [%3], 16; }" ::"r"(round * 8),
+              "r"(tokens), "r"(slot + (round * C::kSlotPanels + i) * 1024), "l"(source + i * 128));
+        }
+      }
+      barriers.gathered[at.slot].arrive_after_copies();
+    });
+  });
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+}  // namespace nvfp4::sm90_grouped

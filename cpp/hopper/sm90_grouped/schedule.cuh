@@ -1,0 +1,85 @@
+// One thread of a block finds its tiles in routing.cuh's table, and queues them for the others.
+#pragma once
+
+#include "hopper/sm90_grouped/config.cuh"
+
+namespace nvfp4::sm90_grouped {
+
+// An item is one tile of tokens with one tile of rows. Those that share weights are neighbours.
+template <class C>
+__device__ inline Work work_of(const Params& params, unsigned item, const GroupTile& band) {
+  if (band.tokens == 0) return {};
+  unsigned row_tile = item % params.row_tiles;
+  Work work = {band.group, 0, band.first_token, band.tokens};
+  if (band.tokens > C::kTokens) {
+    const unsigned tiles = ceil_div<unsigned>(band.tokens, C::kTokens);
+    const unsigned in_band = band.index * params.row_tiles.value + row_tile;
+    const int each = ceil_div<unsigned>(band.tokens, tiles * C::kWidthStep) * C::kWidthStep;
+    const int done = in_band % tiles * each;
+    row_tile = in_band / tiles;
+    work.first_token += done;
+    work.tokens = min(each, band.tokens - done);
+  }
+  work.first_column = row_tile * tile_columns<C>(params.args);
+  return work;
+}
+
+// Tiles differ in cost, so each goes to whichever block asks first. The table's last entry counts
+// them.
+template <class C, class Body>
+__device__ inline void queue_each(const Params& params, typename C::Shared& shared, Body body) {
+  const Groups& groups = params.args.groups;
+  auto band_of = [&](unsigned item) {
+    return item < params.most_items ? groups.tiles[item / params.row_tiles] : GroupTile{};
+  };
+  unsigned item = blockIdx.x;
+  GroupTile band = band_of(item);
+#pragma unroll 1
+  for (Cursor<kQueueSlots> at;; at.advance()) {
+    const Work work = work_of<C>(params, item, band);
+    const bool is_read_once = band.tokens <= C::kTokens;
+    shared.queue_ring.wait_empty(at);
+    shared.queue[at.slot] = work;
+    shared.queue_ring.full[at.slot].arrive();
+    if (work.tokens == 0) return;
+    body(work, is_read_once);
+    band = band_of(item = gridDim.x + atomicAdd(&groups.tiles[groups.most_tiles].index, 1));
+  }
+}
+
+// Run by whole warps.
+template <class C, class Body>
+__device__ __forceinline__ void for_each_queued(typename C::Shared& shared, Body body) {
+#pragma unroll 1
+  for (Cursor<kQueueSlots> at;; at.advance()) {
+    shared.queue_ring.wait_full(at);
+    Work work = shared.queue[at.slot];
+    work.tokens = __shfl_sync(~0u, work.tokens, 0);  // tells the compiler that the warp agrees
+    arrive_as_warp(shared.queue_ring.empty[at.slot]);
+    if (work.tokens == 0) return;
+    body(work);
+  }
+}
+
+// A filler's places in the teams' rings.
+template <class C, int kSlots, int kSlotPanels>
+struct Filler {
+  Cursor<kSlots> cursors[C::kTeams];
+
+  // Calls body(team, cursor, first panel) for each slot of a tile.
+  template <class Body>
+  __device__ void for_each_slot(const Params& params, Body body) {
+#pragma unroll 1
+    for (int first = 0; first < params.panels(); first += C::kTeams * kSlotPanels) {
+#pragma unroll
+      for (int team = 0; team < C::kTeams; ++team) {
+        const int panel = first + team * kSlotPanels;
+        if (team > 0 && panel >= params.panels()) break;
+        body(team, cursors[team], panel);
+        cursors[team].advance();
+      }
+    }
+  }
+};
+
+}  // namespace nvfp4::sm90_grouped

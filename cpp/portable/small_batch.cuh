@@ -1,0 +1,106 @@
+// A few tokens against the weights, on mma.sync.
+//
+// A block owns kRows weight rows and kTokens tokens. Each of its warps covers that whole tile for
+// its turn of the runs of 128 values of K: quad g of a warp reads weight rows of its own and
+// token g of every eight, and its four threads take neighbouring pieces. The warps' sums meet in
+// shared memory and are added in a fixed order.
+//
+// Under a gate, the tile's rows are of b and of `up` in turn.
+#pragma once
+
+#include "portable/small_batch/mainloop.cuh"
+#include "portable/small_batch/tiling.cuh"
+
+namespace nvfp4::small_batch {
+
+struct Args : FusedArgs {
+  int32_t warps;  // of a block; they share K
+};
+
+// Wide tiles need more registers than 16 warps would leave them.
+template <int kRows, int kTokens>
+constexpr int kMaxWarps = kRows * kTokens <= 256 ? 16 : 8;
+
+// Unless told that one block an SM will do, ptxas spills the unaligned loop to make room for two.
+template <class Input, int kRows, int kTokens, bool kAligned>
+__global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32, kAligned ? 0 : 1)
+    kernel(const __grid_constant__ FusedArgs args, const Tiling<kRows, kTokens> tiling) {
+  constexpr int kThreadRows = kRows / 8, kThreadTokens = kTokens / 8;
+  extern __shared__ float shared[];
+  auto* partial = reinterpret_cast<float (*)[kTokens][kRows + 1]>(shared);
+  __shared__ ColumnTerms terms[kRows];
+  __shared__ float token_scales[kTokens];
+  __shared__ BlockTile kept_tile;  // there are no registers for it in the main loop
+
+  const int warps = blockDim.x / 32, warp = threadIdx.x / 32;
+  const int quad = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;
+  const int gated = args.is_gated();
+  // In this order; see combine.cuh.
+  if (args.groups.exist()) wait_for_predecessor();
+  let_successor_start();
+  const BlockTile tile = tiling.of_this_block(args);
+  if (tile.tokens == 0) return;
+  if (threadIdx.x == 0) kept_tile = tile;
+
+  // Rows and tokens past the edge repeat the last one; their sums are never stored.
+  auto weight_row = [&](int position) { return min(tile.column(position >> gated), args.n - 1); };
+  RegisterLoop<Input, kAligned, kThreadRows, kThreadTokens> loop;
+#pragma unroll
+  for (int r = 0; r < kThreadRows; ++r) {
+    loop.rows[r] = {r & gated ? args.up : args.b, tile.batch, weight_row(quad * kThreadRows + r)};
+  }
+#pragma unroll
+  for (int t = 0; t < kThreadTokens; ++t) {
+    loop.tokens[t] = {args.a, tile.batch, tile.input_row(args.groups, quad + 8 * t)};
+  }
+  wait_for_predecessor();
+
+  loop.run(args, warp * 4, in_quad, warps * 4, [&] {
+    if (threadIdx.x < kRows) {
+      const bool of_up = threadIdx.x & gated;
+      terms[threadIdx.x] = RowBits(args, tile.batch, weight_row(threadIdx.x), of_up)
+                               .terms(args, of_up, kDecodeCorrection<Input>);
+    } else if (const int token = threadIdx.x - kRows; token < kTokens) {
+      const TokenBits<Input> bits(args, tile.batch, tile.input_row(args.groups, token));
+      token_scales[token] = bits.scale(args);
+    }
+  });
+
+#pragma unroll
+  for (int r = 0; r < kThreadRows; ++r) {
+#pragma unroll
+    for (int t = 0; t < kThreadTokens * 2; ++t) {
+      partial[warp][t / 2 * 8 + in_quad * 2 + t % 2][quad * kThreadRows + r] =
+          loop.sums[r / 2][t / 2][r % 2 * 2 + t % 2];
+    }
+  }
+  __syncthreads();
+  const BlockTile done = kept_tile;
+  for (int i = threadIdx.x << gated; i < done.tokens * kRows; i += blockDim.x << gated) {
+    const int token = i / kRows, position = i % kRows, column = done.column(position >> gated);
+    if (column >= args.n) continue;
+    auto product = [&](int at) {
+      float sum = 0;
+#pragma unroll 4
+      for (int w = 0; w < warps; ++w) sum += partial[w][token][at];
+      return terms[at].apply(sum, token_scales[token]);
+    };
+    store_fused(args, done.batch, done.first_token + token, column, product(position),
+                gated ? product(position + 1) : 0);
+  }
+}
+
+template <class Input, int kRows, int kTokens>
+Status run(const Args& args) {
+  const int warps = args.warps;
+  if (warps * 32 < kRows + kTokens) return "too few warps for this tile";
+  const Tiling<kRows, kTokens> tiling(args);
+  return launch(
+      has_aligned_pieces(args) && has_aligned_pieces(args.up)
+          ? kernel<Input, kRows, kTokens, true>
+          : kernel<Input, kRows, kTokens, false>,
+      {tiling.blocks(args), warps * 32, warps * kTokens * (kRows + 1) * int{sizeof(float)}},
+      args.queue, args, tiling);
+}
+
+}  // namespace nvfp4::small_batch

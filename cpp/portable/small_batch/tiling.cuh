@@ -1,0 +1,52 @@
+// Which part of the output a block of `small_batch` computes.
+#pragma once
+
+#include "common/divisor.cuh"
+#include "common/fusion.cuh"
+#include "portable/small_batch/mainloop.cuh"
+
+namespace nvfp4::small_batch {
+
+struct BlockTile {
+  int batch, first_position, first_token, tokens;
+
+  __device__ int column(int position) const { return row_at_position(first_position + position); }
+
+  // Of the activations. A token past the tile's last repeats it.
+  __device__ int input_row(const Groups& groups, int token) const {
+    const int row = first_token + min(token, tokens - 1);
+    return groups.gather ? groups.gather[row] : row;
+  }
+};
+
+// Blocks that share weights are adjacent.
+template <int kRows, int kTokens>
+struct Tiling {
+  static_assert(128 % kRows == 0);
+  Divisor row_tiles, token_tiles;
+
+  explicit Tiling(const FusedArgs& args)
+      : row_tiles(ceil_div<unsigned>(args.n, 128) * (128 / kRows) << args.is_gated()),
+        token_tiles(args.groups.exist() ? args.groups.most_tiles
+                                        : ceil_div<unsigned>(args.m, kTokens)) {}
+  int64_t blocks(const FusedArgs& args) const {
+    return int64_t{args.groups.exist() ? 1 : args.batch} * row_tiles.value * token_tiles.value;
+  }
+
+  // With groups, a block may have no tokens.
+  __device__ BlockTile of_this_block(const FusedArgs& args) const {
+    const unsigned weight_tile = blockIdx.x / token_tiles;
+    const int index = blockIdx.x % token_tiles;
+    const int first_position = weight_tile % row_tiles * (kRows >> args.is_gated());
+    const Groups& groups = args.groups;
+    if (!groups.exist()) {
+      return {int(weight_tile / row_tiles), first_position, index * kTokens,
+              min(kTokens, args.m - index * kTokens)};
+    }
+    const GroupTile tile = groups.tiles[index];
+    const int done = tile.index * kTokens;
+    return {tile.group, first_position, tile.first_token + done, min(kTokens, tile.tokens - done)};
+  }
+};
+
+}  // namespace nvfp4::small_batch
