@@ -32,42 +32,49 @@ using CutlassType =
 
 using BlockScaled = cutlass::nv_float4_t<cutlass::float_e2m1_t>;
 
-template <class D>
-struct Gemm {
+// CUTLASS's types for the description D, whose epilogue applies Node.
+template <class D, class Node, class ProblemShape, bool kGrouped>
+struct Collectives {
   static constexpr bool kBlockScaled = std::is_same_v<typename D::Element, BlockScaled>;
   static constexpr int kElementBits = kBlockScaled ? 4 : 16;
   using Out = CutlassType<typename D::Out>;
-  using OutLayout =
-      std::conditional_t<D::kSwapped, cutlass::layout::ColumnMajor, cutlass::layout::RowMajor>;
+  // A pointer to a layout asks CUTLASS for a stride for each group.
+  using Rows = std::conditional_t<kGrouped, cutlass::layout::RowMajor*, cutlass::layout::RowMajor>;
+  using Columns =
+      std::conditional_t<kGrouped, cutlass::layout::ColumnMajor*, cutlass::layout::ColumnMajor>;
+  using OutLayout = std::conditional_t<D::kSwapped, Columns, Rows>;
 
-  using Node = ScaleAndBias<typename D::BlockTile, D::kSwapped>;
-  // One rounding to the output type, after everything else.
+  // The result is rounded to the output type once, after everything else.
   using Fusion = cutlass::epilogue::fusion::Sm90EVT<
       cutlass::epilogue::fusion::Sm90Compute<cutlass::epilogue::thread::Identity, Out, float,
                                              cutlass::FloatRoundStyle::round_to_nearest>,
       Node>;
-
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
       typename D::Arch, typename D::OperatorClass, typename D::MmaTile, typename D::Cluster,
       typename D::EpilogueTile, float, float, void, OutLayout, 16 / sizeof(Out), Out, OutLayout,
       16 / sizeof(Out), typename D::EpilogueSchedule, Fusion>::CollectiveOp;
 
-  using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
-      typename D::Arch, typename D::OperatorClass, typename D::Element, cutlass::layout::RowMajor,
-      128 / kElementBits, typename D::Element, cutlass::layout::ColumnMajor, 128 / kElementBits,
-      float, typename D::MmaTile, typename D::Cluster,
-      cutlass::gemm::collective::StageCountAutoCarveout<int(
-          sizeof(typename Epilogue::SharedStorage))>,
-      typename D::MainloopSchedule>::CollectiveOp;
+  template <class Stages>
+  using MainloopWith = typename cutlass::gemm::collective::CollectiveBuilder<
+      typename D::Arch, typename D::OperatorClass, typename D::Element, Rows, 128 / kElementBits,
+      typename D::Element, Columns, 128 / kElementBits, float, typename D::MmaTile,
+      typename D::Cluster, Stages, typename D::MainloopSchedule>::CollectiveOp;
+  using Mainloop = MainloopWith<cutlass::gemm::collective::StageCountAutoCarveout<int(
+      sizeof(typename Epilogue::SharedStorage))>>;
 
   using Kernel = cutlass::gemm::kernel::GemmUniversal<
-      cute::Shape<int, int, int, int>, Mainloop, Epilogue,
+      ProblemShape, Mainloop, Epilogue,
       std::conditional_t<D::kSplitK, cutlass::gemm::StreamKScheduler, void>>;
   using Device = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
-  using Arguments = typename Device::Arguments;
+};
 
-  // CUTLASS 4.2.0 counts one stage too many for some tiles.
-  static_assert(sizeof(typename Kernel::SharedStorage) <= D::kSharedLimit);
+template <class D>
+struct Gemm {
+  using Types = Collectives<D, ScaleAndBias<typename D::BlockTile, D::kSwapped>,
+                            cute::Shape<int, int, int, int>, false>;
+  using Device = typename Types::Device;
+  using Arguments = typename Device::Arguments;
+  static constexpr int kElementBits = Types::kElementBits;
 
   static Arguments arguments(const Args& args) {
     const Operand& left = D::kSwapped ? args.b : args.a;
@@ -82,8 +89,8 @@ struct Gemm {
     point(mainloop.ptr_B, right.data);
     mainloop.dA = {left.row_stride * 8 / kElementBits, {}, left.batch_stride * 8 / kElementBits};
     mainloop.dB = {right.row_stride * 8 / kElementBits, {}, right.batch_stride * 8 / kElementBits};
-    if constexpr (kBlockScaled) {
-      using Layouts = typename Mainloop::Sm1xxBlkScaledConfig;
+    if constexpr (Types::kBlockScaled) {
+      using Layouts = typename Types::Mainloop::Sm1xxBlkScaledConfig;
       point(mainloop.ptr_SFA, left.scales.data);
       point(mainloop.ptr_SFB, right.scales.data);
       mainloop.layout_SFA = Layouts::tile_atom_to_shape_SFA(made.problem_shape);
@@ -91,7 +98,7 @@ struct Gemm {
     }
 
     made.epilogue.thread = {args, {}};
-    made.epilogue.ptr_D = static_cast<Out*>(args.out.data);
+    made.epilogue.ptr_D = static_cast<typename Types::Out*>(args.out.data);
     // A single token has no row stride of its own.
     cute::get<D::kSwapped>(made.epilogue.dD) = args.m > 1 ? args.out.row_stride : args.n;
     cute::get<2>(made.epilogue.dD) = args.out.batch_stride;

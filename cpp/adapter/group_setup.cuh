@@ -18,8 +18,8 @@ constexpr int kListedTokens = 128;
 constexpr int kSetupThreads = 256, kSetupPanels = kSetupThreads / 32;
 
 struct TokenCopies {
-  uint8_t* scales;  // null for 16-bit operands, which are not copied
-  uint8_t* codes;   // these two only for tokens that are gathered
+  uint8_t* scales;
+  uint8_t* codes;  // these two only for tokens that are gathered
   float* global_scales;
 
   __host__ __device__ static int panels(const FusedArgs& args) { return ceil_div(args.k, 64); }
@@ -27,10 +27,10 @@ struct TokenCopies {
     return panels(args) * int64_t{512};
   }
 
-  __host__ __device__ void fill(const FusedArgs& args, int entry, int panel, int lane) const {
+  __device__ void fill(const FusedArgs& args, int entry, int panel, int lane) const {
     const GroupTile band = args.groups.tiles[entry];
     const int first = band.index * kListedTokens + lane;
-    if (!scales || panel >= panels(args) || first >= band.tokens) return;
+    if (panel >= panels(args) || first >= band.tokens) return;
     // K may end halfway. The last MMA reads the other two scales, which must not be NaN.
     const int halves = panel * 64 + 32 < args.k ? 2 : 1;
     uint32_t words[4] = {};
@@ -73,14 +73,14 @@ struct GroupSetup {
   }
   int64_t blocks() const { return int64_t{args.groups.most_tiles} * slices(); }
 
-  __host__ __device__ void run(unsigned block, unsigned thread) const {
+  __device__ void run(unsigned block, unsigned thread) const {
     const int entry = block / slices(), slice = block % slices();
     copies.fill(args, entry, slice * kSetupPanels + thread % kSetupPanels, thread / kSetupPanels);
     if (slice == 0 && thread <= args.is_gated()) describe(entry, thread);
   }
 
  private:
-  __host__ __device__ void describe(int entry, int side) const {
+  __device__ void describe(int entry, int side) const {
     constexpr int kTokens = G::kSwapped, kWeights = !G::kSwapped;
     const GroupTile band = args.groups.tiles[entry];
     const Operand& weights = side ? args.up : args.b;
@@ -92,15 +92,13 @@ struct GroupSetup {
     data[kTokens][group] =
         (copies.codes ? copies.codes : args.a.data) + band.first_token * token_bytes;
     data[kWeights][group] = weights.row(band.group, 0);
-    strides[kTokens][group] = {token_bytes * 8 / G::kElementBits, {}, {}};
-    strides[kWeights][group] = {weights.row_stride * 8 / G::kElementBits, {}, {}};
-    if constexpr (G::kBlockScaled) {
-      using Layouts = typename G::Mainloop::Sm1xxBlkScaledConfig;
-      scales[kTokens][group] = copies.scales + entry * TokenCopies::tile_bytes(args);
-      scales[kWeights][group] = weights.scales.row(band.group, 0);
-      layouts[0][group] = Layouts::tile_atom_to_shape_SFA(cute::make_shape(m, n, args.k, 1));
-      layouts[1][group] = Layouts::tile_atom_to_shape_SFB(cute::make_shape(m, n, args.k, 1));
-    }
+    strides[kTokens][group] = {token_bytes * 8 / 4, {}, {}};
+    strides[kWeights][group] = {weights.row_stride * 8 / 4, {}, {}};
+    using Layouts = typename G::Types::Mainloop::Sm1xxBlkScaledConfig;
+    scales[kTokens][group] = copies.scales + entry * TokenCopies::tile_bytes(args);
+    scales[kWeights][group] = weights.scales.row(band.group, 0);
+    layouts[0][group] = Layouts::tile_atom_to_shape_SFA(cute::make_shape(m, n, args.k, 1));
+    layouts[1][group] = Layouts::tile_atom_to_shape_SFB(cute::make_shape(m, n, args.k, 1));
 
     const Output& out = args.out;
     outs[group] = static_cast<typename G::Out*>(out.data) + side * out.batch_stride +

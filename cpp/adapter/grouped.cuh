@@ -20,8 +20,8 @@ struct GroupedScaleAndBias : ScaleAndBias<BlockTile, kSwapped> {
     const GroupTile* tiles;
     int gated;
 
-    __host__ __device__ const GemmArgs& side_of(int group) const { return sides[group & gated]; }
-    __host__ __device__ GroupTile band_of(int group) const { return tiles[group >> gated]; }
+    __device__ const GemmArgs& side_of(int group) const { return sides[group & gated]; }
+    __device__ GroupTile band_of(int group) const { return tiles[group >> gated]; }
   };
   using Arguments = Params;
 
@@ -50,54 +50,19 @@ struct GroupedScaleAndBias : ScaleAndBias<BlockTile, kSwapped> {
   }
 };
 
-template <class Mainloop, bool kBlockScaled>
-struct ScaleLayoutOf {
-  using Type = typename Mainloop::InternalLayoutSFA;
-  static_assert(std::is_same_v<Type, typename Mainloop::InternalLayoutSFB>);
-};
-template <class Mainloop>
-struct ScaleLayoutOf<Mainloop, false> {
-  using Type = char;
-};
-
 template <class D>
 struct GroupedGemm {
   static constexpr bool kSwapped = D::kSwapped;
-  static constexpr bool kBlockScaled = std::is_same_v<typename D::Element, BlockScaled>;
-  static constexpr int kElementBits = kBlockScaled ? 4 : 16;
-  using Out = CutlassType<typename D::Out>;
-  using OutLayout =
-      std::conditional_t<kSwapped, cutlass::layout::ColumnMajor, cutlass::layout::RowMajor>;
-
-  using Node = GroupedScaleAndBias<typename D::BlockTile, kSwapped>;
-  using Fusion = cutlass::epilogue::fusion::Sm90EVT<
-      cutlass::epilogue::fusion::Sm90Compute<cutlass::epilogue::thread::Identity, Out, float,
-                                             cutlass::FloatRoundStyle::round_to_nearest>,
-      Node>;
-
-  // A pointer to a layout asks for a stride for each group.
-  using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
-      typename D::Arch, typename D::OperatorClass, typename D::MmaTile, typename D::Cluster,
-      typename D::EpilogueTile, float, float, void, OutLayout*, 16 / sizeof(Out), Out, OutLayout*,
-      16 / sizeof(Out), typename D::EpilogueSchedule, Fusion>::CollectiveOp;
-
-  using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
-      typename D::Arch, typename D::OperatorClass, typename D::Element, cutlass::layout::RowMajor*,
-      128 / kElementBits, typename D::Element, cutlass::layout::ColumnMajor*, 128 / kElementBits,
-      float, typename D::MmaTile, typename D::Cluster,
-      cutlass::gemm::collective::StageCountAutoCarveout<int(
-          sizeof(typename Epilogue::SharedStorage))>,
-      typename D::MainloopSchedule>::CollectiveOp;
-
-  using Kernel = cutlass::gemm::kernel::GemmUniversal<
-      cutlass::gemm::GroupProblemShape<cute::Shape<int, int, int>>, Mainloop, Epilogue>;
-  using Device = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
+  using Types = Collectives<D, GroupedScaleAndBias<typename D::BlockTile, kSwapped>,
+                            cutlass::gemm::GroupProblemShape<cute::Shape<int, int, int>>, true>;
+  using Out = typename Types::Out;
+  using Device = typename Types::Device;
   using Arguments = typename Device::Arguments;
-  using Stride = typename Kernel::InternalStrideA;
-  using OutStride = typename Kernel::InternalStrideD;
-  using ScaleLayout = typename ScaleLayoutOf<Mainloop, kBlockScaled>::Type;
-  static_assert(std::is_same_v<Stride, typename Kernel::InternalStrideB>);
-  static_assert(sizeof(typename Kernel::SharedStorage) <= D::kSharedLimit);
+  using Stride = typename Types::Kernel::InternalStrideA;
+  using OutStride = typename Types::Kernel::InternalStrideD;
+  using ScaleLayout = typename Types::Mainloop::InternalLayoutSFA;
+  static_assert(std::is_same_v<Stride, typename Types::Kernel::InternalStrideB> &&
+                std::is_same_v<ScaleLayout, typename Types::Mainloop::InternalLayoutSFB>);
 
   // The arguments of both launches. CUTLASS's own workspace comes first in ours.
   struct Launches {
@@ -139,7 +104,6 @@ struct GroupedGemm {
         take(setup.scales[operand], groups);
         take(setup.layouts[operand], groups);
       }
-      if (!kBlockScaled) return;
       take(setup.copies.scales, args.groups.most_tiles * TokenCopies::tile_bytes(args));
       if (!args.groups.gather) return;
       take(setup.copies.codes, int64_t{args.m} * (args.k / 2));
@@ -156,12 +120,10 @@ struct GroupedGemm {
       point(mainloop.ptr_B, setup.data[1]);
       mainloop.dA = setup.strides[0];
       mainloop.dB = setup.strides[1];
-      if constexpr (kBlockScaled) {
-        point(mainloop.ptr_SFA, setup.scales[0]);
-        point(mainloop.ptr_SFB, setup.scales[1]);
-        mainloop.layout_SFA = setup.layouts[0];
-        mainloop.layout_SFB = setup.layouts[1];
-      }
+      point(mainloop.ptr_SFA, setup.scales[0]);
+      point(mainloop.ptr_SFB, setup.scales[1]);
+      mainloop.layout_SFA = setup.layouts[0];
+      mainloop.layout_SFB = setup.layouts[1];
       made.epilogue.ptr_D = setup.outs;
       made.epilogue.dD = setup.out_strides;
     }
@@ -180,11 +142,6 @@ struct GroupedGemm {
     }
   };
 
-  static Status set_up(const Launches& launches, const Queue& queue) {
-    return launch(setup_kernel<GroupedGemm>, {launches.setup.blocks(), kSetupThreads}, queue,
-                  launches.setup);
-  }
-
   static Status run(const FusedArgs& args) {
     if (args.groups.most_tiles > INT32_MAX / 2) return "there are too many groups";
     const Launches launches(args);
@@ -199,7 +156,9 @@ struct GroupedGemm {
     cutlass::Status status = device.initialize(launches.made, args.workspace, args.queue.stream);
     if (Status failure = take_tma_failure()) return failure;
     if (status != cutlass::Status::kSuccess) return cutlassGetStatusString(status);
-    if (Status failure = set_up(launches, args.queue)) return failure;
+    const Grid grid = {launches.setup.blocks(), kSetupThreads};
+    if (Status failure = launch(setup_kernel<GroupedGemm>, grid, args.queue, launches.setup))
+      return failure;
     status = device.run(args.queue.stream);
     return status == cutlass::Status::kSuccess ? nullptr : cutlassGetStatusString(status);
   }

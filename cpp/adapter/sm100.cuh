@@ -6,11 +6,17 @@
 
 #include "adapter/gemm.cuh"
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH_FAMILY_SPECIFIC__ / 100 != 10
+#error "Use -gencode=arch=compute_100f,code=sm_100f (or 100a, 103a): other targets get no MMA."
+#endif
+
 namespace nvfp4::sm100 {
 
 template <class Out_, int kTileM, int kTileN, int kTileK, bool kSwapped_, bool kSplitK_>
 struct Description {
-  static_assert(kTileM == 128 || kTileM == 256);
+  static_assert((kTileM == 128 || kTileM == 256) && (kTileK == 128 || kTileK == 256) &&
+                    kTileN % 64 == 0 && kTileN >= 64 && kTileN <= 256,
+                "an sm100 tile has M and K of 128 or 256, and N of 64, 128, 192 or 256");
   static constexpr bool kTwoSms = kTileM == 256, kSwapped = kSwapped_, kSplitK = kSplitK_;
   static constexpr int kSharedLimit = 227 * 1024;
 

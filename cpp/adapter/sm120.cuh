@@ -5,6 +5,10 @@
 
 #include "adapter/gemm.cuh"
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH_FAMILY_SPECIFIC__ / 100 != 12
+#error "Use -gencode=arch=compute_120f,code=sm_120f (or 120a, 121a): other targets get no MMA."
+#endif
+
 // CUTLASS declares this size unsigned, and before 4.4.2 its sm120 builder passes it to cute::Int
 // with no cast. g++ makes that C<16u> where nvcc's front end makes C<16>, so the host would launch
 // an instance of the kernel that was never compiled for the device.
@@ -20,6 +24,9 @@ namespace nvfp4::sm120 {
 
 template <class Out_, int kTileM, int kTileN, int kTileK, bool kSwapped_, bool kSplitK_>
 struct Description {
+  static_assert(kTileN == 128 && ((kTileM == 128 && (kTileK == 128 || kTileK == 256)) ||
+                                  (kTileM == 256 && kTileK == 128)),
+                "an sm120 tile is 128x128x128, 128x128x256 or 256x128x128");
   static constexpr bool kSwapped = kSwapped_, kSplitK = kSplitK_;
   static constexpr int kSharedLimit = 99 * 1024;
 
@@ -36,12 +43,16 @@ struct Description {
   using EpilogueTile = cutlass::epilogue::collective::EpilogueTileAuto;
 };
 
-template <class Out, int kTileM, int kTileN, int kTileK, bool kSwapped, bool kSplitK>
-struct Gemm : adapter::Gemm<Description<Out, kTileM, kTileN, kTileK, kSwapped, kSplitK>> {
-  // TMA writes to multiples of 128 bytes, which CUTLASS before 4.4 leaves to chance for the scales.
-  using Tiles = typename Gemm::Mainloop::TensorStorage;
+// TMA writes to multiples of 128 bytes, which CUTLASS before 4.4 leaves to chance for the scales.
+template <class G>
+struct CheckedAlignment : G {
+  using Tiles = typename G::Types::Mainloop::TensorStorage;
   static_assert(alignof(Tiles) % 128 == 0 && offsetof(Tiles, smem_SFA) % 128 == 0 &&
                 offsetof(Tiles, smem_SFB) % 128 == 0);
 };
+
+template <class Out, int kTileM, int kTileN, int kTileK, bool kSwapped, bool kSplitK>
+using Gemm =
+    CheckedAlignment<adapter::Gemm<Description<Out, kTileM, kTileN, kTileK, kSwapped, kSplitK>>>;
 
 }  // namespace nvfp4::sm120

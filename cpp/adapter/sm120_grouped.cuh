@@ -13,12 +13,7 @@ struct Description : Plain {
 };
 
 template <class Out, int kTileM, int kTileN, int kTileK, bool kSwapped>
-struct Gemm : adapter::GroupedGemm<
-                  Description<sm120::Description<Out, kTileM, kTileN, kTileK, kSwapped, false>>> {
-  // As in sm120.cuh.
-  using Tiles = typename Gemm::Mainloop::TensorStorage;
-  static_assert(alignof(Tiles) % 128 == 0 && offsetof(Tiles, smem_SFA) % 128 == 0 &&
-                offsetof(Tiles, smem_SFB) % 128 == 0);
-};
+using Gemm = sm120::CheckedAlignment<adapter::GroupedGemm<
+    Description<sm120::Description<Out, kTileM, kTileN, kTileK, kSwapped, false>>>>;
 
 }  // namespace nvfp4::sm120_grouped

@@ -6,22 +6,21 @@
 namespace nvfp4 {
 
 // Fetching and converting are separate steps, so that several fetches can be in flight at once.
-__host__ __device__ inline uint32_t fetch_bits(const Floats& floats, int batch, int row) {
+__device__ inline uint32_t fetch_bits(const Floats& floats, int batch, int row) {
   if (!floats.data) return 0;
   const int64_t index = batch * floats.batch_stride + row * floats.row_stride;
   if (floats.type == FloatType::kFloat32) return static_cast<const uint32_t*>(floats.data)[index];
   return static_cast<const uint16_t*>(floats.data)[index];
 }
 
-__host__ __device__ inline float to_float(const Floats& floats, uint32_t bits, float if_absent) {
+__device__ inline float to_float(const Floats& floats, uint32_t bits, float if_absent) {
   const float value = floats.type == FloatType::kFloat16
                           ? __half2float(__ushort_as_half(bits))
                           : bit_cast<float>(floats.type == FloatType::kFloat32 ? bits : bits << 16);
   return floats.data ? value : if_absent;
 }
 
-__host__ __device__ inline float load_float(const Floats& floats, int batch, int row,
-                                            float if_absent) {
+__device__ inline float load_float(const Floats& floats, int batch, int row, float if_absent) {
   return to_float(floats, fetch_bits(floats, batch, row), if_absent);
 }
 
@@ -29,7 +28,7 @@ __host__ __device__ inline float load_float(const Floats& floats, int batch, int
 struct ColumnTerms {
   float multiplier, bias;
 
-  __host__ __device__ float apply(float sum, float token_scale) const {
+  __device__ float apply(float sum, float token_scale) const {
     return fmaf(sum * token_scale, multiplier, bias);
   }
 };
@@ -39,13 +38,13 @@ struct ColumnBits {
   uint32_t alpha, global_scale, bias;
 
   ColumnBits() = default;
-  __host__ __device__ ColumnBits(const GemmArgs& args, int batch, int column)
+  __device__ ColumnBits(const GemmArgs& args, int batch, int column)
       : alpha(fetch_bits(args.alpha, 0, 0)),
         global_scale(fetch_bits(args.b.global_scale, batch, column)),
         bias(fetch_bits(args.bias, batch, column)) {}
 
   // `correction` undoes any factor by which the kernel's sums are off.
-  __host__ __device__ ColumnTerms terms(const GemmArgs& args, float correction = 1) const {
+  __device__ ColumnTerms terms(const GemmArgs& args, float correction = 1) const {
     return {correction * to_float(args.b.global_scale, global_scale, 1) *
                 (args.host_alpha * to_float(args.alpha, alpha, 1)),
             to_float(args.bias, bias, 0)};

@@ -9,15 +9,6 @@
 
 namespace nvfp4 {
 
-using EncodeFunction = decltype(&cuTensorMapEncodeTiled);
-
-// The driver's encoder. A host-side test may put its own here.
-inline EncodeFunction& tma_encoder() {
-  static EncodeFunction encoder =
-      driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  return encoder;
-}
-
 // CUTLASS only prints a failed encoding and carries on, so the failure waits here to be collected.
 inline thread_local Status pending_tma_failure = nullptr;
 
@@ -54,9 +45,10 @@ inline int bits_of(CUtensorMapDataType type) {
 template <class... Rest>
 CUresult encode_tma(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
                     const cuuint64_t* sizes, const cuuint64_t* strides, Rest... rest) {
-  const CUresult result = tma_encoder()
-                              ? tma_encoder()(map, type, rank, address, sizes, strides, rest...)
-                              : CUDA_ERROR_NOT_SUPPORTED;
+  static const auto encode =
+      driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  const CUresult result =
+      encode ? encode(map, type, rank, address, sizes, strides, rest...) : CUDA_ERROR_NOT_SUPPORTED;
   if (result != CUDA_SUCCESS) {
     pending_tma_failure = "the CUDA driver could not encode a TMA descriptor";
     return result;
