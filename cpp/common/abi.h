@@ -75,6 +75,7 @@ struct GemmArgs {
 
 // Stands for NVFP4 activations where a template takes __half or __nv_bfloat16 for 16-bit ones.
 struct Nvfp4 {};
+struct Fp8 {};
 
 template <class T>
 constexpr bool kIsFloat = std::is_same_v<T, float>;

@@ -5,7 +5,7 @@
 
 #include "common/decode.cuh"
 
-namespace nvfp4::quantize {
+namespace nvfp4 {
 
 template <class T>
 struct alignas(16) Block {
@@ -94,4 +94,4 @@ __device__ inline uint8_t quantize_block(const Block<T>& block, float global_sca
   return scale;
 }
 
-}  // namespace nvfp4::quantize
+}  // namespace nvfp4

@@ -71,4 +71,16 @@ Status launch(void (*kernel)(Params...), const Grid& grid, const Queue& queue,
   return to_status(cudaLaunchKernelEx(&config, kernel, params...));
 }
 
+// The limit belongs to a context, and setting it for every launch would cost host time.
+template <auto kKernel>
+Status allow_shared_bytes(int bytes) {
+  static thread_local unsigned long long ready_context = 0;
+  if (const auto context = current_context_id(); context == 0 || context != ready_context) {
+    NVFP4_RETURN_IF_FAILED(
+        cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+    ready_context = context;
+  }
+  return nullptr;
+}
+
 }  // namespace nvfp4

@@ -7,9 +7,9 @@
 
 #include "common/encode.cuh"
 #include "common/pieces.cuh"
-#include "hopper/sm90/config.cuh"
+#include "common/tile.cuh"
 
-namespace nvfp4::sm90 {
+namespace nvfp4 {
 
 constexpr int kPrepareThreads = 128;
 
@@ -93,8 +93,7 @@ __global__ void __launch_bounds__(kPrepareThreads)
   uint2 codes = {};
   uint32_t scale = 0;
   if (index < chunk_count && block * 16 < args.k) {
-    const auto values =
-        reinterpret_cast<const quantize::Block<Unrounded>*>(args.a.row(batch, token))[block];
+    const auto values = reinterpret_cast<const Block<Unrounded>*>(args.a.row(batch, token))[block];
     scale = quantize_block(values, load_float(args.a.global_scale, batch, token, 1), codes);
   }
   const Pair<T> multiplier = broadcast(decode_scales<T>(scale), 0);
@@ -139,4 +138,4 @@ Status prepare(const GemmArgs& args, FloatType unrounded, const Operand& prepare
   return prepare_with<prepare_kernel<Input>, 8>(args, prepared);
 }
 
-}  // namespace nvfp4::sm90
+}  // namespace nvfp4

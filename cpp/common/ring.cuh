@@ -3,7 +3,7 @@
 
 #include "common/barrier.cuh"
 
-namespace nvfp4::sm90 {
+namespace nvfp4 {
 
 // One arrival for the whole warp, after all of its lanes are done.
 __device__ inline void arrive_as_warp(Barrier& barrier) {
@@ -39,4 +39,4 @@ struct RingBarriers {
   __device__ void wait_empty(const Cursor<kSlots>& at) { empty[at.slot].wait(at.phase ^ 1); }
 };
 
-}  // namespace nvfp4::sm90
+}  // namespace nvfp4

@@ -1,16 +1,18 @@
 // Which output tiles, and which part of K, a block works on.
 #pragma once
 
+#include <algorithm>
+
 #include "common/divisor.cuh"
-#include "hopper/sm90/config.cuh"
+#include "common/launch.cuh"
+#include "common/tile.cuh"
 
-namespace nvfp4::sm90 {
+namespace nvfp4 {
 
-struct Args : FusedArgs {
+struct ScheduleArgs : FusedArgs {
   int32_t split;            // how many blocks of a cluster share a tile's K
   int32_t streamed;         // whether to use stream-K; split is then 1
   int32_t assisted_chunks;  // how many of each tile's last chunks go to spare SMs, if there are any
-  FloatType unrounded;      // of NVFP4 activations that come without scales; see prepare.cuh
 };
 
 struct Work {
@@ -31,13 +33,6 @@ struct Walk {
   Work work;
 };
 
-// Where the work's panels end.
-template <class C>
-__device__ inline int end_panel(const GemmArgs& args, const Work& work) {
-  const int within_k = ceil_div<unsigned>(args.k, C::kSlotPanels * kPanel) * C::kSlotPanels;
-  return min(work.end_chunk * kChunkPanels, C::kSkipsPanels ? within_k : INT32_MAX);
-}
-
 // Items are dealt to the blocks in turn; item i is part i % split of tile i / split. There are two
 // ways to employ the SMs that a last, partly filled wave would leave idle:
 //
@@ -57,7 +52,7 @@ struct Schedule {
   unsigned tiles, assistants, own_chunks;
   bool has_one_token_tile;  // and one batch
 
-  static int64_t row_tiles(const Args& args) {
+  static int64_t row_tiles(const ScheduleArgs& args) {
     return ceil_div<int64_t>(args.n, tile_columns<C>(args));
   }
   static int64_t token_tiles(const GemmArgs& args) { return ceil_div<int64_t>(args.m, C::kTokens); }
@@ -68,12 +63,12 @@ struct Schedule {
     return C::kDecodes ? std::min(args.m, C::kTokens)
                        : ceil_div<int64_t>(args.m, token_tiles(args));
   }
-  static bool fits(const Args& args) {
+  static bool fits(const ScheduleArgs& args) {
     const int64_t tiles = row_tiles(args) * token_tiles(args);
     return tiles <= INT32_MAX && tiles * args.batch <= INT32_MAX / args.split;
   }
 
-  explicit Schedule(const Args& args)
+  explicit Schedule(const ScheduleArgs& args)
       : split(args.split),
         chunks(ceil_div(args.k, kChunk)),
         batch_tiles(row_tiles(args) * token_tiles(args)),
@@ -163,14 +158,4 @@ struct Schedule {
   }
 };
 
-// The kernel's parameters.
-template <class C>
-struct Params {
-  TensorMaps maps;
-  ScaleRoute scale_route;
-  bool stores_pairs;  // of neighbouring columns
-  Schedule<C> schedule;
-  FusedArgs args;
-};
-
-}  // namespace nvfp4::sm90
+}  // namespace nvfp4

@@ -10,9 +10,9 @@
 #pragma once
 
 #include "common/schedule.cuh"
-#include "hopper/sm90/split_k.cuh"
+#include "common/sums.cuh"
 
-namespace nvfp4::sm90 {
+namespace nvfp4 {
 
 template <class C>
 struct StreamedSums {
@@ -22,12 +22,13 @@ struct StreamedSums {
   __host__ __device__ static int64_t flag_bytes(const GemmArgs& args) {
     return args.queue.sm_count * 128;
   }
-  static int64_t workspace_bytes(const Args& args) {
+  static int64_t workspace_bytes(const ScheduleArgs& args) {
     if (!args.streamed && !args.assisted_chunks) return 0;
     return flag_bytes(args) + args.queue.sm_count * C::kTileVectors * sizeof(float4);
   }
 
-  __device__ static void hand_on(const Params<C>& params, unsigned parcel,
+  template <class Params>
+  __device__ static void hand_on(const Params& params, unsigned parcel,
                                  const float (&sums)[kVectors * 4]) {
     float4* parts = sums_of(params.args, parcel);
 #pragma unroll
@@ -47,7 +48,8 @@ struct StreamedSums {
     }
   }
 
-  __device__ static void collect(const Params<C>& params, int chunks, float (&sums)[kVectors * 4]) {
+  template <class Params>
+  __device__ static void collect(const Params& params, int chunks, float (&sums)[kVectors * 4]) {
     if (chunks == 0) return;
     const Schedule<C>& schedule = params.schedule;
     unsigned parcel = blockIdx.x;
@@ -82,4 +84,4 @@ struct StreamedSums {
   }
 };
 
-}  // namespace nvfp4::sm90
+}  // namespace nvfp4

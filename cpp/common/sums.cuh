@@ -4,7 +4,7 @@
 #include "common/barrier.cuh"
 #include "common/decode.cuh"
 
-namespace nvfp4::sm90 {
+namespace nvfp4 {
 
 template <int kSums>
 __device__ inline void put_vectors(const float (&sums)[kSums], float4* parts, int stride) {
@@ -82,4 +82,4 @@ __device__ inline void store_if_less(int index, int count, char* address, float2
 }
 #undef NVFP4_STORE_IF_LESS
 
-}  // namespace nvfp4::sm90
+}  // namespace nvfp4

@@ -3,14 +3,13 @@
 
 #include "common/fusion.cuh"
 
-namespace nvfp4::sm90 {
+namespace nvfp4 {
 
 // K advances in chunks: 128 bytes of codes, which is one swizzled row of shared memory.
 constexpr int kChunk = 256;
 // A "panel" is [tokens, 64] 16-bit activations, again 128 bytes to a row: four wgmma steps.
 constexpr int kPanel = 64;
 constexpr int kChunkPanels = kChunk / kPanel;
-constexpr int kWarpgroup = 128;
 
 // Where 16-byte unit `unit` of a 128-byte row lies under TMA's 128-byte swizzle.
 __device__ inline int swizzled(int row, int unit) { return row * 8 + (unit ^ row % 8); }
@@ -25,25 +24,4 @@ __host__ __device__ inline int tile_columns(const FusedArgs& args) {
 __device__ inline int token_offset(int i) { return i / 2 * 8 + i % 2; }
 __device__ inline int sum_index(int i) { return i / 2 * 4 + i % 2; }
 
-template <class C, int kRegisters>
-__device__ inline void set_register_count() {
-  if constexpr (C::kMovesRegisters && kRegisters > C::kEqualRegisters) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-  } else if constexpr (C::kMovesRegisters) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
-  }
-}
-
-// The limit belongs to a context, and setting it for every launch would cost host time.
-template <auto kKernel>
-Status allow_shared_bytes(int bytes) {
-  static thread_local unsigned long long ready_context = 0;
-  if (const auto context = current_context_id(); context == 0 || context != ready_context) {
-    NVFP4_RETURN_IF_FAILED(
-        cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
-    ready_context = context;
-  }
-  return nullptr;
-}
-
-}  // namespace nvfp4::sm90
+}  // namespace nvfp4

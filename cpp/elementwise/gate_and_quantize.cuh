@@ -24,13 +24,13 @@ struct Args {
   Queue queue;
 };
 
-using Block = quantize::Block<float>;
+using Block = nvfp4::Block<float>;
 constexpr int kMostThreads = 512;
 
 template <class T>
 __device__ inline Block widened(const Output& from, int batch, int row, int block) {
   const T* first = static_cast<const T*>(from.data) + output_index(from, batch, row, 0);
-  const auto narrow = reinterpret_cast<const quantize::Block<T>*>(first)[block];
+  const auto narrow = reinterpret_cast<const nvfp4::Block<T>*>(first)[block];
   Block wide;
 #pragma unroll
   for (int i = 0; i < 16; ++i) wide.words[i] = __float_as_uint(narrow.value(i));
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kMostThreads, 1) kernel(const __grid_constant_
   for (int block = threadIdx.x; block < args.padded_blocks; block += blockDim.x) {
     if (block >= blockDim.x && block < blocks) values = activated_block(args, row, block);
     scales[int64_t{block / 4} * args.to.scales.group_stride] =
-        block < blocks ? quantize::quantize_block(values, global_scale, codes[block]) : 0;
+        block < blocks ? quantize_block(values, global_scale, codes[block]) : 0;
   }
 }
 

@@ -61,25 +61,25 @@ __device__ __forceinline__ void compute(const Params& params, typename C::Shared
   bool follows_tile = false;
   Overlap* overlap = params.args.overlap;
   int reports_at = team == 0 && params.args.is_first() ? overlap->late_group : INT32_MAX;
-  for_each_queued<C>(shared, [&](const Work& work) __attribute__((always_inline)) {
-    if (work.group >= reports_at) {
+  for_each_queued<C>(shared, [&](const Tile& tile) __attribute__((always_inline)) {
+    if (tile.group >= reports_at) {
       overlap->report();
       reports_at = INT32_MAX;
     }
-    if (team == 0) writer.fetch(work);
+    if (team == 0) writer.fetch(tile);
     float4 kept[C::kTokens / 8];  // in local memory
-    at_width_for<C>(work.tokens, [&](auto width) __attribute__((always_inline)) {
+    at_width_for<C>(tile.tokens, [&](auto width) __attribute__((always_inline)) {
       float sums[width / 2];
       multiplier.run(sums);
       add_teams<C>(shared, team, follows_tile, sums);
       if (team != 0) return;
       if (params.has_usual_output) {
-        writer.write_usual(work, sums);
+        writer.write_usual(tile, sums);
       } else {
         put_vectors(sums, kept, 1);
       }
     });
-    if (team == 0 && !params.has_usual_output) writer.write_any(work, kept);
+    if (team == 0 && !params.has_usual_output) writer.write_any(tile, kept);
     follows_tile = true;
   });
   if (reports_at != INT32_MAX) overlap->report();

@@ -6,7 +6,7 @@
 #include "common/barrier.cuh"
 #include "common/tma_encode.cuh"
 
-namespace nvfp4::sm90 {
+namespace nvfp4 {
 
 // [batch, rows, row_elements], with strides in bytes. What a box holds beyond the edges is zero.
 struct Boxes {
@@ -65,4 +65,4 @@ struct Box {
   }
 };
 
-}  // namespace nvfp4::sm90
+}  // namespace nvfp4

@@ -10,7 +10,9 @@
 
 #include "common/decode.cuh"
 
-namespace nvfp4::sm90 {
+namespace nvfp4 {
+
+constexpr int kWarpgroup = 128;  // threads
 
 template <class T, int kTokens>
 struct Wgmma;
@@ -58,4 +60,14 @@ __device__ inline uint64_t describe_tokens(const void* first, uint64_t bytes_bet
   return descriptor;
 }
 
-}  // namespace nvfp4::sm90
+// Moves registers between warpgroups, if the configuration C needs that.
+template <class C, int kRegisters>
+__device__ inline void set_register_count() {
+  if constexpr (C::kMovesRegisters && kRegisters > C::kEqualRegisters) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  } else if constexpr (C::kMovesRegisters) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  }
+}
+
+}  // namespace nvfp4

@@ -1,20 +1,20 @@
 // The sizes of one sm90 kernel, and its shared memory.
 #pragma once
 
-#include <cuda.h>
-
-#include <algorithm>
-
-#include "common/launch.cuh"
 #include "common/ring.cuh"
-#include "common/tile.cuh"
+#include "common/schedule.cuh"
+#include "hopper/wgmma.cuh"
 
 namespace nvfp4::sm90 {
+
+struct Args : ScheduleArgs {
+  FloatType unrounded;  // of NVFP4 activations that come without scales; see prepare.cuh
+};
 
 constexpr int kGatherers = 64;  // threads
 
 // How activations get into the panels that wgmma reads. See sm90.cuh.
-enum class Feed { kDirect, kStaged, kPrepared, kFp8 };
+enum class Feed { kDirect, kStaged, kPrepared };
 
 // How the weights' scales reach shared memory. TMA needs rows that are 16-byte aligned.
 enum class ScaleRoute : int32_t { kLinearBox, kBlockedBox, kGathered, kAbsent };
@@ -37,20 +37,21 @@ struct PanelSlot<kTokens, kPanels, true> : PanelSlot<kTokens, kPanels, false> {
 };
 
 // kTeams sets of math warpgroups cover the same rows, and take the chunks in turn.
-template <class Input_, int kRows_, int kTokens_, Feed kFeed_, int kTeams_>
+template <class Input_, int kRows_, int kTokens_, Feed kFeed_, int kTeams_, class Weights = Nvfp4>
 struct Config {
   using Input = Input_;
   using T = MmaType<Input>;
   static constexpr int kRows = kRows_, kTokens = kTokens_, kTeams = kTeams_;
   static constexpr Feed kFeed = kFeed_;
   static constexpr bool kFuses = false, kHasFp8Blocks = false;
-  static constexpr bool kStages = kFeed == Feed::kStaged, kIsFp8 = kFeed == Feed::kFp8;
-  static constexpr bool kKeepsOrder = kFeed == Feed::kDirect || kIsFp8;  // of K
+  static constexpr bool kStages = kFeed == Feed::kStaged, kIsFp8 = std::is_same_v<Weights, Fp8>;
+  static constexpr bool kKeepsOrder = kFeed == Feed::kDirect;  // of K
   static constexpr bool kDecodes = kStages && kIsNvfp4<Input>, kTransposes = kStages && !kDecodes;
   static_assert(kRows == 64 || kRows == 128, "a warpgroup takes 64 rows, a scale tile has 128");
   static_assert(kTokens % 8 == 0 && kTokens <= 256, "wgmma's N");
   static_assert(kTeams <= 2, "with more, the order would depend on whose turn a tile begins");
-  static_assert(!kKeepsOrder || !kIsNvfp4<Input>);
+  static_assert(!kKeepsOrder || !kIsNvfp4<Input>, "NVFP4 activations must be decoded");
+  static_assert(kKeepsOrder || !kIsFp8, "FP8 weights are decoded in the true order of K");
   static constexpr float kCorrection = kIsFp8 ? 1 : kDecodeCorrection<Input>;
 
   __host__ __device__ static bool has_scale_boxes(ScaleRoute route) {
@@ -154,5 +155,21 @@ __device__ inline int releasing_lanes(ScaleRoute route) {
 struct TensorMaps {
   CUtensorMap weights, scales, activations, up_weights, up_scales;
 };
+
+template <class C>
+struct Params {
+  TensorMaps maps;
+  ScaleRoute scale_route;
+  bool stores_pairs;  // of neighbouring columns
+  Schedule<C> schedule;
+  FusedArgs args;
+};
+
+// Where the work's panels end.
+template <class C>
+__device__ inline int end_panel(const GemmArgs& args, const Work& work) {
+  const int within_k = ceil_div<unsigned>(args.k, C::kSlotPanels * kPanel) * C::kSlotPanels;
+  return min(work.end_chunk * kChunkPanels, C::kSkipsPanels ? within_k : INT32_MAX);
+}
 
 }  // namespace nvfp4::sm90

@@ -1,7 +1,7 @@
 // The loading warps: global memory into the two rings.
 #pragma once
 
-#include "common/schedule.cuh"
+#include "hopper/sm90/config.cuh"
 #include "hopper/tma.cuh"
 
 namespace nvfp4::sm90 {

@@ -1,9 +1,7 @@
 // The main loop of a math warpgroup: decode 64 weight rows into registers, and feed wgmma.
 #pragma once
 
-#include "common/schedule.cuh"
 #include "hopper/sm90/fp8.cuh"
-#include "hopper/wgmma.cuh"
 
 namespace nvfp4::sm90 {
 

@@ -3,7 +3,6 @@
 // The block that starts last ends last, so each tenth of a microsecond here adds to the whole call.
 #pragma once
 
-#include "common/schedule.cuh"
 #include "hopper/sm90/split_k.cuh"
 #include "hopper/tma.cuh"
 

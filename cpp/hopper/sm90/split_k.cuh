@@ -1,7 +1,6 @@
 // Adds up the parts of K that a cluster's blocks took. The order is fixed, so the bits never vary.
 #pragma once
 
-#include "common/divisor.cuh"
 #include "common/sums.cuh"
 #include "hopper/sm90/config.cuh"
 

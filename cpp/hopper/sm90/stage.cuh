@@ -5,7 +5,7 @@
 // panel holds pair i of one word, from each of the four quarters in turn.
 #pragma once
 
-#include "common/schedule.cuh"
+#include "hopper/sm90/config.cuh"
 
 namespace nvfp4::sm90 {
 

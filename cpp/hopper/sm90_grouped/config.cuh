@@ -1,18 +1,15 @@
 // The arguments and sizes of one sm90_grouped kernel, and its shared memory.
 #pragma once
 
-#include <cuda.h>
-
 #include <algorithm>
 
 #include "common/divisor.cuh"
 #include "common/overlap.cuh"
 #include "common/ring.cuh"
 #include "common/tile.cuh"
+#include "hopper/wgmma.cuh"
 
 namespace nvfp4::sm90_grouped {
-
-using namespace sm90;
 
 struct Args : FusedArgs {
   int32_t arranges_output;  // for the next product; see arrange.cuh
@@ -52,7 +49,7 @@ struct Params {
 };
 
 // One tile. No tokens means that there are no more.
-struct alignas(16) Work {
+struct alignas(16) Tile {
   int group, first_column, first_token, tokens;
 };
 
@@ -107,7 +104,7 @@ struct Config {
     Packed packed[kTeams][kPackedSlots];
     Panels panels[kTeams][kPanelSlots];
     float4 team_sums[std::max(1, kTeamVectors)];
-    Work queue[kQueueSlots];
+    Tile queue[kQueueSlots];
     RingBarriers<kQueueSlots> queue_ring;
     TeamBarriers barriers[kTeams];
   };

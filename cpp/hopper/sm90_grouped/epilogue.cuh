@@ -35,14 +35,14 @@ class TileWriter {
   }
 
   // Before the main loop, which hides the latency.
-  __device__ void fetch(const Work& work) {
+  __device__ void fetch(const Tile& tile) {
     auto both = [&](const Floats& of_b, const Floats& of_up, uint32_t (&bits)[2]) {
-      auto at = [&](int r) { return min(work.first_column + columns[r], args.n - 1); };
-      bits[0] = bits[1] = fetch_bits(of_b, work.group, at(0));
+      auto at = [&](int r) { return min(tile.first_column + columns[r], args.n - 1); };
+      bits[0] = bits[1] = fetch_bits(of_b, tile.group, at(0));
       if (args.is_gated()) {
-        bits[1] = fetch_bits(of_up, work.group, at(0));
+        bits[1] = fetch_bits(of_up, tile.group, at(0));
       } else if (of_b.row_stride != 0) {
-        bits[1] = fetch_bits(of_b, work.group, at(1));
+        bits[1] = fetch_bits(of_b, tile.group, at(1));
       }
     };
     both(args.b.global_scale, args.up.global_scale, scale_bits);
@@ -50,14 +50,14 @@ class TileWriter {
   }
 
   template <int kSums>
-  __device__ __forceinline__ void write_usual(const Work& work, float (&sums)[kSums]) const {
+  __device__ __forceinline__ void write_usual(const Tile& tile, float (&sums)[kSums]) const {
     const ColumnTerms terms[2] = {terms_of(0), terms_of(1)};
 #pragma unroll
     for (int i = 0; i < kSums; ++i) sums[i] = terms[i / 2 % 2].apply(sums[i], 1);
-    const int column = work.first_column + columns[0];
-    const int tokens = column < args.n ? work.tokens - first_token() : 0;
+    const int column = tile.first_column + columns[0];
+    const int tokens = column < args.n ? tile.tokens - first_token() : 0;
     char* first = static_cast<char*>(args.out.data) +
-                  index_of(work.first_token + first_token(), column) * sizeof(T);
+                  index_of(tile.first_token + first_token(), column) * sizeof(T);
     uint32_t row_bytes = args.out.row_stride * sizeof(T);
     // Left to itself, the compiler works out every row's offset ahead, and runs out of registers.
     asm volatile("" : "+r"(row_bytes));
@@ -83,12 +83,12 @@ class TileWriter {
   }
 
   // NVFP4 activations come decoded, with their global scale still to apply.
-  __device__ void write_any(const Work& work, const float4* kept) const {
+  __device__ void write_any(const Tile& tile, const float4* kept) const {
     const float* sums = reinterpret_cast<const float*>(kept);
     const ColumnTerms terms[2] = {terms_of(0), terms_of(1)};
 #pragma unroll 1
-    for (int i = 0; first_token() + token_offset(i) < work.tokens; ++i) {
-      const int row = work.first_token + first_token() + token_offset(i);
+    for (int i = 0; first_token() + token_offset(i) < tile.tokens; ++i) {
+      const int row = tile.first_token + first_token() + token_offset(i);
       const float scale =
           load_float(args.a.global_scale, 0, args.groups.gather ? args.groups.gather[row] : row, 1);
       const float second = terms[1].apply(sums[sum_index(i) + 2], scale);
@@ -96,8 +96,8 @@ class TileWriter {
         if (column < args.n)
           store_output(args.out, index_of(row, column), activated(args, value, second));
       };
-      store(work.first_column + columns[0], terms[0].apply(sums[sum_index(i)], scale));
-      if (!args.is_gated()) store(work.first_column + columns[1], second);
+      store(tile.first_column + columns[0], terms[0].apply(sums[sum_index(i)], scale));
+      if (!args.is_gated()) store(tile.first_column + columns[1], second);
     }
     __syncwarp();
   }

@@ -28,7 +28,7 @@ __device__ inline void load_weights(const Params& params, typename C::Shared& sh
   // With more traffic, bytes that L2 fetched ahead would be evicted before their turn.
   const bool is_streaming = params.args.m / 4 <= params.args.batch;
   Filler<C, C::kPackedSlots, kChunkPanels> filler;
-  queue_each<C>(params, shared, [&](const Work& work, bool is_read_once) {
+  queue_each<C>(params, shared, [&](const Tile& tile, bool is_read_once) {
     const Eviction eviction =
         is_read_once && is_streaming ? Eviction::EVICT_FIRST : Eviction::EVICT_NORMAL;
     filler.for_each_slot(params, [&](int team, const auto& at, int panel) {
@@ -41,21 +41,21 @@ __device__ inline void load_weights(const Params& params, typename C::Shared& sh
       for (int side = 0; side < sides; ++side) {
         const WeightMaps& maps = params.weights[side];
         const Operand& weights = params.side(side);
-        const int batch = map_batch(weights.scales.batch_stride, work.group);
+        const int batch = map_batch(weights.scales.batch_stride, tile.group);
         uint8_t* scales = slot.scales + side * side_rows * 32;
         if (params.has_ragged_scales) {
 #pragma unroll
           for (int part = 0; part < 4; ++part) {
             const int first = params.ragged_offset(side, part) / 16 * 16 + panel * 4;
-            Box{maps.scales, first, work.first_column / 4, batch}.load(
+            Box{maps.scales, first, tile.first_column / 4, batch}.load(
                 scales + part * side_rows * 8, full, eviction);
           }
         } else {
-          Box{maps.scales, panel * 4, work.first_column, batch}.load(scales, full, eviction);
+          Box{maps.scales, panel * 4, tile.first_column, batch}.load(scales, full, eviction);
         }
         const bool is_edge = panel == 0 || panel + kChunkPanels >= params.panels();
         Box{is_edge && params.has_shared_edges ? maps.edge_codes : maps.codes, panel * 32,
-            work.first_column, map_batch(weights.batch_stride, work.group)}
+            tile.first_column, map_batch(weights.batch_stride, tile.group)}
             .load(slot.codes + side * side_rows * 128, full, eviction);
       }
     });
@@ -68,8 +68,8 @@ template <class C>
 __device__ inline void deliver_tokens(const Params& params, typename C::Shared& shared) {
   Filler<C, C::kPanelSlots, C::kSlotPanels> filler;
   int unready_group = params.args.is_second ? 0 : INT32_MAX;
-  for_each_queued<C>(shared, [&](const Work& work) {
-    if (work.group >= unready_group) unready_group = params.args.overlap->wait_for(work.group);
+  for_each_queued<C>(shared, [&](const Tile& tile) {
+    if (tile.group >= unready_group) unready_group = params.args.overlap->wait_for(tile.group);
     filler.for_each_slot(params, [&](int team, const auto& at, int panel) {
       auto& barriers = shared.barriers[team];
       Barrier& full = barriers.panels.full[at.slot];
@@ -81,11 +81,11 @@ __device__ inline void deliver_tokens(const Params& params, typename C::Shared& 
       }
       if (!cute::elect_one_sync()) return;
       barriers.panels.wait_empty(at);
-      const int boxes = ceil_div<unsigned>(work.tokens, C::kBoxTokens);
+      const int boxes = ceil_div<unsigned>(tile.tokens, C::kBoxTokens);
       full.arrive_and_expect_tx(boxes * C::kBoxTokens * C::kSlotPanels * 128);
 #pragma unroll 1
-      for (int token = 0; token < work.tokens; token += C::kBoxTokens) {
-        Box{params.activations, 0, work.first_token + token, panel}.load(
+      for (int token = 0; token < tile.tokens; token += C::kBoxTokens) {
+        Box{params.activations, 0, tile.first_token + token, panel}.load(
             shared.panels[team][at.slot].units[token / 8], full);
       }
     });
@@ -100,13 +100,13 @@ __device__ inline void gather_tokens(const Params& params, typename C::Shared& s
   const Args& args = params.args;
   const int own = thread / 8, unit = thread % 8;
   Filler<C, C::kPanelSlots, C::kSlotPanels> filler;
-  for_each_queued<C>(shared, [&](const Work& work) {
+  for_each_queued<C>(shared, [&](const Tile& tile) {
     // The eight share out the looking up of their rounds' rows.
     uint32_t rows[ceil_div(kRounds, 8)];
 #pragma unroll
     for (int i = 0; i < ceil_div(kRounds, 8); ++i) {
       rows[i] =
-          args.groups.gather[work.first_token + min(i * 64 + unit * 8 + own, work.tokens - 1)];
+          args.groups.gather[tile.first_token + min(i * 64 + unit * 8 + own, tile.tokens - 1)];
     }
     filler.for_each_slot(params, [&](int team, const auto& at, int panel) {
       auto& barriers = shared.barriers[team];
@@ -116,12 +116,12 @@ __device__ inline void gather_tokens(const Params& params, typename C::Shared& s
       barriers.panels.wait_empty(at);
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
-        if (round % kAtOnce == 0 && round * 8 >= work.tokens) break;
+        if (round % kAtOnce == 0 && round * 8 >= tile.tokens) break;
         const uint32_t row = __shfl_sync(~0u, rows[round / 8], round % 8, 8);
         const uint8_t* source = first_row + uint64_t{row} * uint32_t(args.a.row_stride);
 #pragma unroll
         for (int i = 0; i < C::kSlotPanels; ++i) {
-          const int tokens = i == 0 || panel + i < params.panels() ? work.tokens - own : 0;
+          const int tokens = i == 0 || panel + i < params.panels() ? tile.tokens - own : 0;
           asm volatile(
               "{ .reg .pred p; setp.lt.s32 p, %0, %1;"
               "@p cp.async.cg.shared.global [%2], [%3], 16; }" ::"r"(round * 8),

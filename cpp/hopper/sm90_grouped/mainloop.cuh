@@ -3,7 +3,6 @@
 
 #include "common/arrange.cuh"
 #include "hopper/sm90_grouped/config.cuh"
-#include "hopper/wgmma.cuh"
 
 namespace nvfp4::sm90_grouped {
 

@@ -7,21 +7,21 @@ namespace nvfp4::sm90_grouped {
 
 // An item is one tile of tokens with one tile of rows. Those that share weights are neighbours.
 template <class C>
-__device__ inline Work work_of(const Params& params, unsigned item, const GroupTile& band) {
+__device__ inline Tile tile_of(const Params& params, unsigned item, const GroupTile& band) {
   if (band.tokens == 0) return {};
   unsigned row_tile = item % params.row_tiles;
-  Work work = {band.group, 0, band.first_token, band.tokens};
+  Tile tile = {band.group, 0, band.first_token, band.tokens};
   if (band.tokens > C::kTokens) {
     const unsigned tiles = ceil_div<unsigned>(band.tokens, C::kTokens);
     const unsigned in_band = band.index * params.row_tiles.value + row_tile;
     const int each = ceil_div<unsigned>(band.tokens, tiles * C::kWidthStep) * C::kWidthStep;
     const int done = in_band % tiles * each;
     row_tile = in_band / tiles;
-    work.first_token += done;
-    work.tokens = min(each, band.tokens - done);
+    tile.first_token += done;
+    tile.tokens = min(each, band.tokens - done);
   }
-  work.first_column = row_tile * tile_columns<C>(params.args);
-  return work;
+  tile.first_column = row_tile * tile_columns<C>(params.args);
+  return tile;
 }
 
 // Tiles differ in cost, so each goes to whichever block asks first. The table's last entry counts
@@ -36,13 +36,13 @@ __device__ inline void queue_each(const Params& params, typename C::Shared& shar
   GroupTile band = band_of(item);
 #pragma unroll 1
   for (Cursor<kQueueSlots> at;; at.advance()) {
-    const Work work = work_of<C>(params, item, band);
+    const Tile tile = tile_of<C>(params, item, band);
     const bool is_read_once = band.tokens <= C::kTokens;
     shared.queue_ring.wait_empty(at);
-    shared.queue[at.slot] = work;
+    shared.queue[at.slot] = tile;
     shared.queue_ring.full[at.slot].arrive();
-    if (work.tokens == 0) return;
-    body(work, is_read_once);
+    if (tile.tokens == 0) return;
+    body(tile, is_read_once);
     band = band_of(item = gridDim.x + atomicAdd(&groups.tiles[groups.most_tiles].index, 1));
   }
 }
@@ -53,11 +53,11 @@ __device__ __forceinline__ void for_each_queued(typename C::Shared& shared, Body
 #pragma unroll 1
   for (Cursor<kQueueSlots> at;; at.advance()) {
     shared.queue_ring.wait_full(at);
-    Work work = shared.queue[at.slot];
-    work.tokens = __shfl_sync(~0u, work.tokens, 0);  // tells the compiler that the warp agrees
+    Tile tile = shared.queue[at.slot];
+    tile.tokens = __shfl_sync(~0u, tile.tokens, 0);  // tells the compiler that the warp agrees
     arrive_as_warp(shared.queue_ring.empty[at.slot]);
-    if (work.tokens == 0) return;
-    body(work);
+    if (tile.tokens == 0) return;
+    body(tile);
   }
 }
 

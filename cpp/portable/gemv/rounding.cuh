@@ -41,10 +41,10 @@ class RoundedToken {
   template <class T>
   __device__ void fill(const GemmArgs& args, int batch, int token, unsigned thread,
                        unsigned threads) const {
-    const auto* values = reinterpret_cast<const quantize::Block<T>*>(args.a.row(batch, token));
+    const auto* values = reinterpret_cast<const Block<T>*>(args.a.row(batch, token));
 #pragma unroll 1
     for (unsigned block = thread; block < blocks_; block += threads) {
-      const quantize::Block<T> own = values[block];
+      const Block<T> own = values[block];
       const float global_scale = load_float(args.a.global_scale, batch, token, 1);
       scales_[block] = quantize_block(own, global_scale, codes_[block]);
     }

@@ -40,6 +40,7 @@ class Args(abi.FusedArgs):
 @dataclass(frozen=True)
 class Config(Tiled):
     family: ClassVar[str] = "sm90"
+    weight_tag: ClassVar[str] = "Nvfp4"  # names the weights' format in C++
     prefix: ClassVar[str] = ""  # keeps names unique across backends
 
     prepared: bool  # a first launch rearranges the activations
@@ -79,7 +80,8 @@ class Config(Tiled):
         return Kernel(
             f"{self.family}-{activations}-{self.rows}x{self.tokens}" + "-prepared" * self.prepared,
             "hopper/sm90.cuh",
-            f"sm90::run<sm90::Config<{tile}, sm90::Feed::{self.feed}, {self.teams}>>",
+            f"sm90::run<sm90::Config<{tile}, sm90::Feed::{self.feed}, {self.teams}, "
+            f"{self.weight_tag}>>",
             Args,
             uses_cutlass=True,
         )

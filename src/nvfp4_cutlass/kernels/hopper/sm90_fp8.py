@@ -1,4 +1,4 @@
-"""FP8 weights on Hopper: the sm90 kernel with another feed; see cpp/hopper/sm90/fp8.cuh."""
+"""FP8 weights on Hopper: the sm90 kernel with another decoder; see cpp/hopper/sm90/fp8.cuh."""
 
 from dataclasses import dataclass, replace
 
@@ -22,11 +22,12 @@ _BLOCK_ROWS, _BLOCK_COLUMNS = (0, 1, 128), (0, 64, 128, 256)  # see Problem.scal
 @dataclass(frozen=True)
 class Config(sm90_config.Config):
     family = "sm90_fp8"
+    weight_tag = "Fp8"
     prefix = "fp8_"
 
     @property
     def feed(self) -> str:
-        return "kFp8"
+        return "kDirect"
 
     @property
     def chunk_time(self) -> float:
