@@ -10,6 +10,10 @@
 
 namespace nvfp4 {
 
+// The oldest architecture that this file is compiled for, such as 90. nvcc sorts this list, and
+// unlike __CUDA_ARCH__ it is the same for host code, which must know what the device code does.
+constexpr int kTargets[] = {__CUDA_ARCH_LIST__}, kArch = kTargets[0] / 10;
+
 enum class FloatType : int32_t { kFloat16, kBFloat16, kFloat32 };
 
 // An optional [batch, rows] array of floats. Strides count elements, and 0 broadcasts.

@@ -36,7 +36,11 @@ using Pair = std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>;
 // Blackwell converts e2m1 to fp16 in one instruction. That leaves neighbours paired and values
 // unscaled.
 template <class T>
-constexpr bool kHardwareDecode = NVFP4_ARCH >= 100 && kIsHalf<T>;
+#ifdef __CUDA_ARCH_FAMILY_SPECIFIC__
+constexpr bool kHardwareDecode = kArch >= 100 && kIsHalf<T>;
+#else
+constexpr bool kHardwareDecode = false;
+#endif
 
 // What a sum of products of decoded values must be multiplied by.
 template <class Input>
@@ -62,7 +66,7 @@ __device__ inline uint32_t select_bits(uint32_t ones, uint32_t zeros) {
 
 // The two e4m3 scales in the low bytes of `bytes`. A NaN stays one.
 __device__ inline __half2 e4m3_to_half(uint32_t bytes) {
-  if constexpr (NVFP4_ARCH >= 89) {
+  if constexpr (kArch >= 89) {
     uint32_t pair;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(bytes)));
     return bit_cast<__half2>(pair);

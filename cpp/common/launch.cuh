@@ -10,7 +10,7 @@
 namespace nvfp4 {
 
 // Host code cannot see __CUDA_ARCH__, and code without the wait must never be launched early.
-constexpr bool kDependentLaunch = NVFP4_ARCH >= 90;
+constexpr bool kDependentLaunch = kArch >= 90;
 
 template <class T>
 __host__ __device__ constexpr T ceil_div(T value, T divisor) {
@@ -29,7 +29,7 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-constexpr bool kBulkPrefetch = NVFP4_ARCH >= 90;
+constexpr bool kBulkPrefetch = kArch >= 90;
 
 // Both the address and the size are multiples of 16.
 __device__ inline void prefetch_to_l2(const void* address, unsigned bytes) {

@@ -67,7 +67,8 @@ __device__ inline float fit_to_row(uint32_t largest) {
   return __uint_as_float(largest) * (1 / (6.f * 448.f));
 }
 
-__global__ void __launch_bounds__(kMostThreads, 1) kernel(const __grid_constant__ Args args) {
+static __global__ void __launch_bounds__(kMostThreads, 1)
+    kernel(const __grid_constant__ Args args) {
   const int row = blockIdx.x, blocks = row < args.rows ? args.blocks : 0;
   let_successor_start();
   wait_for_predecessor();

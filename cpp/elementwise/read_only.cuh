@@ -15,7 +15,7 @@ struct Args {
 
 constexpr int kThreads = 256, kLoads = 4;
 
-__global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Args args) {
+static __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Args args) {
   const int64_t first = int64_t{blockIdx.x} * kThreads * kLoads + threadIdx.x;
   uint4 loaded[kLoads] = {};
 #pragma unroll

@@ -160,7 +160,7 @@ __device__ inline void from_ids(const Args& args, int blocks) {
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 1)
+static __global__ void __launch_bounds__(kThreads, 1)
     kernel(const __grid_constant__ Args args, int routers) {
   let_successor_start();
   wait_for_predecessor();

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
   constexpr bool kRounds = !std::is_void_v<Unrounded>;
   // On Blackwell or under a gate, keeping what an output's index needs through the main loop would
   // spill a register. So there it waits in shared memory.
-  constexpr bool kParksIndex = NVFP4_ARCH >= 100 || kGated;
+  constexpr bool kParksIndex = kArch >= 100 || kGated;
   // For each warp of a team. A rounded token follows.
   extern __shared__ __align__(16) float partial[][kMaxBlockGroups * kGroupRows];
   __shared__ ColumnTerms terms[kMaxBlockGroups * kGroupRows];
@@ -169,7 +169,7 @@ Status run_with(const Args& args) {
                   {});
   }
   if (kIsNvfp4<Input> && !args.a.scales.data) {
-    if constexpr (kIsNvfp4<Input> && kAccess != Access::kAny && NVFP4_ARCH == 90) {
+    if constexpr (kIsNvfp4<Input> && kAccess != Access::kAny && kArch == 90) {
       grid.shared_bytes += RoundedToken::bytes(args.k);
       return launch(args.unrounded == FloatType::kFloat16
                         ? kernel<Input, kAccess, false, false, __half>

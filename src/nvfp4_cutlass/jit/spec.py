@@ -62,7 +62,6 @@ class BuildSpec:
             *_COMMON_FLAGS,
             *(["-lineinfo"] if self.has_line_info else []),
             f"-gencode=arch=compute_{self._arch},code={self.target}",
-            f"-DNVFP4_ARCH={self._arch.rstrip('af')}",
         )
 
     def key(self, included: dict[str, str] | None = None) -> str:
