@@ -24,17 +24,6 @@ struct RegisterLoop {
   TokenReader tokens[kTokens];
   float sums[kRows / 2][kTokens][4] = {};
 
-  // Asks L2 for the weights of the first few steps.
-  __device__ void prefetch(const GemmArgs& args, unsigned piece, unsigned stride) const {
-#pragma unroll 1
-    for (int step = 0; step < 4 && piece * kPieceValues < args.k; ++step, piece += stride) {
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        prefetch_to_l2(piece % 2 ? rows[r].scales_at(args.b, piece) : rows[r].codes_at(piece));
-      }
-    }
-  }
-
   // Sums pieces warp_piece + lane_piece, and every `stride` after it. `meanwhile` runs once the
   // first loads are under way.
   template <class Meanwhile>

@@ -1,4 +1,4 @@
-"""The gate, activation and residual alone; see cpp/elementwise/finish_fusion.cuh."""
+"""The gate, activation and residual alone; see cpp/elementwise/finish.cuh."""
 
 import abc
 from collections.abc import Callable
@@ -16,9 +16,7 @@ from ..base.backend import Backend, C
 from ..base.call import FUSED_FEATURES, Call, Problem
 from . import finish_sums
 
-KERNEL = Kernel(
-    "finish_fusion", "elementwise/finish_fusion.cuh", "finish_fusion::run", abi.FusedArgs
-)
+KERNEL = Kernel("finish_fusion", "elementwise/finish.cuh", "finish::run", abi.FusedArgs)
 
 
 def add_separately(steps: Steps, call: Call, multiply: Callable[[Call], None]) -> None:

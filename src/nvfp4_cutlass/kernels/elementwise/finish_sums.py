@@ -1,4 +1,4 @@
-"""The epilogue on its own, for GEMMs that cannot fuse it; see cpp/elementwise/finish_sums.cuh."""
+"""The epilogue on its own, for GEMMs that cannot fuse it; see cpp/elementwise/finish.cuh."""
 
 import torch
 
@@ -8,7 +8,7 @@ from ...runtime.steps import Steps
 from ..base import abi
 from ..base.call import Call
 
-KERNEL = Kernel("finish_sums", "elementwise/finish_sums.cuh", "finish_sums::run", abi.GemmArgs)
+KERNEL = Kernel("finish_sums", "elementwise/finish.cuh", "finish::run", abi.GemmArgs)
 # The most that one piece of decoded operand, or of float32 sums, may take.
 SCRATCH_BYTES = 128 << 20
 
