@@ -17,6 +17,7 @@ from .formats.quantize import quantize
 from .formats.scale_layout import from_blocked, to_blocked
 from .formats.tensor import NVFP4Tensor
 from .integrations import from_pretrained, optimize, register_transformers
+from .jit.toolchain import get_include
 from .kernels.activation import ClampedSwiGLU
 from .nn.experts import NVFP4Experts
 from .nn.linear import NVFP4Linear
@@ -49,6 +50,7 @@ __all__ = [
     "gated_gemm",
     "gemm",
     "gemv",
+    "get_include",
     "grouped_gemm",
     "load_layers",
     "merge_adapters",

@@ -31,6 +31,11 @@ _HEADER_SUFFIXES = (".h", ".hpp", ".cuh", ".inl")
 Version = tuple[int, ...]
 
 
+def get_include() -> str:
+    """Returns the folder of this package's C++ headers, for a compiler's include path."""
+    return str(HEADERS)
+
+
 def dotted(version: Version) -> str:
     return ".".join(map(str, version))
 
