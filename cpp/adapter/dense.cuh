@@ -1,5 +1,4 @@
-// fp16 or bf16 x the same on Hopper, for operands that were decoded beforehand: CUTLASS's wgmma
-// GEMM, behind the same adapter as the Blackwell kernels.
+// Multiplies fp16 or bf16 operands, which were decoded beforehand, with CUTLASS's Hopper GEMM.
 #pragma once
 
 #include "adapter/gemm.cuh"
@@ -17,7 +16,7 @@ struct Description {
   using Element = adapter::CutlassType<Input>;
   using Out = Out_;
   using MmaTile = cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>, cute::Int<kTileK>>;
-  using BlockTile = MmaTile;
+  using CtaTile = MmaTile;
   using Cluster = cute::Shape<cute::Int<kSplitK ? 1 : 2>, cute::_1, cute::_1>;
   using MainloopSchedule = cutlass::gemm::KernelTmaWarpSpecializedCooperative;
   using EpilogueSchedule = cutlass::epilogue::TmaWarpSpecializedCooperative;

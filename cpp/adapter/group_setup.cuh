@@ -1,10 +1,10 @@
-// Turns routing.cuh's table into the arrays that CUTLASS's grouped kernels read, without the host.
+// Turns routing.cuh's table into the arrays that CUTLASS's grouped kernels read, on the device.
 //
 // The table must have tiles of 128 tokens. Each of its entries is one of CUTLASS's groups, or two
-// under a gate: a band's first entry has all the band's tokens, and the others are empty.
+// under a gate. A band's first entry has all the band's tokens, and its other entries are empty.
 //
-// CUTLASS wants each group's blocked scales to begin a tile of 128 rows. So the tokens' scales are
-// copied, entry by entry. Tokens that are gathered are copied whole, since TMA cannot gather.
+// CUTLASS wants each group's blocked scales to begin a tile of 128 rows, so the tokens' scales are
+// copied, entry by entry. The codes of gathered tokens are copied too, since TMA cannot gather.
 #pragma once
 
 #include "adapter/cutlass.cuh"
@@ -15,24 +15,24 @@ namespace nvfp4::adapter {
 
 constexpr int kListedTokens = 128;
 // A thread takes 64 values of the four tokens whose blocked scales lie together.
-constexpr int kSetupThreads = 256, kSetupPanels = kSetupThreads / 32;
+constexpr int kSetupThreads = 256, kSetupKTiles = kSetupThreads / 32;
 
 struct TokenCopies {
   uint8_t* scales;
-  uint8_t* codes;  // these two only for tokens that are gathered
+  uint8_t* codes;  // this and global_scales are null unless the tokens are gathered
   float* global_scales;
 
-  __host__ __device__ static int panels(const FusedArgs& args) { return ceil_div(args.k, 64); }
+  __host__ __device__ static int k_tiles(const FusedArgs& args) { return ceil_div(args.k, 64); }
   __host__ __device__ static int64_t tile_bytes(const FusedArgs& args) {
-    return panels(args) * int64_t{512};
+    return k_tiles(args) * int64_t{512};
   }
 
-  __device__ void fill(const FusedArgs& args, int entry, int panel, int lane) const {
+  __device__ void fill(const FusedArgs& args, int entry, int k_tile, int lane) const {
     const GroupTile band = args.groups.tiles[entry];
     const int first = band.index * kListedTokens + lane;
-    if (panel >= panels(args) || first >= band.tokens) return;
+    if (k_tile >= k_tiles(args) || first >= band.tokens) return;
     // K may end halfway. The last MMA reads the other two scales, which must not be NaN.
-    const int halves = panel * 64 + 32 < args.k ? 2 : 1;
+    const int halves = k_tile * 64 + 32 < args.k ? 2 : 1;
     uint32_t words[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -40,18 +40,18 @@ struct TokenCopies {
       const int row = band.first_token + first + 32 * i;
       const int source = codes ? args.groups.gather[row] : row;
       const uint8_t* own =
-          args.a.scales.row(0, source) + int64_t{panel} * args.a.scales.group_stride;
+          args.a.scales.row(0, source) + int64_t{k_tile} * args.a.scales.group_stride;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (half >= halves) break;
         words[i] |= uint32_t(own[2 * half] | own[2 * half + 1] << 8) << 16 * half;
         if (!codes) continue;
-        reinterpret_cast<uint4*>(codes + int64_t{row} * (args.k / 2))[2 * panel + half] =
-            reinterpret_cast<const uint4*>(args.a.row(0, source))[2 * panel + half];
+        reinterpret_cast<uint4*>(codes + int64_t{row} * (args.k / 2))[2 * k_tile + half] =
+            reinterpret_cast<const uint4*>(args.a.row(0, source))[2 * k_tile + half];
       }
-      if (codes && panel == 0) global_scales[row] = load_float(args.a.global_scale, 0, source, 1);
+      if (codes && k_tile == 0) global_scales[row] = load_float(args.a.global_scale, 0, source, 1);
     }
-    reinterpret_cast<uint4*>(scales + entry * tile_bytes(args))[panel * 32 + lane] = {
+    reinterpret_cast<uint4*>(scales + entry * tile_bytes(args))[k_tile * 32 + lane] = {
         words[0], words[1], words[2], words[3]};
   }
 };
@@ -69,13 +69,13 @@ struct GroupSetup {
   typename G::OutStride* out_strides;
 
   __host__ __device__ int slices() const {
-    return ceil_div(TokenCopies::panels(args), kSetupPanels);
+    return ceil_div(TokenCopies::k_tiles(args), kSetupKTiles);
   }
-  int64_t blocks() const { return int64_t{args.groups.most_tiles} * slices(); }
+  int64_t ctas() const { return int64_t{args.groups.most_tiles} * slices(); }
 
-  __device__ void run(unsigned block, unsigned thread) const {
-    const int entry = block / slices(), slice = block % slices();
-    copies.fill(args, entry, slice * kSetupPanels + thread % kSetupPanels, thread / kSetupPanels);
+  __device__ void run(unsigned cta, unsigned thread) const {
+    const int entry = cta / slices(), slice = cta % slices();
+    copies.fill(args, entry, slice * kSetupKTiles + thread % kSetupKTiles, thread / kSetupKTiles);
     if (slice == 0 && thread <= args.is_gated()) describe(entry, thread);
   }
 

@@ -10,10 +10,10 @@
 
 namespace nvfp4::adapter {
 
-// ScaleAndBias, where CUTLASS's batch is a group: the table says whose terms it has.
-template <class BlockTile, bool kSwapped>
-struct GroupedScaleAndBias : ScaleAndBias<BlockTile, kSwapped> {
-  using Base = ScaleAndBias<BlockTile, kSwapped>;
+// This is ScaleAndBias for a batch index that is a group, whose scales and bias the table locates.
+template <class CtaTile, bool kSwapped>
+struct GroupedScaleAndBias : ScaleAndBias<CtaTile, kSwapped> {
+  using Base = ScaleAndBias<CtaTile, kSwapped>;
 
   struct Params {
     GemmArgs sides[2];
@@ -44,7 +44,7 @@ struct GroupedScaleAndBias : ScaleAndBias<BlockTile, kSwapped> {
     auto callbacks = Base::template get_consumer_store_callbacks<kReferenceSource>(store);
     const GroupTile band = groups->band_of(group);
     callbacks.batch = band.group;
-    // The base took the band to end with the last of all the rows.
+    // The base class counted back from row M, but this group ends where its band does.
     callbacks.first_token += band.first_token + band.tokens - this->params->m;
     return callbacks;
   }
@@ -53,7 +53,7 @@ struct GroupedScaleAndBias : ScaleAndBias<BlockTile, kSwapped> {
 template <class D>
 struct GroupedGemm {
   static constexpr bool kSwapped = D::kSwapped;
-  using Types = Collectives<D, GroupedScaleAndBias<typename D::BlockTile, kSwapped>,
+  using Types = Collectives<D, GroupedScaleAndBias<typename D::CtaTile, kSwapped>,
                             cutlass::gemm::GroupProblemShape<cute::Shape<int, int, int>>, true>;
   using Out = typename Types::Out;
   using Device = typename Types::Device;
@@ -64,22 +64,22 @@ struct GroupedGemm {
   static_assert(std::is_same_v<Stride, typename Types::Kernel::InternalStrideB> &&
                 std::is_same_v<ScaleLayout, typename Types::Mainloop::InternalLayoutSFB>);
 
-  // The arguments of both launches. CUTLASS's own workspace comes first in ours.
+  // This holds the arguments of both launches. CUTLASS's own workspace is the first part of ours.
   struct Launches {
     GroupSetup<GroupedGemm> setup{};
-    Arguments made{};
+    Arguments cutlass_args{};
     int64_t workspace_bytes;
 
     explicit Launches(const FusedArgs& args) {
       setup.args = args;
-      made.mode = cutlass::gemm::GemmUniversalMode::kGrouped;
-      made.problem_shape.num_groups = args.groups.most_tiles << args.is_gated();
-      made.hw_info.device_id = args.queue.device;
-      made.hw_info.sm_count = args.queue.sm_count;
-      // Tiles that share weights are neighbours.
-      using Order = decltype(made.scheduler.raster_order);
-      made.scheduler.raster_order = kSwapped ? Order::AlongN : Order::AlongM;
-      workspace_bytes = Device::get_workspace_size(made);
+      cutlass_args.mode = cutlass::gemm::GemmUniversalMode::kGrouped;
+      cutlass_args.problem_shape.num_groups = args.groups.most_tiles << args.is_gated();
+      cutlass_args.hw_info.device_id = args.queue.device;
+      cutlass_args.hw_info.sm_count = args.queue.sm_count;
+      // This order runs the tiles that share weights together.
+      using Order = decltype(cutlass_args.scheduler.raster_order);
+      cutlass_args.scheduler.raster_order = kSwapped ? Order::AlongN : Order::AlongM;
+      workspace_bytes = Device::get_workspace_size(cutlass_args);
       divide_workspace(args);
       point_at_arrays();
       describe_terms(args);
@@ -94,7 +94,7 @@ struct GroupedGemm {
     }
 
     void divide_workspace(const FusedArgs& args) {
-      const int groups = made.problem_shape.num_groups;
+      const int groups = cutlass_args.problem_shape.num_groups;
       take(setup.shapes, groups);
       take(setup.outs, groups);
       take(setup.out_strides, groups);
@@ -114,8 +114,8 @@ struct GroupedGemm {
       auto point = [](auto& to, const uint8_t** pointers) {
         to = reinterpret_cast<std::remove_reference_t<decltype(to)>>(pointers);
       };
-      auto& mainloop = made.mainloop;
-      made.problem_shape.problem_shapes = setup.shapes;
+      auto& mainloop = cutlass_args.mainloop;
+      cutlass_args.problem_shape.problem_shapes = setup.shapes;
       point(mainloop.ptr_A, setup.data[0]);
       point(mainloop.ptr_B, setup.data[1]);
       mainloop.dA = setup.strides[0];
@@ -124,8 +124,8 @@ struct GroupedGemm {
       point(mainloop.ptr_SFB, setup.scales[1]);
       mainloop.layout_SFA = setup.layouts[0];
       mainloop.layout_SFB = setup.layouts[1];
-      made.epilogue.ptr_D = setup.outs;
-      made.epilogue.dD = setup.out_strides;
+      cutlass_args.epilogue.ptr_D = setup.outs;
+      cutlass_args.epilogue.dD = setup.out_strides;
     }
 
     void describe_terms(const FusedArgs& args) {
@@ -138,14 +138,14 @@ struct GroupedGemm {
       of_up.b = args.up;
       of_up.bias = args.up_bias;
       of_up.host_alpha = args.up_alpha;
-      made.epilogue.thread = {{{of_b, of_up}, args.groups.tiles, args.is_gated()}, {}};
+      cutlass_args.epilogue.thread = {{{of_b, of_up}, args.groups.tiles, args.is_gated()}, {}};
     }
   };
 
   static Status run(const FusedArgs& args) {
     if (args.groups.most_tiles > INT32_MAX / 2) return "there are too many groups";
     const Launches launches(args);
-    if (Device::can_implement(launches.made) != cutlass::Status::kSuccess) {
+    if (Device::can_implement(launches.cutlass_args) != cutlass::Status::kSuccess) {
       return "CUTLASS cannot implement this problem";
     }
     if (args.workspace_bytes_wanted) {
@@ -153,10 +153,11 @@ struct GroupedGemm {
       return nullptr;
     }
     Device device;
-    cutlass::Status status = device.initialize(launches.made, args.workspace, args.queue.stream);
+    cutlass::Status status =
+        device.initialize(launches.cutlass_args, args.workspace, args.queue.stream);
     if (Status failure = take_tma_failure()) return failure;
     if (status != cutlass::Status::kSuccess) return cutlassGetStatusString(status);
-    const Grid grid = {launches.setup.blocks(), kSetupThreads};
+    const Grid grid = {launches.setup.ctas(), kSetupThreads};
     if (Status failure = launch(setup_kernel<GroupedGemm>, grid, args.queue, launches.setup))
       return failure;
     status = device.run(args.queue.stream);

@@ -10,12 +10,12 @@
 
 namespace nvfp4::adapter {
 
-// kSwapped: weights lie along CUTLASS's M axis and tokens along N, instead of the reverse.
-template <class BlockTile, bool kSwapped>
+// Under kSwapped the weights lie along CUTLASS's M axis, and the tokens along its N.
+template <class CtaTile, bool kSwapped>
 struct ScaleAndBias {
   static constexpr int kTokenAxis = kSwapped, kColumnAxis = !kSwapped;
-  static constexpr int kTokens = cute::size<kTokenAxis>(BlockTile{});
-  static constexpr int kColumns = cute::size<kColumnAxis>(BlockTile{});
+  static constexpr int kTokens = cute::size<kTokenAxis>(CtaTile{});
+  static constexpr int kColumns = cute::size<kColumnAxis>(CtaTile{});
 
   struct SharedStorage {
     alignas(16) ColumnTerms terms[kColumns];
@@ -101,7 +101,7 @@ struct ScaleAndBias {
   CUTLASS_DEVICE auto get_consumer_store_callbacks(const StoreArgs& store) {
     using cute::get;
     constexpr int kThreads = decltype(cute::size(store.tiled_copy))::value;
-    // Both residues count from a corner to the end of the problem: the tile's, and the thread's.
+    // A residue is the distance to the problem's end, from the tile's corner or from the thread's.
     const auto in_tile = store.residue_cD - store.residue_tCcD;
     return Callbacks<kThreads, decltype(store.tCcD)>{
         {},

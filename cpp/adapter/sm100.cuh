@@ -1,7 +1,8 @@
-// NVFP4 x NVFP4 on B200 and B300: CUTLASS's block-scaled tcgen05 GEMM.
+// Multiplies NVFP4 by NVFP4 on B200 and B300, with CUTLASS's block-scaled tcgen05 GEMM. The cluster
+// shape is a run-time argument, because each build is slow. Scales must be in the blocked layout.
 //
-// A tile of 128 along M runs on one SM, and a tile of 256 on a pair. The cluster shape is a
-// run-time argument, because each build is slow. Scales must be in the blocked layout.
+//   Gemm<Out, 256, 128, 256, false, false>   two CTAs share 256 tokens x 128 weight rows
+//   Gemm<Out, 128, 64, 256, true, false>     one CTA takes 128 weight rows x 64 tokens
 #pragma once
 
 #include "adapter/gemm.cuh"
@@ -25,7 +26,7 @@ struct Description {
   using Element = adapter::BlockScaled;
   using Out = Out_;
   using MmaTile = cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>, cute::Int<kTileK>>;
-  using BlockTile = cute::Shape<cute::_128, cute::Int<kTileN>, cute::Int<kTileK>>;
+  using CtaTile = cute::Shape<cute::_128, cute::Int<kTileN>, cute::Int<kTileK>>;
   using Cluster = cute::Shape<int, int, cute::_1>;
   using MainloopSchedule =
       std::conditional_t<kTwoSms, cutlass::gemm::KernelTmaWarpSpecialized2SmNvf4Sm100,

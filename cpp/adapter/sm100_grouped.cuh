@@ -1,4 +1,4 @@
-// Groups of NVFP4 x NVFP4 on B200 and B300: sm100.cuh's tiles, in CUTLASS's pointer-array kernel.
+// The grouped NVFP4 GEMM for B200 and B300: sm100.cuh's tiles in CUTLASS's pointer-array kernel.
 #pragma once
 
 #include "adapter/grouped.cuh"

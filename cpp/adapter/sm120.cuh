@@ -1,6 +1,5 @@
-// NVFP4 x NVFP4 on RTX 50, RTX PRO and DGX Spark: CUTLASS's block-scaled mma.sync GEMM.
-//
-// These GPUs have no multicast, so the cluster is one block. Scales must be in the blocked layout.
+// Multiplies NVFP4 by NVFP4 on RTX 50, RTX PRO and DGX Spark, with CUTLASS's block-scaled mma.sync
+// GEMM. These GPUs have no multicast, so a cluster is one CTA. Scales must be blocked.
 #pragma once
 
 #include "adapter/gemm.cuh"
@@ -35,7 +34,7 @@ struct Description {
   using Element = adapter::BlockScaled;
   using Out = Out_;
   using MmaTile = cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>, cute::Int<kTileK>>;
-  using BlockTile = MmaTile;
+  using CtaTile = MmaTile;
   using Cluster = cute::Shape<cute::_1, cute::_1, cute::_1>;
   // Before CUTLASS 4.4, the pingpong schedule lacks a fence.
   using MainloopSchedule = cutlass::gemm::KernelTmaWarpSpecializedCooperative;

@@ -1,5 +1,4 @@
-// Groups of NVFP4 x NVFP4 on RTX 50, RTX PRO and DGX Spark: sm120.cuh's tiles, in CUTLASS's
-// pointer-array kernel.
+// The grouped NVFP4 GEMM for sm_120: sm120.cuh's tiles in CUTLASS's pointer-array kernel.
 #pragma once
 
 #include "adapter/grouped.cuh"

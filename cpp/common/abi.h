@@ -1,5 +1,5 @@
-// The C interface between Python and a kernel library. Each struct has a ctypes twin, and every
-// build asserts that the two agree field by field (runtime/kernel.py).
+// The arguments that every kernel takes, from C++ or from Python. Each struct has a ctypes copy,
+// and every JIT build asserts that the two agree. docs/kernels.md defines our terms.
 #pragma once
 
 #include <cstddef>
@@ -23,8 +23,8 @@ struct Floats {
   FloatType type;
 };
 
-// Block scales in either layout. Both keep four neighbours along K (a "group") in adjacent bytes,
-// and differ only in their strides, so a kernel need not know which one it reads.
+// Block scales in the linear or the blocked layout. Both keep four neighbours along K (a scale
+// group) in adjacent bytes, and differ only in their strides, so one kernel reads either.
 struct Scales {
   const uint8_t* data;
   int64_t batch_stride;
@@ -52,7 +52,7 @@ struct Operand {
   }
 };
 
-// [batch, M, N]. Strides count elements.
+// A [batch, M, N] array. Strides count elements.
 struct Output {
   void* data;
   int64_t batch_stride, row_stride, column_stride;
@@ -64,8 +64,8 @@ struct Queue {
   int32_t device, sm_count;
 };
 
-// out = host_alpha * alpha * a @ b^T + bias. Rows of `a` are "tokens"; `b` holds the weights.
-// A family's own Args derive from this, and add what its configurations vary.
+// Describes out = host_alpha * alpha * a @ b^T + bias. The rows of `a` are tokens, and `b` holds
+// the weights. Each family derives its own Args from this.
 struct GemmArgs {
   Operand a, b;
   Output out;
@@ -73,11 +73,11 @@ struct GemmArgs {
   int32_t m, n, k, batch;
   float host_alpha;
   void* workspace;
-  int64_t* workspace_bytes_wanted;  // if not null, only report that, and launch nothing
+  int64_t* workspace_bytes_wanted;  // if not null, run() sets this and launches nothing
   Queue queue;
 };
 
-// Stands for NVFP4 activations where a template takes __half or __nv_bfloat16 for 16-bit ones.
+// These tags name quantized formats in templates that also take __half or __nv_bfloat16.
 struct Nvfp4 {};
 struct Fp8 {};
 
@@ -86,7 +86,7 @@ constexpr bool kIsFloat = std::is_same_v<T, float>;
 template <class T>
 constexpr bool kIsWhole = std::is_integral_v<T> || std::is_enum_v<T>;
 
-// Null on success, else a message with static storage.
+// A Status is null on success, and otherwise a message with static storage.
 using Status = const char*;
 
 inline Status to_status(cudaError_t error) {
@@ -106,7 +106,7 @@ inline Status to_status(cudaError_t error) {
     return __VA_ARGS__(*args);                                                                   \
   }
 
-// What Python takes a field to be. `kind` is a type trait, such as std::is_pointer_v.
+// Asserts a field's layout as Python sees it. `kind` is a type trait, such as std::is_pointer_v.
 #define NVFP4_CHECK_FIELD(Args, field, offset, size, kind)                        \
   static_assert(offsetof(Args, field) == offset && sizeof(Args::field) == size && \
                     kind<decltype(Args::field)>,                                  \

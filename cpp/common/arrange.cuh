@@ -1,8 +1,8 @@
-// The order of K in which sm90_grouped wants its activations, and a pass that puts them in it.
+// The "arranged" order of K, in which sm90_grouped reads its activations, and a pass that makes it.
 //
-// Of every 64 values, thread t of a quad owns block t: two words of codes, with one scale. Step j
-// multiplies pair j of both words. So a 16-byte unit of activations holds pair j of one word, from
-// each of the four blocks in turn.
+// Of every 64 values, thread t of a quad decodes scale block t, which is two words of codes. MMA
+// step j multiplies pair j of both words. So a 16-byte unit of activations holds pair j of one word
+// from each of the four blocks. The first unit holds k = 0, 4, 16, 20, 32, 36, 48, 52.
 #pragma once
 
 #include "common/pieces.cuh"
@@ -16,7 +16,7 @@ __device__ inline unsigned value_at_position(unsigned p) {
   return p / 64 * 64 + p / 2 % 4 * 16 + p / 8 % 2 * 8 + p % 2 * 4 + p / 16 % 4;
 }
 
-// Arranges one word's share of 64 16-bit values: units 2 t + word become units 2 j + word.
+// Arranges half of 64 16-bit values: unit 2 t + word of the input feeds units 2 j + word.
 __device__ inline void arrange_units(uint4 (&units)[4]) {
   const uint4 blocks[4] = {units[0], units[1], units[2], units[3]};
 #pragma unroll
@@ -26,16 +26,16 @@ __device__ inline void arrange_units(uint4 (&units)[4]) {
   }
 }
 
-// NVFP4 rows become bf16, without their global scale.
+// Copies rows into the arranged order. NVFP4 rows become bf16, without their global scale.
 struct Arrangement {
   Operand source;
   uint4* to;  // contiguous
   int32_t rows, k;
-  // If not null, [rows, copies]: the rows of `to` that each row goes to, or -1.
+  // If not null, this [rows, copies] array gives the rows of `to` that each row goes to, or -1.
   const int32_t* places;
   int32_t copies;
 
-  // A part is the same word of each of four blocks.
+  // A thread takes one part at a time, which is the same word of each of four scale blocks.
   __host__ __device__ int64_t parts() const { return int64_t{rows} * (k / 32); }
 
   __device__ void run(int64_t first_part, int stride) const {

@@ -10,7 +10,7 @@
 
 namespace nvfp4 {
 
-// Emits no instruction.
+// Stops the compiler from moving memory accesses across this point, and emits no instruction.
 __device__ inline void compiler_fence() { asm volatile("" ::: "memory"); }
 
 template <class Operation>
@@ -39,7 +39,7 @@ class Barrier {
   __device__ void arrive_and_expect_tx(uint32_t bytes) {
     fenced([&] { barrier_.arrive_and_expect_tx(bytes); });
   }
-  // Once this thread's earlier cp.async have landed.
+  // Arrives once this thread's earlier cp.async copies have landed.
   __device__ void arrive_after_copies() {
     fenced([&] { cutlass::arch::cpasync_barrier_arrive_noinc(raw()); });
   }

@@ -1,4 +1,4 @@
-// The CUDA context that a launch goes to. Nothing links to the driver.
+// Selects the CUDA context for a launch, without linking to the driver library.
 #pragma once
 
 #include <cuda.h>
@@ -6,7 +6,7 @@
 
 namespace nvfp4 {
 
-// Null if the driver lacks it.
+// Returns the driver's function of this name, or null if it has none.
 template <class Function>
 Function* driver_function(const char* name) {
   void* function = nullptr;
@@ -18,7 +18,7 @@ Function* driver_function(const char* name) {
   return reinterpret_cast<Function*>(function);
 }
 
-// Never the same for two contexts of one process. 0 if there is none.
+// Returns an id that no other context of this process has, or 0 if no context is current.
 inline unsigned long long current_context_id() {
   static const auto get_id =
       driver_function<CUresult(CUcontext, unsigned long long*)>("cuCtxGetId");

@@ -1,13 +1,13 @@
-// NVFP4 to fp16 or bf16, two values to a register, exactly.
+// Decodes NVFP4 to fp16 or bf16 exactly, two values to a register.
 //
 // An e2m1 code is a tiny float. Put its sign in a 16-bit float's sign bit, and its three magnitude
-// bits across the border of exponent and mantissa, and that float is the code's value times
-// 2^-14 (fp16) or 2^-126 (bf16), the subnormal 0.5 included:
+// bits across the border of exponent and mantissa, and that float is the code's value times 2^-14
+// (fp16) or 2^-126 (bf16), the subnormal 0.5 included:
 //
 //   fp16  s 000ee m.........      bf16  s 000000ee m......
 //
-// One multiply by the block scale, raised as far as the type allows, then gives
-// code x scale x 2^-7 with no rounding. The epilogue undoes the 2^-7.
+// One multiply by the block scale, raised as far as the type allows, then gives code x scale x 2^-7
+// with no rounding. The epilogue undoes the 2^-7.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -33,8 +33,8 @@ constexpr bool kIsHalf = std::is_same_v<T, __half>;
 template <class T>
 using Pair = std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>;
 
-// Blackwell converts e2m1 to fp16 in one instruction. That leaves neighbours paired and values
-// unscaled.
+// Blackwell's `a` and `f` targets convert e2m1 to fp16 in one instruction, which pairs neighbours
+// and leaves the values unscaled. Only device code may depend on this constant.
 template <class T>
 #ifdef __CUDA_ARCH_FAMILY_SPECIFIC__
 constexpr bool kHardwareDecode = kArch >= 100 && kIsHalf<T>;
@@ -42,7 +42,7 @@ constexpr bool kHardwareDecode = kArch >= 100 && kIsHalf<T>;
 constexpr bool kHardwareDecode = false;
 #endif
 
-// What a sum of products of decoded values must be multiplied by.
+// A sum of products of decoded values must be multiplied by this.
 template <class Input>
 constexpr float kDecodeCorrection =
     kHardwareDecode<MmaType<Input>> ? 1.f : (kIsNvfp4<Input> ? 0x1p14f : 0x1p7f);
@@ -55,8 +55,8 @@ __host__ __device__ inline To bit_cast(const From& from) {
   return to;
 }
 
-// Bits of `ones` where kMask is set and of `zeros` elsewhere. Written in C++, this would merge
-// with the masks that follow it into more instructions.
+// Returns the bits of `ones` where kMask is set, and those of `zeros` elsewhere. Written in C++,
+// this would merge with the masks that follow it, into more instructions.
 template <uint32_t kMask>
 __device__ inline uint32_t select_bits(uint32_t ones, uint32_t zeros) {
   uint32_t bits;
@@ -64,7 +64,7 @@ __device__ inline uint32_t select_bits(uint32_t ones, uint32_t zeros) {
   return bits;
 }
 
-// The two e4m3 scales in the low bytes of `bytes`. A NaN stays one.
+// Converts the two e4m3 scales in the low bytes of `bytes`, and keeps a NaN a NaN.
 __device__ inline __half2 e4m3_to_half(uint32_t bytes) {
   if constexpr (kArch >= 89) {
     uint32_t pair;
@@ -77,7 +77,7 @@ __device__ inline __half2 e4m3_to_half(uint32_t bytes) {
   }
 }
 
-// The two scales in half `half` of `bytes`, as the multipliers that decode_pair() takes.
+// Converts the two scales in one half of `bytes` to the multipliers that decode_pair() takes.
 template <class T>
 __device__ inline Pair<T> decode_scales(uint32_t bytes, int half = 0) {
   const __half2 scales = e4m3_to_half(bytes >> 16 * half);
@@ -86,15 +86,15 @@ __device__ inline Pair<T> decode_scales(uint32_t bytes, int half = 0) {
   } else if constexpr (kIsHalf<T>) {
     return __hmul2(scales, __float2half2_rn(0x1p7f));
   } else {
-    // Shifted, they read as scale x 2^-112, and no single bf16 reaches from there to x 2^119. A NaN
-    // overflows to infinity on the way, and so still spoils its row.
+    // After the shift the bits read as scale x 2^-112, and it takes two bf16 factors to reach scale
+    // x 2^119. A NaN overflows to infinity on the way, so its row is still not finite.
     const auto tiny = bit_cast<Pair<T>>(bit_cast<uint32_t>(scales) >> 3);
     constexpr uint32_t kTwoTo112 = 0x77807780, kTwoTo119 = 0x7B007B00;
     return __hmul2(__hmul2(tiny, bit_cast<Pair<T>>(kTwoTo112)), bit_cast<Pair<T>>(kTwoTo119));
   }
 }
 
-// One of two scales in both halves. The multiply that uses it does this at no cost.
+// Copies one of two scales to both halves. The multiply that uses the result does this for free.
 __device__ inline __half2 broadcast(__half2 scales, int which) {
   return which ? __high2half2(scales) : __low2half2(scales);
 }
@@ -102,9 +102,8 @@ __device__ inline __nv_bfloat162 broadcast(__nv_bfloat162 scales, int which) {
   return which ? __high2bfloat162(scales) : __low2bfloat162(scales);
 }
 
-// Pair `index` of a word of eight codes, unscaled: codes (index, index + 4), or with the hardware
-// conversion (2 index, 2 index + 1). Pairs share their first steps, so all four cost 11
-// instructions.
+// Returns two unscaled values from a word of eight codes: codes (index, index + 4), or with the
+// hardware conversion (2 index, 2 index + 1). All four pairs together cost 11 instructions.
 template <class T>
 __device__ inline uint32_t spread_pair(uint32_t word, int index) {
   if constexpr (kHardwareDecode<T>) {
@@ -124,13 +123,13 @@ __device__ inline uint32_t spread_pair(uint32_t word, int index) {
   }
 }
 
-// Pair `index` of `word` times `scale`, which is a broadcast() of decode_scales().
+// Returns pair `index` of `word` times `scale`, which is a broadcast() of decode_scales().
 template <class T>
 __device__ inline uint32_t decode_pair(uint32_t word, int index, Pair<T> scale) {
   return bit_cast<uint32_t>(__hmul2(bit_cast<Pair<T>>(spread_pair<T>(word, index)), scale));
 }
 
-// Pair `index` of eight 16-bit activations, matched to the codes that decode_pair() returns.
+// Returns the two of eight 16-bit activations that multiply the codes of decode_pair(index).
 template <class T>
 __device__ inline uint32_t matching_pair(const uint4& values, int index) {
   const uint32_t words[4] = {values.x, values.y, values.z, values.w};

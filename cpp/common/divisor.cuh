@@ -1,12 +1,12 @@
-// Division by a number that the host knows, as a multiply and a shift. A true division takes some
-// 25 instructions, and a kernel's prologue would spend a tenth of a short kernel on them.
+// Divides by a number that the host knows, with a multiply and a shift. A true division takes some
+// 25 instructions, and a prologue's divisions would take a tenth of a short kernel's time.
 #pragma once
 
 #include <cstdint>
 
 namespace nvfp4 {
 
-// Exact for dividends below 2^31.
+// The results are exact for dividends below 2^31.
 struct Divisor {
   uint32_t value, multiplier, shift;
 

@@ -1,4 +1,4 @@
-// One block of 16 floats to its codes and its scale.
+// Quantizes one block of 16 floats to its e2m1 codes and its e4m3 scale.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -9,7 +9,7 @@ namespace nvfp4 {
 
 template <class T>
 struct alignas(16) Block {
-  // As an array of 16-bit values, a block would be unpacked, and so waited for, as it is loaded.
+  // With 16-bit elements the compiler would unpack the block at once, and so stall on its load.
   uint32_t words[4 * sizeof(T)];
 
   __device__ float value(int i) const {
@@ -23,7 +23,7 @@ struct alignas(16) Block {
   }
   __device__ Pair<T> pair(int i) const { return bit_cast<Pair<T>>(words[i]); }
 
-  // The bits of the largest magnitude. As integers they sort alike, with infinity and NaN on top.
+  // Returns the bits of the largest magnitude. As integers such bits keep their order, NaN last.
   __device__ uint32_t largest() const {
     if constexpr (std::is_same_v<T, float>) {
       float size = 0;
@@ -43,8 +43,8 @@ struct alignas(16) Block {
 constexpr float kRound = 0x1p23f;
 constexpr uint32_t kRoundBits = 0x4B000000;
 
-// kRoundBits + the nearest magnitude code, ties to even. The code is a concave function of the
-// value, made of three lines of which the last has a ceiling. Adding kRound rounds to an integer.
+// Returns kRoundBits plus the nearest magnitude code, with ties to even. The code is the minimum of
+// three linear functions of the value, the last of them capped. Adding kRound rounds each.
 __device__ inline uint32_t nearest_code(float size) {
   return __vimin3_u32(__float_as_uint(fmaf(size, 2, kRound)), __float_as_uint(size + (kRound + 2)),
                       __float_as_uint(__saturatef(fmaf(size, .5f, -2)) + (kRound + 6)));
@@ -59,11 +59,11 @@ __device__ inline uint2 encode(const Block<T>& block, Divide divide) {
     const uint32_t with_sign = __funnelshift_l(__float_as_uint(quotient), words[i / 8], 1);
     words[i / 8] = with_sign * 8 + nearest_code(fabsf(quotient));
   }
-  // All but the last two kRoundBits have been shifted out.
+  // Each nearest_code() added kRoundBits, and all but the last two have been shifted out.
   return {words[0] - kRoundBits * 17, words[1] - kRoundBits * 17};
 }
 
-// The codes of values / step, with the quotient rounded as IEEE division rounds it.
+// Returns the codes of values / step, with the quotient rounded as IEEE division rounds it.
 template <class T>
 __device__ inline uint2 encode_block(const Block<T>& block, float largest, float step) {
   // A correction with an exact remainder gives the rounded quotient from one reciprocal, unless

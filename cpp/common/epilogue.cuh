@@ -1,4 +1,4 @@
-// From an fp32 sum to an output element: global scales, alpha and bias in fp32, then one rounding.
+// Turns an fp32 sum into an output: global scales, alpha and bias in fp32, then one rounding.
 #pragma once
 
 #include "common/decode.cuh"
@@ -24,7 +24,7 @@ __device__ inline float load_float(const Floats& floats, int batch, int row, flo
   return to_float(floats, fetch_bits(floats, batch, row), if_absent);
 }
 
-// What is common to a column of the output, that is, to one row of the weights.
+// The multiplier and bias of one column of the output, which is one row of the weights.
 struct ColumnTerms {
   float multiplier, bias;
 
@@ -33,7 +33,7 @@ struct ColumnTerms {
   }
 };
 
-// Kernels fetch these before their main loop, so that the latency is not added to the end.
+// The raw inputs of ColumnTerms. Kernels fetch them before the mainloop, which hides the latency.
 struct ColumnBits {
   uint32_t alpha, global_scale, bias;
 
@@ -51,7 +51,7 @@ struct ColumnBits {
   }
 };
 
-// The activations' global scale, which only NVFP4 activations have.
+// The raw global scale of a token, which only NVFP4 activations have.
 template <class Input>
 struct TokenBits {
   uint32_t bits;

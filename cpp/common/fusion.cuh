@@ -1,4 +1,4 @@
-// What our own kernels add to a plain product: a gate, an activation, a residual, and groups.
+// The operands that can be fused into a product: a gate, an activation, a residual, and groups.
 #pragma once
 
 #include "common/epilogue.cuh"
@@ -28,8 +28,8 @@ struct Activation {
       g = min_or_nan(g, limit);
       return __fdividef(g, 1 + __expf(-g * fmaf(cubic * g, g, linear)));
     } else if constexpr (kCurve == Curve::kErf) {
-      // The normal distribution's tail to 1e-7, by Abramowitz and Stegun's 26.2.17. erff is three
-      // times the code, and this is unrolled for every accumulator.
+      // This is the normal distribution's tail to 1e-7, by Abramowitz and Stegun's 26.2.17. erff
+      // would be three times the code, and this is unrolled for every accumulator.
       const float t = __fdividef(1, fmaf(.2316419f, fabsf(g), 1));
       float tail = fmaf(1.330274429f, t, -1.821255978f);
       tail = fmaf(fmaf(fmaf(tail, t, 1.781477937f), t, -.356563782f), t, .319381530f) * t;
@@ -61,7 +61,7 @@ struct Ids {
   const void* data;
   int32_t are_64_bit, experts;
 
-  // -1 for one that names no expert.
+  // Returns -1 for an id that names no expert.
   __device__ int at(int64_t index) const {
     const int64_t id = are_64_bit ? static_cast<const int64_t*>(data)[index]
                                   : static_cast<const int32_t*>(data)[index];
@@ -69,20 +69,20 @@ struct Ids {
   }
 };
 
-// A band is rows of the output that share a batch of the weights. Each of its tiles has an entry
-// in a table, which routing.cuh writes. Entries that are not needed have no tokens.
+// An entry in the table of token tiles that routing.cuh writes. A band is up to kBandTiles
+// consecutive tiles of one group. Entries that are not needed have no tokens.
 struct alignas(16) GroupTile {
   int32_t group, first_token, tokens;  // of the band
-  int32_t index;                       // of the tile within it
+  int32_t index;                       // of this tile within the band
 };
 constexpr int kBandTiles = 8;
 
-// The output has one batch, and each of its rows is a product with one batch of the weights. All of
-// this is the predecessor's output, so none may be read before wait_for_predecessor().
+// Describes a grouped GEMM: each row of the output is a product with one batch of the weights. The
+// predecessor writes these arrays, so none may be read before wait_for_predecessor().
 struct Groups {
-  GroupTile* tiles;       // most_tiles of them, and then one of zeros
+  GroupTile* tiles;       // most_tiles entries, and then one of zeros
   const int32_t* gather;  // if not null, the row of the activations for each row of the output
-  // In place of both, for few rows: row i has group ids[i] and reads activations i / top_k.
+  // For few rows, ids replace both arrays: row i has group ids[i] and reads activations i / top_k.
   Ids ids;
   int32_t top_k, most_tiles;
 
@@ -92,7 +92,7 @@ struct Groups {
 // With `up`, b is the gate: out = activation(a @ b^T + bias) * (up_alpha * a @ up^T + up_bias).
 // Otherwise any activation is applied to the product. The residual is added last.
 struct FusedArgs : GemmArgs {
-  Operand up;  // with scales in b's layout
+  Operand up;  // its scales must have the layout of b's
   Floats up_bias;
   float up_alpha;
   Activation activation;
@@ -102,7 +102,7 @@ struct FusedArgs : GemmArgs {
   __host__ __device__ bool is_gated() const { return up.data != nullptr; }
 };
 
-// ColumnBits for a row of b, or of `up`.
+// This is ColumnBits for a row of either b or `up`.
 struct RowBits {
   uint32_t alpha, global_scale, bias;
 
@@ -125,7 +125,7 @@ __device__ inline float load_element(const Output& from, int batch, int token, i
   return load_float(floats, 0, 1, 0);
 }
 
-// From the product with b, and that with `up`, which counts only under a gate.
+// Applies the activation to the product with b. The product `up` is used only under a gate.
 __device__ inline float activated(const FusedArgs& args, float value, float up) {
   args.activation.with_curve([&](auto curve) {
     value = args.is_gated() ? args.activation.gated<curve>(value, up)

@@ -1,15 +1,15 @@
-// Launching, with programmatic dependent launch (PDL) where the target has it.
+// Launches kernels, with programmatic dependent launch (PDL) where the target has it.
 //
-// Under PDL a kernel may start while its predecessor still runs. Until wait_for_predecessor()
-// returns it must neither read nor write global memory, weights included: the predecessor may be
-// writing them. Prefetching into L2 is safe, since L2 is where those writes land.
+// Under PDL a kernel may start while its predecessor in the stream still runs. Until
+// wait_for_predecessor() returns it must neither read nor write global memory, weights included:
+// the predecessor may be writing them. Prefetching into L2 is safe, since those writes land there.
 #pragma once
 
 #include "common/abi.h"
 
 namespace nvfp4 {
 
-// Host code cannot see __CUDA_ARCH__, and code without the wait must never be launched early.
+// Device code that was compiled without the wait must never be launched early.
 constexpr bool kDependentLaunch = kArch >= 90;
 
 template <class T>
@@ -31,7 +31,7 @@ __device__ inline void prefetch_to_l2(const void* address) {
 
 constexpr bool kBulkPrefetch = kArch >= 90;
 
-// Both the address and the size are multiples of 16.
+// Both the address and the size must be multiples of 16.
 __device__ inline void prefetch_to_l2(const void* address, unsigned bytes) {
   if constexpr (kBulkPrefetch) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
@@ -39,7 +39,7 @@ __device__ inline void prefetch_to_l2(const void* address, unsigned bytes) {
 }
 
 struct Grid {
-  int64_t blocks;
+  int64_t ctas;
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
@@ -50,7 +50,7 @@ struct Grid {
 template <class... Params>
 Status launch(void (*kernel)(Params...), const Grid& grid, const Queue& queue,
               const std::decay_t<Params>&... params) {
-  if (grid.blocks > INT32_MAX) return "the problem needs more than 2^31 - 1 thread blocks";
+  if (grid.ctas > INT32_MAX) return "the problem needs more than 2^31 - 1 thread blocks";
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (grid.start_early) {
@@ -62,7 +62,7 @@ Status launch(void (*kernel)(Params...), const Grid& grid, const Queue& queue,
     attributes[count++].val.clusterDim = {unsigned(grid.cluster), 1, 1};
   }
   cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(grid.blocks);
+  config.gridDim = dim3(grid.ctas);
   config.blockDim = dim3(grid.threads, grid.thread_rows);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = queue.stream;
@@ -71,7 +71,7 @@ Status launch(void (*kernel)(Params...), const Grid& grid, const Queue& queue,
   return to_status(cudaLaunchKernelEx(&config, kernel, params...));
 }
 
-// The limit belongs to a context, and setting it for every launch would cost host time.
+// Raises a kernel's shared memory limit once for each context, which saves host time at a launch.
 template <auto kKernel>
 Status allow_shared_bytes(int bytes) {
   static thread_local unsigned long long ready_context = 0;

@@ -1,9 +1,9 @@
-// Operands that go from global memory straight into registers, and from there into mma.sync.
+// Loads operands from global memory straight into the registers that mma.sync reads.
 //
 // A dot product ignores the order of K. So a thread loads a "piece" of a row, 32 neighbouring
-// values with their two scales, and uses it as its share of eight m16n8k16 steps. It loads the
-// same piece of the activations, and nothing moves between threads. Weights are the MMA's
-// 16-row operand and tokens lie on its 8-wide axis.
+// values with their two scales, and uses it as its fragments of eight m16n8k16 steps. It loads the
+// same piece of the activations, and nothing moves between threads. The weights are the MMA's
+// 16-row operand, and the tokens lie on its 8-wide axis.
 #pragma once
 
 #include "common/decode.cuh"
@@ -13,13 +13,12 @@ namespace nvfp4 {
 
 constexpr int kPieceValues = 32;
 
-// The blocked layout keeps together the scales of four rows that lie 32 apart. This is row r of
-// such a group.
+// Returns row r of a group of four rows, 32 apart, whose scales the blocked layout keeps together.
 __device__ inline unsigned row_of_blocked_group(unsigned group, unsigned r) {
   return group / 32 * 128 + group % 32 + r * 32;
 }
 
-// Whether every piece is whole, and can be read with one load for its codes and one for its scales.
+// Returns whether a piece can be read with one load for its codes and one for its scales.
 inline bool has_aligned_pieces(const Operand& operand) {
   const Scales& scales = operand.scales;
   return (uintptr_t(operand.data) | operand.row_stride | operand.batch_stride) % 16 == 0 &&
@@ -95,7 +94,7 @@ struct RowReader {
   RowReader() = default;
   __device__ RowReader(const Operand& operand, int batch, int row)
       : data(operand.row(batch, row)), scales(operand.scales.row(batch, row)) {
-    // Left to itself, the compiler adds the operand's base again at every load.
+    // Without this empty asm, the compiler adds the operand's base again at every load.
     asm("" : "+l"(data), "+l"(scales));
   }
 
@@ -104,8 +103,8 @@ struct RowReader {
     return scales + (piece / 2 * operand.scales.group_stride + piece % 2 * 2);
   }
 
-  // Activations past K read as zero. Weights there need only be finite, so the last piece stands
-  // in for them. Neither touches the padding of the scales.
+  // Activations past K read as zero. Weights there need only be finite, so the last piece is read
+  // again in their place. Neither load touches the padding of the scales.
   template <bool kWeights>
   __device__ Piece load(const Operand& operand, unsigned piece, unsigned k) const {
     if (kWeights) piece = min(piece, (k - 1) / kPieceValues);

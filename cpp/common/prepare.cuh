@@ -1,8 +1,12 @@
-// A first launch that writes the activations to a workspace as 16-bit values in the staged order
-// of K (see stage.cuh), with block b of every quarter in panel b. Rows are padded to whole chunks.
+// The "staged" order of K, in which weights decode cheaply, and a kernel that writes 16-bit
+// activations to a workspace in that order. Rows are padded to whole chunks.
 //
-// Activations that should be NVFP4, but come as 16-bit values without scales, are quantized on the
-// way, under their global scale.
+// Thread t of a quad decodes quarter t of a chunk, which is 8 words of codes in 4 scale blocks. MMA
+// step (b, i) multiplies pair i of both words of block b. So a 16-byte unit of activations holds
+// pair i of one word from each quarter: the first holds k = 0, 4, 64, 68, 128, 132, 192, 196. Here
+// block b of every quarter goes to panel b.
+//
+// Where NVFP4 activations are given as 16-bit values without scales, they are quantized on the way.
 #pragma once
 
 #include "common/encode.cuh"
@@ -45,7 +49,7 @@ __global__ void __launch_bounds__(kPrepareThreads)
   const unsigned batch = row / args.m, token = row % args.m;
   const uint8_t* data = args.a.row(batch, token);
   const uint8_t* scales = args.a.scales.row(batch, token) + word / 2;
-  // In this order, so that the main kernel may load weights without a wait of its own.
+  // Waiting first lets the main kernel load weights without a wait of its own.
   wait_for_predecessor();
   let_successor_start();
   if (index >= chunk_count) return;
@@ -77,23 +81,24 @@ __global__ void __launch_bounds__(kPrepareThreads)
 }
 
 // A thread quantizes block b of quarter t of one chunk, and then decodes pair t of block b of each.
-template <class Unrounded>
+template <class Unquantized>
 __global__ void __launch_bounds__(kPrepareThreads)
-    round_kernel(const __grid_constant__ GemmArgs args, uint4* prepared, unsigned chunk_count) {
+    quantize_kernel(const __grid_constant__ GemmArgs args, uint4* prepared, unsigned chunk_count) {
   using T = MmaType<Nvfp4>;
   const unsigned index = blockIdx.x * (kPrepareThreads / 16) + threadIdx.x / 16;
   const unsigned t = threadIdx.x / 4 % 4, b = threadIdx.x % 4,
                  row_chunks = ceil_div<unsigned>(args.k, kChunk);
   const unsigned block = index % row_chunks * 16 + threadIdx.x % 16, row = index / row_chunks;
   const unsigned batch = row / args.m, token = row % args.m;
-  if (threadIdx.x == 0) prefetch_to_l2(args.a.global_scale.data);  // a layer's own, and so cold
+  if (threadIdx.x == 0) prefetch_to_l2(args.a.global_scale.data);  // each layer's is cold
   wait_for_predecessor();
   let_successor_start();
 
   uint2 codes = {};
   uint32_t scale = 0;
   if (index < chunk_count && block * 16 < args.k) {
-    const auto values = reinterpret_cast<const Block<Unrounded>*>(args.a.row(batch, token))[block];
+    const auto values =
+        reinterpret_cast<const Block<Unquantized>*>(args.a.row(batch, token))[block];
     scale = quantize_block(values, load_float(args.a.global_scale, batch, token, 1), codes);
   }
   const Pair<T> multiplier = broadcast(decode_scales<T>(scale), 0);
@@ -116,11 +121,11 @@ Status prepare_with(const GemmArgs& args, const Operand& prepared) {
   const int64_t chunks = prepared_bytes(args) / (kChunk * 2);
   if (chunks > INT32_MAX) return "too many activations to prepare at once";
   Grid grid = {ceil_div<int64_t>(chunks, kPrepareThreads / kChunkThreads), kPrepareThreads};
-  // Started early, the blocks would crowd onto the few SMs that the predecessor has left, and take
-  // twice as long. Claiming shared memory spreads them.
+  // Started early, the CTAs would crowd onto the few SMs that the predecessor has left, and take
+  // twice as long. Claiming shared memory spreads them over all SMs.
   constexpr int kSmBytes = 220 * 1024;
-  const int64_t most_per_sm = ceil_div<int64_t>(grid.blocks, args.queue.sm_count) + 1;
-  grid.shared_bytes = most_per_sm < 10 ? kSmBytes / most_per_sm - 1024 : 0;
+  const int64_t max_per_sm = ceil_div<int64_t>(grid.ctas, args.queue.sm_count) + 1;
+  grid.shared_bytes = max_per_sm < 10 ? kSmBytes / max_per_sm - 1024 : 0;
   if (Status failure = allow_shared_bytes<kKernel>(kSmBytes / 2)) return failure;
   return launch(kKernel, grid, args.queue, args,
                 reinterpret_cast<uint4*>(const_cast<uint8_t*>(prepared.data)), unsigned(chunks));
@@ -131,8 +136,8 @@ Status prepare(const GemmArgs& args, FloatType unrounded, const Operand& prepare
   if constexpr (kIsNvfp4<Input>) {
     if (!args.a.scales.data) {
       return unrounded == FloatType::kFloat16
-                 ? prepare_with<round_kernel<__half>, 16>(args, prepared)
-                 : prepare_with<round_kernel<__nv_bfloat16>, 16>(args, prepared);
+                 ? prepare_with<quantize_kernel<__half>, 16>(args, prepared)
+                 : prepare_with<quantize_kernel<__nv_bfloat16>, 16>(args, prepared);
     }
   }
   return prepare_with<prepare_kernel<Input>, 8>(args, prepared);

@@ -1,4 +1,4 @@
-// Which output tiles, and which part of K, a block works on.
+// The persistent tile scheduler: it gives each CTA its output tiles, and its part of their K.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 namespace nvfp4 {
 
 struct ScheduleArgs : FusedArgs {
-  int32_t split;            // how many blocks of a cluster share a tile's K
+  int32_t split;            // how many CTAs of a cluster share a tile's K
   int32_t streamed;         // whether to use stream-K; split is then 1
   int32_t assisted_chunks;  // how many of each tile's last chunks go to spare SMs, if there are any
 };
@@ -18,47 +18,47 @@ struct ScheduleArgs : FusedArgs {
 struct Work {
   int batch, first_row, first_token;
   int first_chunk, end_chunk;
-  // How many of the tile's chunks this block must collect from earlier blocks. Or else the
-  // complement of the parcel in which it must hand its sums to a later one; see stream.cuh. Wide
-  // tiles have no register for a second field.
+  // If not negative, this counts the tile's chunks whose sums the CTA must collect from earlier
+  // CTAs. Otherwise it is the complement of the mailbox through which the CTA sends its own sums
+  // (see stream_k.cuh). Wide tiles have no register for a second field.
   int exchange;
 
-  __device__ bool hands_on() const { return exchange < 0; }
+  __device__ bool sends() const { return exchange < 0; }
 };
 
-// Where a block is on its way through its works.
-struct Walk {
+// A CTA's current unit of work, and what it has left to do.
+struct Progress {
   unsigned item;
-  unsigned share_left;  // chunks
+  unsigned share_left;  // chunks of its stream-K share
   Work work;
 };
 
-// Items are dealt to the blocks in turn; item i is part i % split of tile i / split. There are two
-// ways to employ the SMs that a last, partly filled wave would leave idle:
+// Items go to the CTAs round-robin, and item i is part i % split of tile i / split. There are two
+// ways to use the SMs that a last, partly filled wave would leave idle:
 //
-// Under stream-K the last tiles are not items: their chunks form one long run, of which each block
+// Under stream-K the last tiles are not items. Their chunks form one long run, of which each CTA
 // takes an equal share.
 //
-// With a single wave, the first blocks can be assistants, which take the tiles' last chunks in
-// turn. All the other blocks then still read the same activations at the same time, which L2 needs.
+// With a single wave, the first CTAs can be assistants, which take the tiles' last chunks in turn.
+// All the other CTAs then still read the same activations at the same time, and so hit in L2.
 template <class C>
 struct Schedule {
   // Tiles that run together form a band of this many token tiles, which keeps both operands in L2.
   static constexpr unsigned kBand = 1024 / C::kTokens;
 
   Divisor split, chunks, batch_tiles, band_tiles, last_band;
-  unsigned full_bands, columns, tile_tokens, blocks, items;
+  unsigned full_bands, columns, tile_tokens, ctas, items;
   unsigned share, longer_shares;
   unsigned tiles, assistants, own_chunks;
-  bool has_one_token_tile;  // and one batch
+  bool has_one_token_tile;  // and only one batch
 
   static int64_t row_tiles(const ScheduleArgs& args) {
     return ceil_div<int64_t>(args.n, tile_columns<C>(args));
   }
   static int64_t token_tiles(const GemmArgs& args) { return ceil_div<int64_t>(args.m, C::kTokens); }
-  // TMA is slow to fill rows that lie past the edge, so the tiles share the tokens evenly and load
-  // no more. Their other rows hold stale bytes, whose sums are never stored. Gathering the tokens'
-  // scales needs tiles that start at multiples of their size.
+  // TMA is slow to fill rows past the edge, so the tiles share the tokens evenly and load no more.
+  // Their other rows hold stale bytes, whose sums are never stored. But a kernel that decodes its
+  // tokens gathers their scales, which needs tiles that start at multiples of their size.
   static int64_t tokens_per_tile(const GemmArgs& args) {
     return C::kDecodes ? std::min(args.m, C::kTokens)
                        : ceil_div<int64_t>(args.m, token_tiles(args));
@@ -80,43 +80,43 @@ struct Schedule {
         tiles(args.batch * batch_tiles.value),
         has_one_token_tile(args.batch == 1 && token_tiles(args) == 1) {
     const unsigned sms = args.queue.sm_count;
-    // With a full wave more, every share reaches the end of a tile, and is collected without delay.
+    // Streaming one more full wave makes each share reach a tile's end, so no CTA waits long.
     const unsigned streamed = args.streamed && tiles % sms ? std::min(tiles, tiles % sms + sms) : 0;
     const unsigned run = streamed * chunks.value;
     items = (tiles - streamed) * split.value;
-    blocks = split.value > 1 ? items : std::min(sms, streamed ? run : items);
-    share = run / blocks;
-    longer_shares = run % blocks;
-    // They come in whole clusters.
+    ctas = split.value > 1 ? items : std::min(sms, streamed ? run : items);
+    share = run / ctas;
+    longer_shares = run % ctas;
+    // Assistants must come in whole clusters.
     assistants = args.assisted_chunks && items < sms ? std::min(tiles, sms - items) : 0;
     assistants -= assistants % split;
     own_chunks = chunks.value - (assistants ? args.assisted_chunks : 0);
-    blocks += assistants;
+    ctas += assistants;
   }
 
   __device__ bool assists() const { return blockIdx.x < assistants; }
 
-  __device__ unsigned share_start(unsigned block) const {
-    return block * share + min(block, longer_shares);
+  __device__ unsigned share_start(unsigned cta) const {
+    return cta * share + min(cta, longer_shares);
   }
 
-  __device__ Walk begin(unsigned block) const {
-    Walk walk = {block - (assists() ? 0 : assistants), share + (block < longer_shares)};
-    walk.work = next(walk.item, walk.share_left);
-    return walk;
+  __device__ Progress begin(unsigned cta) const {
+    Progress progress = {cta - (assists() ? 0 : assistants), share + (cta < longer_shares)};
+    progress.work = next(progress.item, progress.share_left);
+    return progress;
   }
 
   template <class Body>
-  __device__ void for_each(Walk walk, Body body) const {
+  __device__ void for_each(Progress progress, Body body) const {
     while (true) {
-      body(walk.work);
-      if (walk.item >= items && walk.share_left == 0) break;
-      walk.work = next(walk.item, walk.share_left);
+      body(progress.work);
+      if (progress.item >= items && progress.share_left == 0) break;
+      progress.work = next(progress.item, progress.share_left);
     }
   }
 
  private:
-  // A share is taken from its end, so that what a later block waits for comes first.
+  // A CTA works through its share backwards, so that the sums which a later CTA needs come first.
   __device__ Work next(unsigned& item, unsigned& share_left) const {
     Work work = {};
     unsigned tile;

@@ -1,4 +1,4 @@
-// Moving a thread's sums to and from memory.
+// Moves a thread's accumulators to and from memory.
 #pragma once
 
 #include "common/barrier.cuh"
@@ -26,17 +26,17 @@ __device__ inline void add_vectors(float (&sums)[kSums], const float4* parts, in
   }
 }
 
-// Leaves the block's sums with team 0. `reuse` says that an earlier tile's may still be being read.
+// Adds all teams' sums into team 0's. Set `reuse` if an earlier tile's may still be being read.
 template <class C, int kSums>
 __device__ inline void add_teams(typename C::Shared& shared, int team, bool reuse,
                                  float (&sums)[kSums]) {
   constexpr int kVectors = kSums / 4;
   if constexpr (C::kTeams > 1) {
     float4* own = shared.team_sums + threadIdx.x % C::kTeamThreads;
-    auto meet = [&] { sync_named(C::kTeams * C::kTeamThreads, 0); };
-    if (reuse) meet();
+    auto sync_teams = [&] { sync_named(C::kTeams * C::kTeamThreads, 0); };
+    if (reuse) sync_teams();
     if (team > 0) put_vectors(sums, own + (team - 1) * kVectors * C::kTeamThreads, C::kTeamThreads);
-    meet();
+    sync_teams();
 #pragma unroll
     for (int other = 0; other < C::kTeams - 1; ++other) {
       if (team == 0) add_vectors(sums, own + other * kVectors * C::kTeamThreads, C::kTeamThreads);
@@ -44,20 +44,20 @@ __device__ inline void add_teams(typename C::Shared& shared, int team, bool reus
   }
 }
 
-// Whether every even column can be stored together with the next.
+// Returns whether every even column can be stored together with the next.
 template <class Out>
 __host__ __device__ inline bool has_aligned_pairs(const Output& out, int columns) {
   return out.column_stride == 1 && (columns | out.row_stride | out.batch_stride) % 2 == 0 &&
          uintptr_t(out.data) % (2 * sizeof(Out)) == 0;
 }
 
-// The bits of one output element, or of two neighbours.
+// These return the bits of one output element, or of two neighbours.
 template <class Out>
-__device__ inline auto rounded(float value) {
+__device__ inline auto rounded_bits(float value) {
   return bit_cast<std::conditional_t<sizeof(Out) == 2, uint16_t, uint32_t>>(Out(value));
 }
 template <class Out>
-__device__ inline auto rounded(float first, float second) {
+__device__ inline auto rounded_bits(float first, float second) {
   if constexpr (sizeof(Out) == 4) {
     return float2{first, second};
   } else if constexpr (kIsHalf<Out>) {
@@ -67,7 +67,7 @@ __device__ inline auto rounded(float first, float second) {
   }
 }
 
-// Predicated by hand. The compiler would branch around each store, and so run them one by one.
+// These stores are predicated by hand. The compiler would branch around each, and serialize them.
 #define NVFP4_STORE_IF_LESS(rest, ...)                                                        \
   asm volatile("{ .reg .pred p; setp.lt.s32 p, %0, %1; @p st.global" rest "; }" ::"r"(index), \
                "r"(count), "l"(address), __VA_ARGS__)

@@ -1,4 +1,4 @@
-// The one way by which TMA descriptors are encoded, ours and CUTLASS's.
+// Encodes every TMA descriptor, CUTLASS's too, so that failures are reported and a bug is avoided.
 #pragma once
 
 #include <cuda.h>
@@ -16,7 +16,7 @@ inline Status take_tma_failure() { return std::exchange(pending_tma_failure, nul
 
 // Drivers up to CUDA 13.1 may set a descriptor bit that makes TMA fault now and then on a tensor
 // of less than 128 KB. CUTLASS clears it only from 4.3.4 on.
-inline void mend_small_tensor(CUtensorMap& map, uint64_t span_bytes) {
+inline void avoid_small_tensor_bug(CUtensorMap& map, uint64_t span_bytes) {
   static const bool affected = [] {
     int version = 0;
     cudaDriverGetVersion(&version);
@@ -55,7 +55,7 @@ CUresult encode_tma(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
   }
   uint64_t span_bytes = sizes[0] * bits_of(type) / 8;
   for (cuuint32_t i = 1; i < rank; ++i) span_bytes += (sizes[i] - 1) * strides[i - 1];
-  mend_small_tensor(*map, span_bytes);
+  avoid_small_tensor_bug(*map, span_bytes);
   return result;
 }
 

@@ -1,7 +1,7 @@
-// The weighted top-k sum: each token's rows of the sorted experts' output, in fp32, in slot order.
+// Adds up each token's top-k rows of the experts' sorted output, weighted, in fp32 and slot order.
 //
 // The predecessor must be a grouped product. Those let this kernel start only once the routing is
-// done, so that may be read before the wait.
+// complete, so the routing may be read before the wait.
 #pragma once
 
 #include "common/epilogue.cuh"
@@ -14,7 +14,7 @@ struct Args {
   const int32_t* rows_of_pairs;    // [tokens, top_k]; -1 adds nothing
   Floats weights;                  // a batch for each token
   Output out;                      // contiguous along H, and 16-byte aligned
-  int32_t tokens, top_k, vectors;  // of eight values, in a row
+  int32_t tokens, top_k, vectors;  // a row has `vectors` runs of eight values
   Queue queue;
 };
 

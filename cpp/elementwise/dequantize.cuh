@@ -1,7 +1,7 @@
-// NVFP4 to contiguous fp16, bf16 or fp32: code x scale x global scale in fp32, rounded once.
+// Decodes NVFP4 to contiguous floats: code x scale x global scale in fp32, rounded once.
 //
-// A warp takes 1024 values of a row, a thread four words that lie 32 apart, so that every load and
-// store of the warp is contiguous.
+// A warp takes 1024 values of a row, and a thread four words that lie 32 apart, so that every load
+// and store of the warp is contiguous.
 #pragma once
 
 #include "common/epilogue.cuh"
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Args 
   const float global_scale = load_float(args.x.global_scale, batch, row, args.host_scale);
 #pragma unroll
   for (int i = 0; i < kThreadWords; ++i) {
-    // Placed for bf16, a code is also an fp32 of its value x 2^-126.
+    // A code that is spread for bf16 also reads as an fp32 of its value x 2^-126.
     const float scale = __low2float(e4m3_to_half(scales[i]));
     auto value = [&](uint32_t bits) {
       return T(__uint_as_float(bits) * 0x1p126f * scale * global_scale);

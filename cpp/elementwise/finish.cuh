@@ -1,4 +1,6 @@
-// An epilogue as a kernel of its own. It reads a contiguous fp32 [batch, M, N] from the workspace.
+// Runs an epilogue that a GEMM could not fuse, on an fp32 [batch, M, N] array in the workspace.
+// With GemmArgs it applies the global scales, alpha and bias to raw sums. With FusedArgs it applies
+// the activation, gate and residual to finished products, and those with `up` follow those with b.
 #pragma once
 
 #include "common/fusion.cuh"

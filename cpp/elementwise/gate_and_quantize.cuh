@@ -1,7 +1,7 @@
-// From the fp32 products with gate and up to the NVFP4 input of the next product, in one launch.
+// Turns the fp32 products with gate and up into the NVFP4 input of the next product, in one launch.
 //
-// Gate and activation are optional, and without them the rows may be of any float type. The global
-// scale is given, or else fitted to each row, which a block then goes over twice.
+// The gate and activation are optional, and without them the rows may be of any float type. A CTA
+// takes one row. If the global scale is not given, it is fitted to each row in a first pass.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +16,7 @@ struct Args {
   Output values;  // rows that are contiguous and 16-byte aligned; under a gate, batch 1 is of `up`
   Activation activation;
   Operand to;                // its global scale is the one to use, if it has one
-  float* fitted;             // if not null, where each row's own goes
+  float* fitted;             // if not null, receives each row's fitted global scale
   const int32_t* used_rows;  // if not null, later rows were never written, and count as zeros
   int32_t is_gated, rows, blocks;
   int32_t padded_rows, padded_blocks;  // the scales' extent; zero is written past rows and blocks
@@ -25,7 +25,7 @@ struct Args {
 };
 
 using Block = nvfp4::Block<float>;
-constexpr int kMostThreads = 512;
+constexpr int kMaxThreads = 512;
 
 template <class T>
 __device__ inline Block widened(const Output& from, int batch, int row, int block) {
@@ -56,9 +56,9 @@ __device__ inline Block activated_block(const Args& args, int row, int block) {
   return values;
 }
 
-// `largest` is as Block::largest() gives it, for the thread's blocks.
+// Returns the row's global scale. `largest` is the maximum Block::largest() of this thread.
 __device__ inline float fit_to_row(uint32_t largest) {
-  __shared__ uint32_t warp_maxima[kMostThreads / 32];
+  __shared__ uint32_t warp_maxima[kMaxThreads / 32];
   const unsigned lane = threadIdx.x % 32;
   largest = __reduce_max_sync(~0u, largest);
   if (lane == 0) warp_maxima[threadIdx.x / 32] = largest;
@@ -67,13 +67,12 @@ __device__ inline float fit_to_row(uint32_t largest) {
   return __uint_as_float(largest) * (1 / (6.f * 448.f));
 }
 
-static __global__ void __launch_bounds__(kMostThreads, 1)
-    kernel(const __grid_constant__ Args args) {
+static __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__ Args args) {
   const int row = blockIdx.x, blocks = row < args.rows ? args.blocks : 0;
   let_successor_start();
   wait_for_predecessor();
   float global_scale = load_float(args.to.global_scale, 0, 0, args.host_scale);
-  // Backwards, so that the thread is left with its first block.
+  // This loop runs backwards, so that `values` ends as the thread's first block.
   Block values;
   uint32_t largest = 0;
   const int rounds = args.fitted ? ceil_div<int>(blocks, blockDim.x) : 1;
@@ -99,7 +98,7 @@ static __global__ void __launch_bounds__(kMostThreads, 1)
 }
 
 inline Status run(const Args& args) {
-  const int threads = std::min(ceil_div(args.padded_blocks, 32) * 32, kMostThreads);
+  const int threads = std::min(ceil_div(args.padded_blocks, 32) * 32, kMaxThreads);
   return launch(kernel, {args.padded_rows, threads}, args.queue, args);
 }
 

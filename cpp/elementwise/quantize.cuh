@@ -1,4 +1,4 @@
-// Floats to NVFP4, bit for bit as formats/quantize.py does it in PyTorch.
+// Quantizes floats to NVFP4, bit for bit as the PyTorch implementation does.
 //
 // A thread encodes a block of 16 values at a time. If the global scale is to be fitted to the data,
 // a first kernel leaves kMaxima partial maxima, and every warp of the second finishes the reduction
@@ -15,7 +15,7 @@ struct Args {
   Operand x;         // its scales are the ones to write, and its global scale the one to use
   uint2* codes;      // contiguous
   uint32_t* maxima;  // scratch, if the global scale is to be fitted
-  float* fitted;     // where that goes, or null
+  float* fitted;     // receives the fitted global scale, or is null
   FloatType type;
   int32_t batch, rows, blocks;
   int32_t padded_rows, padded_blocks;  // the scales' extent; zero is written past rows and blocks
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Args 
 
 template <class T>
 Status run_as(const Args& args) {
-  // Long spans share the work of finding a row; short ones finish a small tensor sooner.
+  // Long spans amortize a warp's index arithmetic, and short ones finish a small tensor sooner.
   const int64_t rows = int64_t{args.batch} * args.padded_rows;
   const int span = int64_t{args.batch} * args.rows * args.blocks > (1 << 20) ? 128 : 32;
   const int64_t warps = rows * ceil_div(args.padded_blocks, span);

@@ -1,5 +1,5 @@
-// The benchmark's yardstick: reads a buffer once and does nothing with it. It is launched plainly,
-// so it never overlaps its neighbours.
+// Reads a buffer once and does nothing with it, which gives the benchmark a memory-bound baseline.
+// It is launched without PDL, so it never overlaps its neighbours.
 #pragma once
 
 #include "common/launch.cuh"
@@ -25,7 +25,7 @@ static __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant_
   uint32_t bits = 0;
 #pragma unroll
   for (const uint4& vector : loaded) bits ^= vector.x ^ vector.y ^ vector.z ^ vector.w;
-  // Almost never true, but the compiler cannot know, so the loads stay.
+  // This is almost never true, but the compiler cannot know that, so it keeps the loads.
   if (bits == 0x9E3779B9) *args.sink = bits;
 }
 

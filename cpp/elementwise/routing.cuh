@@ -1,10 +1,12 @@
-// Turns groups into the table of tiles that grouped kernels walk over, without the host.
+// Builds the table of token tiles that grouped kernels read, with no help from the host.
 //
-// The groups come as their ends, or as an expert id for each (token, slot) pair, which are then
-// sorted. The order within an expert varies from run to run, but no result depends on it.
+// Groups are given by their end rows, or by an expert id for each (token, slot) pair. Pairs are
+// sorted by expert, in an order within each that varies from run to run but changes no result:
 //
-// Every block works out all the groups' places for itself, a thread to a group, so that none waits
-// for another. The first ones also write the tables. Further blocks may arrange the activations.
+//   ids [2, 0 | 2, 1], top_k 2   ->   tokens_of_rows [0, 1, 0, 1], rows_of_pairs [2, 0, 3, 1]
+//
+// Every CTA computes all the groups' offsets for itself, one thread to a group, so that none waits
+// for another. The first two also write the tables. Further CTAs may arrange the activations.
 #pragma once
 
 #include <algorithm>
@@ -21,18 +23,18 @@ struct Table {
 };
 
 struct Args {
-  Table first, second;  // ids serve two products, whose tiles may differ
+  Table first, second;  // one for each product of an expert layer, whose tiles may differ
   int32_t rows;
-  // Either these: the rows of `out` past the last end are zeroed.
+  // These describe groups by their ends. The rows of `out` past the last end are zeroed.
   const int32_t* ends;
   Output out;
   int32_t groups, columns;
-  // Or these: for each row its token, and for each pair its row, or -1 if it has no expert.
+  // These describe groups by ids. A pair that has no expert gets the row -1.
   Ids ids;
   int32_t *tokens_of_rows, *rows_of_pairs;
   int32_t* used_rows;  // if not null, gets the count of pairs that have an expert
   int32_t top_k;
-  // If not null: the groups of the first table's last `late_tiles` are late.
+  // If `overlap` is not null, the groups of the first table's last `late_tiles` tiles are late.
   Overlap* overlap;
   int32_t late_tiles, reports;
   Arrangement arrangement;
@@ -45,7 +47,7 @@ struct Scanned {
   int before, total;
 };
 
-// Over the block's threads, continuing from `start`. Values are not negative.
+// Returns an exclusive scan over the CTA's threads from `start`. No value may be negative.
 template <class Combine>
 __device__ inline Scanned scan(int value, int start, Combine combine) {
   __shared__ int warp_totals[kThreads / 32];
@@ -73,7 +75,7 @@ __device__ inline Scanned sum_scan(int value, int start) {
   return scan(value, start, [](int a, int b) { return a + b; });
 }
 
-// Appends each thread's group to a table that has `tiles`, and returns how many it then has.
+// Appends each thread's group to a table of `tiles` entries, and returns the new count.
 __device__ inline int append_tiles(const Table& table, int tiles, int group, int first, int count) {
   const Scanned place = sum_scan(ceil_div<unsigned>(count, table.tile_tokens), tiles);
   for (int i = 0; i * table.tile_tokens < count; ++i) {
@@ -88,8 +90,8 @@ __device__ inline void close_table(const Table& table, int tiles) {
   for (int i = tiles + threadIdx.x; i <= table.most_tiles; i += kThreads) table.tiles[i] = {};
 }
 
-// An end counts as no less than those before it, and no more than the rows.
-__device__ inline void from_ends(const Args& args, int blocks) {
+// Each end is clamped between the ends before it and the number of rows.
+__device__ inline void from_ends(const Args& args, int ctas) {
   int last_end = 0, tiles = 0;
   for (int window = 0; window < args.groups; window += kThreads) {
     const int group = window + threadIdx.x;
@@ -101,17 +103,18 @@ __device__ inline void from_ends(const Args& args, int blocks) {
     }
   }
   if (blockIdx.x == 0) close_table(args.first, tiles);
-  for (int row = last_end + blockIdx.x; row < args.rows; row += blocks) {
+  for (int row = last_end + blockIdx.x; row < args.rows; row += ctas) {
     for (int column = threadIdx.x; column < args.columns; column += kThreads) {
       store_output(args.out, output_index(args.out, 0, row, column), 0);
     }
   }
 }
 
-// Every block counts all the pairs, and places one slice of them.
-__device__ inline void from_ids(const Args& args, int blocks) {
-  __shared__ int earlier[kThreads], others[kThreads];  // than the slice, by expert
-  const int slice = ceil_div<unsigned>(args.rows, blocks);
+// Every CTA counts all the pairs, and places one slice of them.
+__device__ inline void from_ids(const Args& args, int ctas) {
+  __shared__ int earlier[kThreads],
+      others[kThreads];  // by expert: pairs before the slice, and the rest
+  const int slice = ceil_div<unsigned>(args.rows, ctas);
   const int first = blockIdx.x * slice, end = first + min(slice, args.rows - first);
   int rows = 0, tiles = 0;
   const Table& table = blockIdx.x == 0 ? args.first : args.second;

@@ -18,14 +18,14 @@ struct Args {
   Queue queue;
 };
 
-// A block covers 128 rows x 64 columns.
+// A CTA covers 128 rows x 64 columns.
 constexpr int kThreads = 128;
 
 __device__ inline bool is_one_vector(const Args& args, const uint8_t* address, int64_t count) {
   return count >= 16 && args.column_stride == 1 && uintptr_t(address) % 16 == 0;
 }
 
-// Up to 16 scales of a row; the rest is padding, and zero.
+// Reads up to 16 scales of a row, and pads them with zeros.
 __device__ inline uint4 read_row(const Args& args, const uint8_t* address, int64_t count) {
   if (is_one_vector(args, address, count)) return *reinterpret_cast<const uint4*>(address);
   uint32_t words[4] = {};
@@ -90,10 +90,9 @@ __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Args 
 }
 
 inline Status run(const Args& args) {
-  const int64_t blocks =
+  const int64_t ctas =
       args.batch * ceil_div<int64_t>(args.rows, 128) * ceil_div<int64_t>(args.columns, 64);
-  return launch(args.to_blocked ? kernel<true> : kernel<false>, {blocks, kThreads}, args.queue,
-                args);
+  return launch(args.to_blocked ? kernel<true> : kernel<false>, {ctas, kThreads}, args.queue, args);
 }
 
 }  // namespace nvfp4::scale_layout

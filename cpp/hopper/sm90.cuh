@@ -1,25 +1,22 @@
-// Two or more tokens against the weights on Hopper, with wgmma.
+// Multiplies two or more tokens by the weights on Hopper, in a warp-specialized wgmma kernel.
 //
-// Weights are wgmma's 64-row operand, decoded in registers; tokens lie on its N axis and are read
-// from shared memory. A block owns kRows x kTokens outputs. Either it walks over many tiles, or
-// the blocks of a cluster share one tile; see schedule.cuh.
+// The weights are wgmma's 64-row operand, decoded in registers. The tokens lie on its N axis, in
+// shared memory. A CTA computes kRows x kTokens outputs at a time, and is either persistent or
+// shares one tile with its cluster (see common/schedule.cuh). In Config<T, 128, 32, kStaged, 1>:
 //
-//   weights -----TMA--> packed ring -----------------------------> math warpgroups --> out
-//   activations -TMA--> panel ring --(staging warpgroup, in place)------^
+//   warpgroup 2     loads a chunk by TMA: 128 x 128 bytes of codes, their scales, and four panels
+//   warpgroup 3     reorders those panels of 32 tokens x 64 values in place
+//   warpgroups 0, 1 decode rows 0-63 and 64-127, and issue 16 m64n32k16 wgmmas for the chunk
 //
 // wgmma gives each thread of a quad two of every eight values along K, while a word of codes holds
-// eight neighbours. One side has to be rearranged, and the Feed says which:
+// eight neighbours. So one operand has to be reordered, and the Feed says which:
 //
-//   kDirect    the weights, by gathering bytes: dearer per weight, which many tokens hide
-//   kStaged    the activations, in every block, which is cheap while they are few
-//   kPrepared  the activations, once, by a launch of its own
+//   kDirect    the weights, by gathering bytes, whose cost the long wgmmas of many tokens hide
+//   kStaged    the activations, in every CTA, which is cheap while they are few
+//   kPrepared  the activations, once, in a launch of their own
 //
-// The last two also decode NVFP4 activations. A fourth, kFp8, is kDirect for e4m3 weights, which
-// need no rearranging; see fp8.cuh.
-//
-// A gate and a residual are chosen at run time; see Fusing, and finish.cuh.
-//
-// K must be a multiple of 32 (for kFp8, of 16). Operands must be aligned to 16 bytes, scales to 2.
+// The last two also decode NVFP4 activations. FP8 weights need no reordering, and use kDirect. K
+// must be a multiple of 32 (for FP8, of 16). Operands must be aligned to 16 bytes, scales to 2.
 #pragma once
 
 #include "common/prepare.cuh"
@@ -35,25 +32,25 @@ namespace nvfp4::sm90 {
 
 template <class C>
 __device__ inline void compute(const Params<C>& params, typename C::Shared& shared,
-                               const Walk& walk, int team) {
-  Multiplier<C> multiplier(team, params.scale_route);
+                               const Progress& progress, int team) {
+  Mainloop<C> mainloop(team, params.scale_route);
   const SplitSum<C> planned(shared, params.schedule.split);
   auto split_sum = [&] {
-    return C::kPlansAhead ? planned : SplitSum<C>(shared, params.schedule.split);
+    return C::kLocatesEarly ? planned : SplitSum<C>(shared, params.schedule.split);
   };
   const bool is_split = params.schedule.split.value > 1;
-  // The widest tiles have no registers for a gate's terms or the tokens' scale.
+  // The widest tiles have no registers to keep a gate's terms or the tokens' scale in the mainloop.
   constexpr bool kKeepsWriter = C::kTokens <= 224 || !(C::kFuses || kIsNvfp4<typename C::Input>);
   bool follows_tile = false;
   wait_for_predecessor();
-  params.schedule.for_each(walk, [&](const Work& work) {
+  params.schedule.for_each(progress, [&](const Work& work) {
     TileWriter<C> writer(params, work);
     float sums[C::kTokens / 2];
-    multiplier.run(params, shared, work, sums);
+    mainloop.run(params, shared, work, sums);
     add_teams<C>(shared, team, follows_tile, sums);
     follows_tile = true;
-    if (team == 0 && work.hands_on()) {
-      StreamedSums<C>::hand_on(params, ~work.exchange, sums);
+    if (team == 0 && work.sends()) {
+      StreamedSums<C>::send(params, ~work.exchange, sums);
     } else if (team == 0 && (!is_split || split_sum().keep_or_send(sums))) {
       StreamedSums<C>::collect(params, work.exchange, sums);
       if (is_split) SplitSum<C>::receive(shared, params.schedule.split, sums);
@@ -74,31 +71,31 @@ __global__ void __launch_bounds__(C::kThreads, 1) kernel(const __grid_constant__
   auto& shared = *static_cast<typename C::Shared*>(__builtin_assume_aligned(address, 1024));
 
   let_successor_start();
-  const Walk walk = set_up<C>(params, shared, warp);
+  const Progress progress = prologue<C>(params, shared, warp);
   if (!params.schedule.assists()) SplitSum<C>::open_inbox(params.schedule.split);
 
   if (group < C::kMathGroups) {
     set_register_count<C, C::kMathRegisters>();
-    // What is shared with the other roles must stay in the few registers that all have, or spill.
-    unsigned block = blockIdx.x;
-    asm volatile("" : "+r"(block));
+    // Values shared with the other roles would spill, so this role computes its own schedule.
+    unsigned cta = blockIdx.x;
+    asm volatile("" : "+r"(cta));
     const int team = C::kTeams == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / C::kTeamThreads, 0);
-    compute<C>(params, shared, C::kMovesRegisters ? params.schedule.begin(block) : walk, team);
+    compute<C>(params, shared, C::kMovesRegisters ? params.schedule.begin(cta) : progress, team);
   } else if (group == C::kMathGroups) {
     set_register_count<C, C::kLoadRegisters>();
     if (warp % 4 >= 2) {
-      gather<C>(params, shared, walk);
+      gather<C>(params, shared, progress);
     } else if (warp % 4 == 0) {
-      if (cute::elect_one_sync()) load_weights<C>(params, shared, walk);
+      if (cute::elect_one_sync()) load_weights<C>(params, shared, progress);
     } else if constexpr (!C::kOneRing) {
-      if (cute::elect_one_sync()) load_activations<C>(params, shared, walk);
+      if (cute::elect_one_sync()) load_activations<C>(params, shared, progress);
     }
   } else if constexpr (C::kStages) {
     set_register_count<C, C::kStageRegisters>();
-    stage<C>(params.schedule, shared, walk, threadIdx.x % kWarpgroup);
+    stage<C>(params.schedule, shared, progress, threadIdx.x % kWarpgroup);
   }
   if (threadIdx.x >= C::kTeamThreads && !params.schedule.assists()) {
-    SplitSum<C>::pass(params.schedule.split);
+    SplitSum<C>::wait_without_sums(params.schedule.split);
   }
 }
 
@@ -144,7 +141,7 @@ Status run_as(const Args& args) {
     if (Status failure = prepare<typename C::Input>(args, args.unrounded, params.args.a))
       return failure;
   }
-  return launch(kernel<C>, {params.schedule.blocks, C::kThreads, kSharedBytes, args.split},
+  return launch(kernel<C>, {params.schedule.ctas, C::kThreads, kSharedBytes, args.split},
                 args.queue, params);
 }
 
@@ -153,7 +150,7 @@ Status run(const Args& args) {
   if constexpr (C::kIsFp8) {
     if (args.b.scales.data) return run_as<WithFp8Blocks<C>>(args);
   } else {
-    if (args.is_gated() || args.residual.data) return run_as<Fusing<C>>(args);
+    if (args.is_gated() || args.residual.data) return run_as<WithFusion<C>>(args);
   }
   return run_as<C>(args);
 }

@@ -1,13 +1,13 @@
-// Grouped products on Hopper, with wgmma: each group of tokens against its own batch of weights.
+// The grouped GEMM for Hopper, which multiplies each group of tokens by its own batch of weights.
 //
-// As in sm90.cuh, TMA fills rings in shared memory, and math warpgroups decode weights into
-// registers. What differs is that only the device knows the tiles:
+// As in sm90.cuh, TMA fills rings in shared memory, and math warpgroups decode weights for wgmma.
+// But only the device knows the tiles: one thread of each persistent CTA reads them from
+// routing.cuh's table and queues them. Each runs at the least width that holds its tokens:
 //
-//   - One thread reads them from routing.cuh's table, queues them, and loads their weights.
-//   - Each is multiplied at its own width, so a group costs what its tokens do.
-//   - Tokens may lie anywhere, and are then gathered by cp.async.
+//   groups of 3, 0, 20 tokens, kTokens = 16   ->   tiles of 3, 16, 4   ->   wgmma N of 8, 16, 8
 //
-// Activations come in the order of arrange.cuh, in which the output can be left too.
+// Tokens that are not adjacent are gathered by cp.async. Activations come in the order of
+// common/arrange.cuh, and the output can be written in that order too.
 //
 // K must be a multiple of 64 and codes 16-byte aligned. Scales must be linear, and 4-byte aligned;
 // unless they are 16-byte aligned, N must be a multiple of 4.
@@ -20,7 +20,7 @@ namespace nvfp4::sm90_grouped {
 
 template <class C>
 __device__ inline void init_barriers(const Params& params, typename C::Shared& shared) {
-  // Barriers are made one at a time, so each warp takes a share.
+  // A thread initializes barriers one at a time, so the warps share the work.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int readers = C::kTeams * C::kTeamWarps + 1 + (params.args.gathers() ? kGatherers / 32 : 0);
   static_assert(C::kPackedSlots <= kQueueSlots && C::kPanelSlots <= kQueueSlots);
@@ -39,24 +39,24 @@ __device__ inline void init_barriers(const Params& params, typename C::Shared& s
   __syncthreads();
 }
 
-// Calls `body` with the least width that has room for `tokens`, as a constant. Each
-// width has accumulators of its own: if they met again, ptxas would serialize the wgmmas.
-template <class C, int kLeast = 1, int kMost = C::kTokens / C::kWidthStep, class Body>
+// Calls `body` with the least width that has room for `tokens`, as a constant. Each width has
+// accumulators of its own, because ptxas would serialize wgmmas that shared them.
+template <class C, int kMin = 1, int kMax = C::kTokens / C::kWidthStep, class Body>
 __device__ __forceinline__ void at_width_for(int tokens, Body body) {
-  constexpr int kMiddle = (kLeast + kMost) / 2;
-  if constexpr (kLeast == kMost) {
-    body(std::integral_constant<int, kMost * C::kWidthStep>());
+  constexpr int kMiddle = (kMin + kMax) / 2;
+  if constexpr (kMin == kMax) {
+    body(std::integral_constant<int, kMax * C::kWidthStep>());
   } else if (tokens <= kMiddle * C::kWidthStep) {
-    at_width_for<C, kLeast, kMiddle>(tokens, body);
+    at_width_for<C, kMin, kMiddle>(tokens, body);
   } else {
-    at_width_for<C, kMiddle + 1, kMost>(tokens, body);
+    at_width_for<C, kMiddle + 1, kMax>(tokens, body);
   }
 }
 
 template <class C>
 __device__ __forceinline__ void compute(const Params& params, typename C::Shared& shared,
                                         int team) {
-  Multiplier<C> multiplier(params, shared, team);
+  Mainloop<C> mainloop(params, shared, team);
   TileWriter<C> writer(params);
   bool follows_tile = false;
   Overlap* overlap = params.args.overlap;
@@ -70,23 +70,23 @@ __device__ __forceinline__ void compute(const Params& params, typename C::Shared
     float4 kept[C::kTokens / 8];  // in local memory
     at_width_for<C>(tile.tokens, [&](auto width) __attribute__((always_inline)) {
       float sums[width / 2];
-      multiplier.run(sums);
+      mainloop.run(sums);
       add_teams<C>(shared, team, follows_tile, sums);
       if (team != 0) return;
-      if (params.has_usual_output) {
-        writer.write_usual(tile, sums);
+      if (params.fast_epilogue) {
+        writer.write_fast(tile, sums);
       } else {
         put_vectors(sums, kept, 1);
       }
     });
-    if (team == 0 && !params.has_usual_output) writer.write_any(tile, kept);
+    if (team == 0 && !params.fast_epilogue) writer.write_general(tile, kept);
     follows_tile = true;
   });
   if (reports_at != INT32_MAX) overlap->report();
 }
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
+__global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
     kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(shared_bytes);
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     if (!params.args.gathers()) cute::prefetch_tma_descriptor(&params.activations);
   }
   init_barriers<C>(params, shared);
-  // In this order; see Args::is_second.
+  // A layer's first product must wait before it lets the second start; see Args::is_second.
   auto start = [&] {
     if (!params.args.is_second) wait_for_predecessor();
     let_successor_start();
@@ -118,86 +118,86 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
       if (cute::elect_one_sync()) load_weights<C>(params, shared);
     } else if (warp == 1) {
       deliver_tokens<C>(params, shared);
-      wait_for_predecessor();  // so that this kernel never ends before it
+      wait_for_predecessor();  // so that this kernel never ends before its predecessor
     } else if (params.args.gathers()) {
       gather_tokens<C>(params, shared, threadIdx.x % kGatherers);
     }
   }
 }
 
-inline bool has_ragged_scales(const Operand& weights) {
+inline bool has_unaligned_scales(const Operand& weights) {
   return (uintptr_t(weights.scales.data) | weights.scales.row_stride_1) % 16 != 0;
 }
 
-// Short rows end before their start is evicted.
+// Returns whether to use WeightMaps::edge_codes. A short row ends before L2 evicts its start.
 inline bool has_shared_edges(const Args& args) {
   return args.b.row_stride % 256 != 0 && args.k >= 6 * kChunk;
 }
 
 inline void describe_weights(WeightMaps& maps, const Operand& weights, const Args& args,
-                             bool ragged, cuuint32_t rows) {
-  const Boxes codes = {weights.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, args.batch,         args.n,
-                       args.k / 2,   weights.batch_stride,          weights.row_stride, rows,
-                       128};
+                             bool unaligned, cuuint32_t rows) {
+  const TmaArray codes = {weights.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, args.batch,         args.n,
+                          args.k / 2,   weights.batch_stride,          weights.row_stride, rows,
+                          128};
   codes.describe(maps.codes, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
   if (has_shared_edges(args)) {
     codes.describe(maps.edge_codes, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE);
   }
   const Scales& scales = weights.scales;
-  const int64_t together = ragged ? 4 : 1, before = uintptr_t(scales.data) % 16;
+  const int64_t together = unaligned ? 4 : 1, before = uintptr_t(scales.data) % 16;
   const int64_t row_bytes = before + (together - 1) * scales.row_stride_1 + args.k / 16;
-  Boxes{scales.data - before,
-        CU_TENSOR_MAP_DATA_TYPE_UINT8,
-        args.batch,
-        args.n / together,
-        row_bytes,
-        scales.batch_stride,
-        together * std::max(scales.row_stride_1, args.n == 1 ? 16u : 0),
-        cuuint32_t(rows / together),
-        ragged ? 32u : 16u}
+  TmaArray{scales.data - before,
+           CU_TENSOR_MAP_DATA_TYPE_UINT8,
+           args.batch,
+           args.n / together,
+           row_bytes,
+           scales.batch_stride,
+           together * std::max(scales.row_stride_1, args.n == 1 ? 16u : 0),
+           cuuint32_t(rows / together),
+           unaligned ? 32u : 16u}
       .describe(maps.scales, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 template <class C>
 Status run(const Args& args) {
   constexpr int kSharedBytes = sizeof(typename C::Shared);
-  static_assert(kSharedBytes + 1024 <= 228 * 1024 / C::kBlocksPerSm);
+  static_assert(kSharedBytes + 1024 <= 228 * 1024 / C::kCtasPerSm);
   const int64_t row_tiles = ceil_div(args.n, tile_columns<C>(args));
-  const int64_t most_items = row_tiles * args.groups.most_tiles;
-  if (most_items > INT32_MAX) return "the problem has more than 2^31 - 1 tiles";
+  const int64_t max_items = row_tiles * args.groups.most_tiles;
+  if (max_items > INT32_MAX) return "the problem has more than 2^31 - 1 tiles";
   if (Status failure = allow_shared_bytes<kernel<C>>(kSharedBytes)) return failure;
 
-  const bool ragged = has_ragged_scales(args.b) || has_ragged_scales(args.up);
+  const bool unaligned = has_unaligned_scales(args.b) || has_unaligned_scales(args.up);
   Params params = {{},
                    {},
                    args,
                    Divisor(row_tiles),
-                   uint32_t(most_items),
-                   ragged,
+                   uint32_t(max_items),
+                   unaligned,
                    has_shared_edges(args),
-                   is_usual_output<typename C::T>(args)};
-  describe_weights(params.weights[0], args.b, args, ragged, tile_columns<C>(args));
+                   has_fast_epilogue<typename C::T>(args)};
+  describe_weights(params.weights[0], args.b, args, unaligned, tile_columns<C>(args));
   if (args.is_gated())
-    describe_weights(params.weights[1], args.up, args, ragged, tile_columns<C>(args));
+    describe_weights(params.weights[1], args.up, args, unaligned, tile_columns<C>(args));
   if (!args.gathers()) {
-    // The panels take the place of batches.
-    Boxes{args.a.data,
-          CU_TENSOR_MAP_DATA_TYPE_UINT8,
-          args.k / kPanel,
-          args.m,
-          128,
-          128,
-          args.a.row_stride,
-          C::kBoxTokens,
-          128,
-          C::kSlotPanels}
+    // The tensor map's batch axis counts panels.
+    TmaArray{args.a.data,
+             CU_TENSOR_MAP_DATA_TYPE_UINT8,
+             args.k / kPanel,
+             args.m,
+             128,
+             128,
+             args.a.row_stride,
+             C::kBoxTokens,
+             128,
+             C::kSlotPanels}
         .describe(params.activations, CU_TENSOR_MAP_SWIZZLE_128B,
                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
   }
   if (Status failure = take_tma_failure()) return failure;
-  // Also if there are fewer tiles, because Overlap counts on so many.
-  const int blocks = args.queue.sm_count * C::kBlocksPerSm;
-  return launch(kernel<C>, {blocks, C::kThreads, kSharedBytes}, args.queue, params);
+  // The grid is full even if there are fewer tiles, because Overlap expects that many reports.
+  const int ctas = args.queue.sm_count * C::kCtasPerSm;
+  return launch(kernel<C>, {ctas, C::kThreads, kSharedBytes}, args.queue, params);
 }
 
 }  // namespace nvfp4::sm90_grouped

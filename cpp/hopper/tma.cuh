@@ -1,4 +1,4 @@
-// Describing three-dimensional arrays to TMA, and loading boxes of them.
+// Describes three-dimensional arrays to TMA, and loads boxes of them.
 #pragma once
 
 #include <cute/arch/copy_sm90_tma.hpp>
@@ -8,8 +8,8 @@
 
 namespace nvfp4 {
 
-// [batch, rows, row_elements], with strides in bytes. What a box holds beyond the edges is zero.
-struct Boxes {
+// A [batch, rows, row_elements] array, with strides in bytes. A box reads zeros past its edges.
+struct TmaArray {
   const uint8_t* data;
   CUtensorMapDataType type;
   int64_t batch, rows, row_elements, batch_stride, row_stride;
@@ -29,18 +29,18 @@ struct Boxes {
   }
 };
 
-// Codes or 16-bit values, in swizzled boxes 128 bytes wide.
+// Describes rows of codes or of 16-bit values, in swizzled boxes 128 bytes wide.
 inline void describe_rows(CUtensorMap& map, const Operand& operand, int batch, int rows,
                           int64_t row_bytes, cuuint32_t box_rows) {
-  Boxes{operand.data,
-        CU_TENSOR_MAP_DATA_TYPE_UINT8,
-        batch,
-        rows,
-        row_bytes,
-        operand.batch_stride,
-        operand.row_stride,
-        box_rows,
-        128}
+  TmaArray{operand.data,
+           CU_TENSOR_MAP_DATA_TYPE_UINT8,
+           batch,
+           rows,
+           row_bytes,
+           operand.batch_stride,
+           operand.row_stride,
+           box_rows,
+           128}
       .describe(map, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
@@ -51,7 +51,7 @@ __device__ inline int map_batch(int64_t batch_stride, int batch) {
 
 using Eviction = cute::TMA::CacheHintSm90;
 
-struct Box {
+struct TmaBox {
   const CUtensorMap& map;
   int element, row, batch;
 

@@ -1,6 +1,5 @@
-// The wgmma instruction for 64 rows in registers against kTokens rows in shared memory.
-//
-// CUTLASS's own selector would bring in every sparse shape too, which doubles the time to compile.
+// Wraps the wgmma instruction for 64 rows in registers times kTokens rows in shared memory.
+// CUTLASS's own selector would include every sparse shape too, which doubles the time to compile.
 #pragma once
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // every multiple of 8 tokens
@@ -34,29 +33,29 @@ NVFP4_WGMMAS(192) NVFP4_WGMMAS(208) NVFP4_WGMMAS(224) NVFP4_WGMMAS(240) NVFP4_WG
 #undef NVFP4_WGMMA
 
 template <class T, size_t... kIndex>
-__device__ inline void multiply(const uint32_t (&a)[4], uint64_t b,
-                                float (&sums)[sizeof...(kIndex)], std::index_sequence<kIndex...>) {
+__device__ inline void wgmma(const uint32_t (&a)[4], uint64_t b, float (&sums)[sizeof...(kIndex)],
+                             std::index_sequence<kIndex...>) {
   Wgmma<T, 2 * sizeof...(kIndex)>::fma(a[0], a[1], a[2], a[3], b, sums[kIndex]...);
 }
 template <class T, int kSums>
-__device__ inline void multiply(const uint32_t (&a)[4], uint64_t b, float (&sums)[kSums]) {
-  multiply<T>(a, b, sums, std::make_index_sequence<kSums>());
+__device__ inline void wgmma(const uint32_t (&a)[4], uint64_t b, float (&sums)[kSums]) {
+  wgmma<T>(a, b, sums, std::make_index_sequence<kSums>());
 }
 
 // Keeps the compiler from moving a use of the accumulators across a wgmma fence or wait.
 template <int kSums>
-__device__ inline void pin(float (&sums)[kSums]) {
+__device__ inline void fence_sums(float (&sums)[kSums]) {
 #pragma unroll
   for (float& sum : sums) cute::warpgroup_fence_operand(sum);
 }
 
-// The descriptor of tokens in shared memory: K-major, with the 128-byte swizzle. Adding 1 moves it
-// 16 bytes on.
+// Returns the wgmma descriptor of tokens in shared memory, K-major with the 128-byte swizzle.
+// Adding 1 to it advances the address by 16 bytes.
 __device__ inline uint64_t describe_tokens(const void* first, uint64_t bytes_between_eights) {
-  // In a cluster, the address has the block's rank in its high bits.
+  // In a cluster, the address has the CTA's rank in its high bits.
   uint64_t descriptor = 1ull << 62 | bytes_between_eights / 16 << 32 |
                         cute::cast_smem_ptr_to_uint(first) % (1 << 18) / 16;
-  asm("" : "+l"(descriptor));  // leaves one instruction for each step, where there would be three
+  asm("" : "+l"(descriptor));  // makes each step's offset cost one instruction, not three
   return descriptor;
 }
 

@@ -1,18 +1,16 @@
-// Products with one token each, for an expert layer of a few tokens. Nothing is sorted.
+// Runs the two products of an expert layer for a few tokens, without sorting them by expert.
 //
-// As in gemv.cuh, a team lies along K, each thread keeps its piece of the token, and groups of four
-// rows stream past. Here a team is any number of quads, and every quad's sum goes to shared memory.
+// As in gemv.cuh, a team spans K, each thread keeps its piece of the token, and groups of four rows
+// stream past. Here a team is any number of quads, and every quad's sum goes to shared memory.
 //
-//   The first product    A block serves one (token, slot) pair. Under a gate, a group is two rows
-//                        of b and the same two of `up`.
-//   The second product   A block serves one token. A team lies along the K of all its slots, whose
-//                        results are weighted, and added in slot order.
+//   First product    A CTA serves one (token, slot) pair. Under a gate, a group is two rows of b
+//                    and the same two of `up`. With K = 2048, it has four teams of 16 quads.
+//   Second product   A CTA serves one token, and a team spans the K of all its slots, which it adds
+//                    with their weights. With K = 768 and 8 slots, it has two teams of 8 x 6 quads.
 //
 // The second must follow the first, which lets it start only once all earlier work is done. So it
-// waits for nothing but its activations.
-//
-// K must be a multiple of 32 and N of 4. Pieces must be aligned and scales linear, and `up` must
-// have b's strides.
+// waits for nothing but its activations. K must be a multiple of 32 and N of 4. Pieces must be
+// aligned and scales linear, and `up` must have b's strides.
 #pragma once
 
 #include "portable/expert_gemv/share.cuh"
@@ -20,7 +18,7 @@
 
 namespace nvfp4::expert_gemv {
 
-// A thread's piece of the rows of one group after another.
+// Reads a thread's piece of the rows of one group after another.
 struct Reader {
   const uint8_t *codes, *scales;
 
@@ -46,13 +44,13 @@ struct Reader {
   }
 };
 
-// The block's products are numbered [group, slot, row of the group].
+// Fills `terms` for the CTA's outputs, which are numbered [group, slot, row of the group].
 template <class T, bool kSecond>
 __device__ inline void fetch_terms(const Params& params, const Share<kSecond>& share, int expert,
                                    ColumnTerms* terms) {
   const Args& args = params.args;
   const int gated = !kSecond && args.is_gated();
-  // The last teams have the least to do.
+  // The last threads do this first, because their teams have the least other work.
 #pragma unroll 1
   for (unsigned i = blockDim.x - 1 - threadIdx.x;; i += blockDim.x) {
     const unsigned run = i / kGroupRows, group = share.group(kSecond ? run / params.slots : run);
@@ -71,7 +69,7 @@ __device__ inline void fetch_terms(const Params& params, const Share<kSecond>& s
   }
 }
 
-// A thread takes two products: those of two columns, or under a gate both of one.
+// Adds the quads' sums for two products: those of two columns, or the gate and up of one.
 __device__ inline float2 add_quads(const Params& params, unsigned i, const float4* quad_sums,
                                    const ColumnTerms* terms) {
   const float2* sums =
@@ -128,26 +126,26 @@ __device__ inline void prefetch_part(const Prefix& prefix, int expert, int part,
 }
 
 template <class T, bool kSecond>
-__global__ void __launch_bounds__(kMostThreads, 1) kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__ Params params) {
   extern __shared__ float4 quad_sums[];  // [group, slot, quad]
-  __shared__ int block_expert;
+  __shared__ int cta_expert;
   const Args& args = params.args;
-  auto* terms = reinterpret_cast<ColumnTerms*>(quad_sums + params.most_sums);
+  auto* terms = reinterpret_cast<ColumnTerms*>(quad_sums + params.max_sums);
   Share<kSecond> share(params);
   const unsigned wanted_piece = threadIdx.x - share.run * params.run_quads.value * 4;
-  // Past K, the last piece of the weights stands in, and the token is zero.
+  // A thread past K reads the last piece of the weights again, and zeros for the token.
   const unsigned piece = min(wanted_piece, args.k / kPieceValues - 1u);
   if constexpr (!kSecond) wait_for_predecessor();
   let_successor_start();
   const int expert = share.read_ids(params);
-  if (share.block >= share.blocks) {
+  if (share.cta >= share.ctas) {
     wait_for_predecessor();
     return;
   }
 
-  // Counts down to the end of the thread's groups.
+  // `left` counts down to the end of the thread's groups.
   int left = share.team < share.teams ? params.groups - share.group(share.team) : 0;
-  const int step = share.teams * share.blocks;
+  const int step = share.teams * share.ctas;
   Reader reader(params, share.group(share.team), piece);
   reader.go_to_expert(params, expert);
   gemv::Group rows;
@@ -161,7 +159,7 @@ __global__ void __launch_bounds__(kMostThreads, 1) kernel(const __grid_constant_
                          .template load<false>(args.a, wanted_piece, left > 0 ? args.k : 0);
   if constexpr (!kSecond) {
     fetch_terms<T>(params, share, expert, terms);
-    if (threadIdx.x == blockDim.x - 1) block_expert = expert;
+    if (threadIdx.x == blockDim.x - 1) cta_expert = expert;
   }
 
   const gemv::TensorCoreDot<T> dot(token);
@@ -178,8 +176,8 @@ __global__ void __launch_bounds__(kMostThreads, 1) kernel(const __grid_constant_
     if ((left -= step) > 0) reader.load(rows, params);
   }
   if (!kSecond && threadIdx.x == blockDim.x - 1) {
-    prefetch_part(args.next_codes, block_expert, share.block, share.blocks);
-    prefetch_part(args.next_scales, block_expert, share.block, share.blocks);
+    prefetch_part(args.next_codes, cta_expert, share.cta, share.ctas);
+    prefetch_part(args.next_scales, cta_expert, share.cta, share.ctas);
   }
   __syncthreads();
   finish(params, share, quad_sums, terms);
@@ -188,9 +186,9 @@ __global__ void __launch_bounds__(kMostThreads, 1) kernel(const __grid_constant_
 template <class T>
 Status run(const Args& args) {
   const Params params(args);
-  if (params.threads > kMostThreads) return "a token's slots have too many values for one block";
+  if (params.threads > kMaxThreads) return "a token's slots have too many values for one CTA";
   return launch(args.is_second() ? kernel<T, true> : kernel<T, false>,
-                {params.blocks, int(params.threads), int(params.shared_bytes)}, args.queue, params);
+                {params.ctas, int(params.threads), int(params.shared_bytes)}, args.queue, params);
 }
 
 }  // namespace nvfp4::expert_gemv

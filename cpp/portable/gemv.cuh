@@ -1,48 +1,51 @@
-// One token against the weights, bound by memory.
+// Multiplies one token by the weights, which is bound by memory bandwidth.
 //
-// A team of warps lies along K, so it reads whole rows at once, which is what memory likes best.
-// Each thread keeps its piece of the token in registers while groups of four rows stream past. A
-// block has one team or several, which take its groups in turn. The warps' sums meet in shared
-// memory and are added in a fixed order.
+// A team of warps spans K, so it reads whole rows at once. Each thread keeps its piece of the token
+// in registers while groups of four rows stream past. A CTA's teams take its groups in turn, and
+// the warps' sums are added in a fixed order through shared memory. With K = 4096 and 8 warps:
+//
+//                                    k = 0..31   32..63   ...   4064..4095
+//   team 0: rows 0-3, 8-11, ...      thread 0    1        ...   127
+//   team 1: rows 4-7, 12-15, ...     thread 0    1        ...   127
 #pragma once
 
 #include "common/divisor.cuh"
 #include "common/fusion.cuh"
+#include "portable/gemv/quantized_token.cuh"
 #include "portable/gemv/reader.cuh"
-#include "portable/gemv/rounding.cuh"
 
 namespace nvfp4::gemv {
 
-// Of what FusedArgs adds, either the residual, or the gate with its activation.
+// A call may have either a residual, or a gate with its activation.
 struct Args : FusedArgs {
-  int32_t warps;        // of a block, at most
-  FloatType unrounded;  // of an NVFP4 token that comes without scales; see rounding.cuh
+  int32_t warps;        // the most that a CTA may have
+  FloatType unrounded;  // the type of a token that the kernel is to quantize
 };
 
 // Only Access::kAny can make several passes over K, which takes more registers than 32 warps leave.
 template <Access kAccess>
 constexpr int kMaxWarps = kAccess == Access::kAny ? 16 : 32;
-constexpr int kSmWarps = 32;  // that fit, at 64 registers a thread
-constexpr int kMaxBlockGroups = 64, kWarpValues = 32 * kPieceValues;
+constexpr int kSmWarps = 32;  // the warps that fit an SM, at 64 registers a thread
+constexpr int kMaxCtaGroups = 64, kWarpValues = 32 * kPieceValues;
 
-// The grid is [batch, token, block]. The first `longer_blocks` of a token have one group more.
+// The grid is [batch, token, CTA]. A token's first `longer_ctas` CTAs take one more row group.
 struct Division {
-  Divisor blocks, tokens;
-  unsigned block_groups, longer_blocks;
+  Divisor ctas, tokens;
+  unsigned cta_groups, longer_ctas;
 };
 
-// The groups that a block takes, and the output that this thread finishes.
+// The row groups that a CTA takes, and the output that this thread finishes.
 template <class Reader, bool kGated>
 struct Share {
   unsigned token, batch, first_group, groups;
   unsigned position;  // of that output, among the rows of the groups
 
   __device__ __forceinline__ explicit Share(const Division& division) {
-    const unsigned block = blockIdx.x % division.blocks, vector = blockIdx.x / division.blocks;
+    const unsigned cta = blockIdx.x % division.ctas, vector = blockIdx.x / division.ctas;
     token = vector % division.tokens;
     batch = vector / division.tokens;
-    first_group = (block * division.block_groups + min(block, division.longer_blocks)) << kGated;
-    groups = (division.block_groups + (block < division.longer_blocks)) << kGated;
+    first_group = (cta * division.cta_groups + min(cta, division.longer_ctas)) << kGated;
+    groups = (division.cta_groups + (cta < division.longer_ctas)) << kGated;
     position = threadIdx.y * blockDim.x + threadIdx.x;
   }
   __device__ __forceinline__ bool has_output() const { return position < groups * kGroupRows; }
@@ -54,9 +57,9 @@ struct Share {
 // On Blackwell or under a gate, keeping what an output's index needs through the mainloop would
 // spill a register. So there the index waits in shared memory.
 template <bool kGated>
-constexpr bool kParksIndex = kArch >= 100 || kGated;
+constexpr bool kIndexInShared = kArch >= 100 || kGated;
 
-using WarpSums = float[kMaxBlockGroups * kGroupRows];
+using WarpSums = float[kMaxCtaGroups * kGroupRows];
 
 // Waits for the predecessor, with prefetches of the blocked scales on either side of the wait.
 template <class Reader, bool kGated>
@@ -72,7 +75,7 @@ __device__ __forceinline__ void prefetch_and_wait(const typename Reader::Args& a
 }
 
 // Leaves in shared memory what the epilogue needs for this thread's output.
-template <class Input, bool kAdds, class Reader, bool kGated>
+template <class Input, bool kResidual, class Reader, bool kGated>
 __device__ __forceinline__ void fetch_terms(const typename Reader::Args& args,
                                             const Output& residual,
                                             const Share<Reader, kGated>& share, ColumnTerms* terms,
@@ -87,16 +90,16 @@ __device__ __forceinline__ void fetch_terms(const typename Reader::Args& args,
       return ColumnBits(args, batch, nearest);
   }();
   const TokenBits<Input> token_bits(args, batch, token);
-  const float added = kAdds ? load_element(residual, batch, token, nearest) : 0;
+  const float added = kResidual ? load_element(residual, batch, token, nearest) : 0;
   ColumnTerms own;
   if constexpr (kGated) {
     own = column_bits.terms(args, of_up, Dot<Input>::kCorrection);
   } else {
     own = column_bits.terms(args, Dot<Input>::kCorrection);
   }
-  if (kAdds) own.bias += added;
+  if (kResidual) own.bias += added;
   terms[position] = own;
-  if constexpr (kParksIndex<kGated>) {
+  if constexpr (kIndexInShared<kGated>) {
     indices[position] =
         share.column() < args.n ? output_index(args.out, batch, token, nearest) : -1;
   }
@@ -109,11 +112,11 @@ __device__ __forceinline__ void write_output(const typename Reader::Args& args,
                                              const Share<Reader, kGated>& share,
                                              const WarpSums* partial, const ColumnTerms* terms,
                                              const int64_t* indices, const float& token_scale) {
-  constexpr bool kParks = kParksIndex<kGated>;
+  constexpr bool kInShared = kIndexInShared<kGated>;
   // The min() keeps the compiler from holding addresses in registers through the mainloop.
   const unsigned rows = share.groups * kGroupRows,
-                 at = kParks ? min(share.position, rows) : share.position;
-  if (at >= rows || (kParks ? indices[at] < 0 : share.column() >= args.n)) return;
+                 at = kInShared ? min(share.position, rows) : share.position;
+  if (at >= rows || (kInShared ? indices[at] < 0 : share.column() >= args.n)) return;
   if (kGated && at / kGroupRows % 2) return;
   float sum = 0, up = 0;
 #pragma unroll 8
@@ -126,30 +129,30 @@ __device__ __forceinline__ void write_output(const typename Reader::Args& args,
     value = activated(args, value, terms[at + kGroupRows].apply(up, token_scale));
   store_output(
       args.out,
-      kParks ? indices[at] : output_index(args.out, share.batch, share.token, share.column()),
+      kInShared ? indices[at] : output_index(args.out, share.batch, share.token, share.column()),
       value);
 }
 
-template <class Input, Access kAccess, bool kAdds, bool kGated, class Unrounded = void>
+template <class Input, Access kAccess, bool kResidual, bool kGated, class Unquantized = void>
 __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
     kernel(const __grid_constant__ typename GroupReader<kAccess, kGated>::Args args,
            const Division division, const Output residual) {
   using Reader = GroupReader<kAccess, kGated>;
-  constexpr bool kRounds = !std::is_void_v<Unrounded>;
-  extern __shared__ __align__(16) WarpSums partial[];  // for each warp of a team, then `rounded`
-  __shared__ ColumnTerms terms[kMaxBlockGroups * kGroupRows];
+  constexpr bool kQuantizes = !std::is_void_v<Unquantized>;
+  extern __shared__ __align__(16) WarpSums partial[];  // one for each warp; then `quantized`
+  __shared__ ColumnTerms terms[kMaxCtaGroups * kGroupRows];
   __shared__ float token_scale;
-  __shared__ int64_t indices[kMaxBlockGroups * kGroupRows];  // -1 past the last column
+  __shared__ int64_t indices[kMaxCtaGroups * kGroupRows];  // -1 past the last column
   const unsigned lane = threadIdx.x % 32, team = threadIdx.y, teams = blockDim.y;
   const Share<Reader, kGated> share(division);
   const unsigned batch = share.batch, first_group = share.first_group, groups = share.groups;
-  const RoundedToken rounded(partial + blockDim.x / 32, args.k);
+  const QuantizedToken quantized(partial + blockDim.x / 32, args.k);
   let_successor_start();
-  if constexpr (kRounds) {
+  if constexpr (kQuantizes) {
     if (team < groups) Reader(args, batch, threadIdx.x).prefetch(args, first_group + team);
     if (share.has_output()) prefetch_terms(args, batch, min(share.column(), args.n - 1u));
     wait_for_predecessor();
-    rounded.fill<Unrounded>(args, batch, share.token, share.position, teams * blockDim.x);
+    quantized.fill<Unquantized>(args, batch, share.token, share.position, teams * blockDim.x);
   }
 
 #pragma unroll 1
@@ -159,19 +162,19 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
     const Reader reader(args, batch, piece);
     const RowReader<Input, Reader::kAligned> token_reader(args.a, batch, share.token);
     if (is_first) {
-      if (!kRounds) reader.prefetch(args, first_group + team);
+      if (!kQuantizes) reader.prefetch(args, first_group + team);
       prefetch_and_wait(args, share);
     }
     Group rows;
     reader.load(rows, args, first_group + team);
     const auto activations = [&] {
-      if constexpr (kRounds)
-        return rounded.piece(piece);
+      if constexpr (kQuantizes)
+        return quantized.piece(piece);
       else
         return token_reader.template load<false>(args.a, piece, args.k);
     }();
     if (is_first && share.has_output()) {
-      fetch_terms<Input, kAdds>(args, residual, share, terms, indices, token_scale);
+      fetch_terms<Input, kResidual>(args, residual, share, terms, indices, token_scale);
     }
     const Dot<Input> dot(activations);
     float* slots = &partial[threadIdx.x / 32][lane / 8];
@@ -190,23 +193,23 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
   write_output(args, share, partial, terms, indices, token_scale);
 }
 
-// A block has as many teams as fit in its warps, and the grid fills every SM once.
+// A CTA has as many teams as fit in its warps, and the grid fills every SM once.
 template <class Input, Access kAccess>
 Status run_with(const Args& args) {
   const int warps_along_k = ceil_div(args.k, kWarpValues);
   const int team_warps = ceil_div(warps_along_k, ceil_div(warps_along_k, kMaxWarps<kAccess>));
   const int teams = std::max(1, std::min(args.warps, kMaxWarps<kAccess>) / team_warps);
-  const int blocks_per_sm = std::max(1, kSmWarps / (teams * team_warps));
+  const int ctas_per_sm = std::max(1, kSmWarps / (teams * team_warps));
   const int64_t vectors = int64_t{args.batch} * args.m;
   const int64_t groups = GroupReader<kAccess, false>::count(args.n);
-  const int64_t most_groups =
-      std::min(kMaxBlockGroups, teams * team_warps * 32 / kGroupRows) >> args.is_gated();
-  const int64_t blocks = std::clamp(args.queue.sm_count * blocks_per_sm / vectors,
-                                    ceil_div(groups, most_groups), groups);
-  const Division division = {Divisor(blocks), Divisor(args.m), unsigned(groups / blocks),
-                             unsigned(groups % blocks)};
-  Grid grid = {blocks * vectors, team_warps * 32,
-               team_warps * kMaxBlockGroups * kGroupRows * int{sizeof(float)}};
+  const int64_t max_groups =
+      std::min(kMaxCtaGroups, teams * team_warps * 32 / kGroupRows) >> args.is_gated();
+  const int64_t ctas =
+      std::clamp(args.queue.sm_count * ctas_per_sm / vectors, ceil_div(groups, max_groups), groups);
+  const Division division = {Divisor(ctas), Divisor(args.m), unsigned(groups / ctas),
+                             unsigned(groups % ctas)};
+  Grid grid = {ctas * vectors, team_warps * 32,
+               team_warps * kMaxCtaGroups * kGroupRows * int{sizeof(float)}};
   grid.thread_rows = teams;
   if (args.is_gated()) {
     return launch(kernel<Input, kAccess, false, true>, grid, args.queue, GatedArgs(args), division,
@@ -214,13 +217,13 @@ Status run_with(const Args& args) {
   }
   if (kIsNvfp4<Input> && !args.a.scales.data) {
     if constexpr (kIsNvfp4<Input> && kAccess != Access::kAny && kArch == 90) {
-      grid.shared_bytes += RoundedToken::bytes(args.k);
+      grid.shared_bytes += QuantizedToken::bytes(args.k);
       return launch(args.unrounded == FloatType::kFloat16
                         ? kernel<Input, kAccess, false, false, __half>
                         : kernel<Input, kAccess, false, false, __nv_bfloat16>,
                     grid, args.queue, args, division, {});
     } else {
-      return "this token cannot be rounded";
+      return "this kernel cannot quantize this token";
     }
   }
   // As a run-time choice, the residual would cost large plain products 2% on an H200.

@@ -1,11 +1,12 @@
-// A few tokens against the weights, on mma.sync.
+// Multiplies a few tokens by the weights, on mma.sync.
 //
-// A block owns kRows weight rows and kTokens tokens. Each of its warps covers that whole tile for
-// its turn of the runs of 128 values of K: quad g of a warp reads weight rows of its own and
-// token g of every eight, and its four threads take neighbouring pieces. The warps' sums meet in
-// shared memory and are added in a fixed order.
+// A CTA computes kRows weight rows x kTokens tokens. Each warp covers that whole tile for its own
+// runs of 128 values of K, and the warps' sums are added in a fixed order through shared memory.
+// Under a gate, the tile's rows alternate between b and `up`. In a 32 x 8 tile with four warps:
 //
-// Under a gate, the tile's rows are of b and of `up` in turn.
+//   warp w               takes k from 128 w, then from 512 + 128 w, and so on
+//   its quad g           reads rows 4 g to 4 g + 3 of the tile, and token g
+//   that quad's thread t reads the 32 values from 32 t of each run
 #pragma once
 
 #include "portable/small_batch/mainloop.cuh"
@@ -14,14 +15,14 @@
 namespace nvfp4::small_batch {
 
 struct Args : FusedArgs {
-  int32_t warps;  // of a block; they share K
+  int32_t warps;  // the warps of a CTA, which divide K
 };
 
 // Wide tiles need more registers than 16 warps would leave them.
 template <int kRows, int kTokens>
 constexpr int kMaxWarps = kRows * kTokens <= 256 ? 16 : 8;
 
-// Unless told that one block an SM will do, ptxas spills the unaligned loop to make room for two.
+// Unless told that one CTA an SM is enough, ptxas spills the unaligned loop to make room for two.
 template <class Input, int kRows, int kTokens, bool kAligned>
 __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32, kAligned ? 0 : 1)
     kernel(const __grid_constant__ FusedArgs args, const Tiling<kRows, kTokens> tiling) {
@@ -30,15 +31,15 @@ __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32, kAligned ? 0 :
   auto* partial = reinterpret_cast<float (*)[kTokens][kRows + 1]>(shared);
   __shared__ ColumnTerms terms[kRows];
   __shared__ float token_scales[kTokens];
-  __shared__ BlockTile kept_tile;  // there are no registers for it in the main loop
+  __shared__ CtaTile kept_tile;  // the mainloop has no registers for it
 
   const int warps = blockDim.x / 32, warp = threadIdx.x / 32;
   const int quad = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;
   const int gated = args.is_gated();
-  // In this order; see combine.cuh.
+  // The successor may read the routing without a wait (see combine.cuh), so wait for it first.
   if (args.groups.exist()) wait_for_predecessor();
   let_successor_start();
-  const BlockTile tile = tiling.of_this_block(args);
+  const CtaTile tile = tiling.of_this_cta(args);
   if (tile.tokens == 0) return;
   if (threadIdx.x == 0) kept_tile = tile;
 
@@ -75,7 +76,7 @@ __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32, kAligned ? 0 :
     }
   }
   __syncthreads();
-  const BlockTile done = kept_tile;
+  const CtaTile done = kept_tile;
   for (int i = threadIdx.x << gated; i < done.tokens * kRows; i += blockDim.x << gated) {
     const int token = i / kRows, position = i % kRows, column = done.column(position >> gated);
     if (column >= args.n) continue;
@@ -95,12 +96,11 @@ Status run(const Args& args) {
   const int warps = args.warps;
   if (warps * 32 < kRows + kTokens) return "too few warps for this tile";
   const Tiling<kRows, kTokens> tiling(args);
-  return launch(
-      has_aligned_pieces(args) && has_aligned_pieces(args.up)
-          ? kernel<Input, kRows, kTokens, true>
-          : kernel<Input, kRows, kTokens, false>,
-      {tiling.blocks(args), warps * 32, warps * kTokens * (kRows + 1) * int{sizeof(float)}},
-      args.queue, args, tiling);
+  return launch(has_aligned_pieces(args) && has_aligned_pieces(args.up)
+                    ? kernel<Input, kRows, kTokens, true>
+                    : kernel<Input, kRows, kTokens, false>,
+                {tiling.ctas(args), warps * 32, warps * kTokens * (kRows + 1) * int{sizeof(float)}},
+                args.queue, args, tiling);
 }
 
 }  // namespace nvfp4::small_batch

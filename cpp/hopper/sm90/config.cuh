@@ -1,4 +1,4 @@
-// The sizes of one sm90 kernel, and its shared memory.
+// The arguments, tile sizes and shared memory of one sm90 kernel.
 #pragma once
 
 #include "common/ring.cuh"
@@ -8,15 +8,15 @@
 namespace nvfp4::sm90 {
 
 struct Args : ScheduleArgs {
-  FloatType unrounded;  // of NVFP4 activations that come without scales; see prepare.cuh
+  FloatType unrounded;  // the type of activations that common/prepare.cuh is to quantize
 };
 
 constexpr int kGatherers = 64;  // threads
 
-// How activations get into the panels that wgmma reads. See sm90.cuh.
+// Says how the activations get into the panels that wgmma reads; see sm90.cuh.
 enum class Feed { kDirect, kStaged, kPrepared };
 
-// How the weights' scales reach shared memory. TMA needs rows that are 16-byte aligned.
+// Says how the weights' scales reach shared memory. TMA needs rows that are 16-byte aligned.
 enum class ScaleRoute : int32_t { kLinearBox, kBlockedBox, kGathered, kAbsent };
 
 // One chunk of kRows rows, in boxes 128 bytes wide. Blocked scales come for 128 rows at a time.
@@ -36,7 +36,7 @@ struct PanelSlot<kTokens, kPanels, true> : PanelSlot<kTokens, kPanels, false> {
   PackedChunk<kTokens> packed;
 };
 
-// kTeams sets of math warpgroups cover the same rows, and take the chunks in turn.
+// A team is the math warpgroups that cover kRows rows. Two teams take the chunks in turn.
 template <class Input_, int kRows_, int kTokens_, Feed kFeed_, int kTeams_, class Weights = Nvfp4>
 struct Config {
   using Input = Input_;
@@ -45,7 +45,7 @@ struct Config {
   static constexpr Feed kFeed = kFeed_;
   static constexpr bool kFuses = false, kHasFp8Blocks = false;
   static constexpr bool kStages = kFeed == Feed::kStaged, kIsFp8 = std::is_same_v<Weights, Fp8>;
-  static constexpr bool kKeepsOrder = kFeed == Feed::kDirect;  // of K
+  static constexpr bool kKeepsOrder = kFeed == Feed::kDirect;  // the true order of K
   static constexpr bool kDecodes = kStages && kIsNvfp4<Input>, kTransposes = kStages && !kDecodes;
   static_assert(kRows == 64 || kRows == 128, "a warpgroup takes 64 rows, a scale tile has 128");
   static_assert(kTokens % 8 == 0 && kTokens <= 256, "wgmma's N");
@@ -58,17 +58,17 @@ struct Config {
     return !kIsFp8 && route != ScaleRoute::kGathered;
   }
 
-  // Warpgroups, in thread order: those that multiply, one that loads, perhaps one that stages.
+  // In thread order, a CTA has its math warpgroups, one that loads, and perhaps one that stages.
   static constexpr int kTeamThreads = kRows * 2, kTeamWarps = kTeamThreads / 32;
   static constexpr int kMathGroups = kRows / 64 * kTeams;
   static constexpr int kGroups = kMathGroups + 1 + kStages;
   static constexpr int kThreads = kGroups * kWarpgroup;
 
-  // Beside its accumulators, a math thread holds two batches of weight fragments, and codes.
+  // The wgmmas of a batch are committed together. A thread holds the fragments of two batches.
   static constexpr int kBatchSteps = kMathGroups == 4                           ? 2
                                      : kTokens <= (kMathGroups == 1 ? 128 : 16) ? 8
                                                                                 : 4;
-  // Where an equal share is too little for them, the other warpgroups give up registers.
+  // If an equal share of the registers is too little for the math warpgroups, the others give some.
   static constexpr int kEqualRegisters = 512 / kGroups / 8 * 8;
   static constexpr bool kMovesRegisters = kEqualRegisters < kTokens / 2 + 100;
   static constexpr int kLoadRegisters = 40,
@@ -76,8 +76,8 @@ struct Config {
   static constexpr int kMathRegisters = std::min(
       232, (kEqualRegisters * kGroups - kLoadRegisters - kStageRegisters) / kMathGroups / 8 * 8);
 
-  // Whether there are registers to work out before the main loop where its sums will go.
-  static constexpr bool kPlansAhead = kTokens <= 128;
+  // Narrow tiles have the registers to compute their output addresses before the mainloop.
+  static constexpr bool kLocatesEarly = kTokens <= 128;
 
   static constexpr int kSlotPanels = kTokens <= 64 ? 4 : kBatchSteps / 4;
   static constexpr int kPanelUnits = kTokens * 8;
@@ -86,16 +86,16 @@ struct Config {
   using Panels = PanelSlot<kTokens, kSlotPanels, kDecodes>;
   static_assert(kSlotPanels == kChunkPanels || (!kStages && kTeams == 1));
 
-  // Sums on their way between teams, and between blocks. An inbox that is too small for a split
-  // gives way to the rings' memory.
+  // These buffers pass sums between teams, and between the CTAs of a cluster. If the inbox is too
+  // small for a split, the rings' memory is used instead.
   static constexpr int kTileVectors = kRows * kTokens / 4;
   static constexpr int kTeamVectors = (kTeams - 1) * kTileVectors;
   static constexpr int kInboxVectors =
       kTokens <= 32 ? kTileVectors : (kTokens <= 64 ? kTileVectors / 2 : 0);
 
-  // Up to 64 tokens, a slot holds a chunk's panels, and the two rings keep in step. More tokens
-  // need the room for panels. A slot always serves the same team, so that none can miss a lap of
-  // its barrier.
+  // Up to 64 tokens, a slot holds all of a chunk's panels, and both rings have equally many slots.
+  // Wider tiles give most of the memory to panels. A slot always serves the same team, so that no
+  // team can miss a phase of its barrier.
   static constexpr int kBudget = 226 * 1024 - (kTeamVectors + kInboxVectors) * 16;
   static constexpr int kPackedBytes = sizeof(Packed), kPanelsBytes = sizeof(Panels);
   static constexpr int kSlotsInStep =
@@ -108,7 +108,8 @@ struct Config {
   // Prepared activations arrive late, and the weights should not wait for them.
   static constexpr bool kOneRing = kTokens <= 64 && kFeed != Feed::kPrepared;
   static_assert(kOneRing || !kStages);
-  static constexpr bool kSkipsPanels = kKeepsOrder && kSlotPanels < kChunkPanels;  // those past K
+  static constexpr bool kSkipsPanels =
+      kKeepsOrder && kSlotPanels < kChunkPanels;  // skips the panels past K
   static_assert(kPackedSlots >= 2 && kPanelSlots >= 2, "the tile is too large for shared memory");
 
   struct Shared {
@@ -134,10 +135,10 @@ struct Config {
   using PanelCursor = Cursor<kPanelSlots>;
 };
 
-// A library's second kernel, for a gate or a residual. They double the code, which would cost a
-// plain product up to a microsecond on an H200.
+// Selects the kernel that also has a gate and a residual. It is separate because they double the
+// code, which would cost a plain product up to a microsecond on an H200.
 template <class C>
-struct Fusing : C {
+struct WithFusion : C {
   static constexpr bool kFuses = true;
 };
 
@@ -146,8 +147,8 @@ __device__ inline bool is_gated(const FusedArgs& args) {
   return C::kFuses && args.is_gated();
 }
 
-// How many lanes of a math warp tell the loaders that a chunk of weights is free. One could speak
-// for all, but racecheck orders a cp.async only after threads that have arrived themselves.
+// Returns how many lanes of a math warp release a chunk of weights. One would be enough, but
+// compute-sanitizer's racecheck orders a cp.async only after threads that have arrived themselves.
 __device__ inline int releasing_lanes(ScaleRoute route) {
   return route == ScaleRoute::kGathered ? 32 : 1;
 }
@@ -160,12 +161,12 @@ template <class C>
 struct Params {
   TensorMaps maps;
   ScaleRoute scale_route;
-  bool stores_pairs;  // of neighbouring columns
+  bool stores_pairs;  // whether two neighbouring columns can be stored at once
   Schedule<C> schedule;
   FusedArgs args;
 };
 
-// Where the work's panels end.
+// Returns the index of the panel after the last one of this work.
 template <class C>
 __device__ inline int end_panel(const GemmArgs& args, const Work& work) {
   const int within_k = ceil_div<unsigned>(args.k, C::kSlotPanels * kPanel) * C::kSlotPanels;

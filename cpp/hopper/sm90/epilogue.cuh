@@ -1,4 +1,4 @@
-// From whole sums to the output.
+// The epilogue of sm90, which writes finished sums straight from registers to the output.
 #pragma once
 
 #include "common/sums.cuh"
@@ -13,7 +13,7 @@ inline bool can_store_pairs(const GemmArgs& args) {
                                           : has_aligned_pairs<__half>(out, args.n));
 }
 
-// Writes a thread's two output columns. Made before the main loop, to leave less for after it.
+// Writes a thread's two output columns. It is built before the mainloop, to hide its loads.
 template <class C>
 struct TileWriter {
   using Input = typename C::Input;
@@ -34,7 +34,7 @@ struct TileWriter {
       const int column = work.first_row + thread_row<C>(gated ? 0 : r, gated);
       row_bits[r] = {args, work.batch, min(column, args.n - 1), r && gated};
     }
-    if (C::kPlansAhead) locate(params, work);
+    if (C::kLocatesEarly) locate(params, work);
   }
 
   __device__ void locate(const Params<C>& params, const Work& work) {
@@ -47,7 +47,7 @@ struct TileWriter {
   }
 
   __device__ void write(const Params<C>& params, const Work& work, Sums& sums) {
-    if (!C::kPlansAhead) locate(params, work);
+    if (!C::kLocatesEarly) locate(params, work);
     const FusedArgs& args = params.args;
     const Output& out = args.out;
     const int column = first_column(args, work), token = work.first_token + threadIdx.x % 4 * 2;
@@ -116,7 +116,7 @@ struct TileWriter {
     });
   }
 
-  // The residual's columns must come in aligned pairs. Past the edges, it reads some other pair.
+  // The residual's columns must come in aligned pairs. Past the edges, a valid pair is read again.
   __device__ static void add_residual(const Output& residual, int64_t index, int tokens_left,
                                       Sums& sums) {
     if (tokens_left <= 0) index = 0;
@@ -145,7 +145,7 @@ struct TileWriter {
     }
   }
 
-  // The first of the thread's two columns.
+  // Stores only the first of the thread's two columns, which is all that a gate leaves.
   __device__ static void store_singles(const Output& out, int64_t index, int tokens_left,
                                        const Sums& sums) {
     if (out.type == FloatType::kFloat32 || out.row_stride >= (1 << 28)) {
@@ -157,9 +157,10 @@ struct TileWriter {
 #pragma unroll
     for (int i = 0; i < kThreadTokens; ++i) {
       const float value = sums[sum_index(i)];
-      store_if_less(
-          token_offset(i), tokens_left, first_address + uint64_t{row_bytes} * token_offset(i),
-          out.type == FloatType::kFloat16 ? rounded<__half>(value) : rounded<__nv_bfloat16>(value));
+      store_if_less(token_offset(i), tokens_left,
+                    first_address + uint64_t{row_bytes} * token_offset(i),
+                    out.type == FloatType::kFloat16 ? rounded_bits<__half>(value)
+                                                    : rounded_bits<__nv_bfloat16>(value));
     }
   }
 
@@ -171,7 +172,7 @@ struct TileWriter {
     const bool reversed = has_reversed_rows();
 #pragma unroll
     for (int i = 0; i < kThreadTokens; ++i) {
-      auto two = rounded<Out>(sums[sum_index(i)], sums[sum_index(i) + 2]);
+      auto two = rounded_bits<Out>(sums[sum_index(i)], sums[sum_index(i) + 2]);
       if constexpr (std::is_same_v<Out, float>) {
         if (reversed) two = {two.y, two.x};
       } else {

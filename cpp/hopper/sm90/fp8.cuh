@@ -1,8 +1,8 @@
-// e4m3 weights in the true order of K, for Feed::kFp8.
+// Decodes FP8 (e4m3) weights, in the true order of K.
 //
-// As with e2m1 (see decode.cuh), moving the bits gives the value times a power of two, and a
-// multiply undoes that. With a scale for each row or for the whole, that is exact, and the scale is
-// b's global one. Scales for blocks come as a float for each 64 values, and go into the multiply.
+// As with e2m1 (see common/decode.cuh), moving the bits gives the value times a power of two, which
+// a multiply undoes exactly. A scale for each row or tensor is b's global scale. Scales for blocks
+// arrive as one float for every 64 values, and go into that multiply.
 #pragma once
 
 #include "common/decode.cuh"
@@ -11,30 +11,30 @@
 
 namespace nvfp4::sm90 {
 
-// A library's second kernel, since these scales make each weight a quarter dearer to decode.
+// Selects the kernel for scales by block. It is separate because they make decoding 25% dearer.
 template <class C>
 struct WithFp8Blocks : C {
-  static constexpr bool kHasFp8Blocks = true, kPlansAhead = C::kTokens < 128;
+  static constexpr bool kHasFp8Blocks = true, kLocatesEarly = C::kTokens < 128;
 };
 
-// A float as the sum of two 16-bit ones, so that a weight is in effect rounded only once.
+// Holds a float as the sum of two 16-bit floats, so that a weight is in effect rounded only once.
 template <class T, bool kHasLow>
 struct Fp8Multiplier {
   Pair<T> parts;  // high, then low
 
-  // `scale` is less than 255.
+  // `scale` must be less than 255.
   __device__ static Fp8Multiplier of(float scale) {
     scale *= kIsHalf<T> ? 0x1p8f : 0x1p120f;
-    return {bit_cast<Pair<T>>(rounded<T>(scale, scale - float(T(scale))))};
+    return {bit_cast<Pair<T>>(rounded_bits<T>(scale, scale - float(T(scale))))};
   }
 
   __device__ Fp8Multiplier from_thread_of_quad(int thread) const {
     return {bit_cast<Pair<T>>(__shfl_sync(~0u, bit_cast<uint32_t>(parts), thread, 4))};
   }
 
-  // Bytes 2t and 2t + 1 of these eight, for thread t of a quad.
+  // Decodes bytes 2t and 2t + 1 of these eight, for thread t of a quad.
   __device__ uint32_t decode(uint32_t first, uint32_t second) const {
-    uint32_t extended;  // each to 16 bits, by its sign, which __byte_perm cannot do
+    uint32_t extended;  // both bytes sign-extended to 16 bits, which __byte_perm cannot do
     asm("prmt.b32 %0, %1, %2, %3;"
         : "=r"(extended)
         : "r"(first), "r"(second), "r"(threadIdx.x % 4 * 0x2222 + 0x9180));
@@ -51,18 +51,18 @@ struct Fp8Weights {
   using Multiplier = Fp8Multiplier<typename C::T, C::kHasFp8Blocks>;
   Multiplier own[2], multipliers[2];  // each thread of a quad works out one of a chunk's four
 
-  template <class Places>
-  __device__ void decode(const typename C::Packed& chunk, const Places& places, int step,
+  template <class Offsets>
+  __device__ void decode(const typename C::Packed& chunk, const Offsets& offsets, int step,
                          uint32_t (&fragment)[4]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if constexpr (C::kHasFp8Blocks) {
-        if (step == 0) own[r] = Multiplier::of(bit_cast<float>(places.own_group(chunk, r)));
+        if (step == 0) own[r] = Multiplier::of(bit_cast<float>(offsets.own_group(chunk, r)));
         if (step % 4 == 0) multipliers[r] = own[r].from_thread_of_quad(step / 4);
       } else {
         multipliers[r] = Multiplier::of(1);
       }
-      const uint4 bytes = places.unit(chunk, r, step % 8, step / 8);
+      const uint4 bytes = offsets.unit(chunk, r, step % 8, step / 8);
       fragment[r] = multipliers[r].decode(bytes.x, bytes.y);
       fragment[r + 2] = multipliers[r].decode(bytes.z, bytes.w);
     }

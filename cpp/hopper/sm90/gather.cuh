@@ -1,4 +1,4 @@
-// The gathering warps: the scales that TMA cannot bring into the rings.
+// Two producer warps gather the scales that TMA cannot bring into the rings.
 //
 // That is slower than TMA, but it takes either layout at any even alignment, and leaves zeros past
 // the edges. A thread takes one group of four scales from every 16th row. For FP8, the four bytes
@@ -12,13 +12,13 @@
 
 namespace nvfp4::sm90 {
 
-// Whether cp.async can take every group.
+// Returns whether every scale group is complete and aligned, as cp.async needs.
 __device__ inline bool has_whole_groups(const Scales& scales, int k) {
   return k % 64 == 0 &&
          (uintptr_t(scales.data) | scales.row_stride_1 | scales.batch_stride) % 4 == 0;
 }
 
-// A thread's part in kRows rows, which start at a multiple of that.
+// Gathers one thread's share of the scales of kRows rows, which start at a multiple of kRows.
 template <int kRows, bool kIsFp8 = false>
 class GatheredRows {
   static constexpr int kEach = ceil_div(kRows, 16);
@@ -56,7 +56,7 @@ class GatheredRows {
     }
   }
 
-  // The same through registers, where groups are not whole.
+  // These two copy through registers, for scale groups that cp.async cannot take.
   __device__ Loaded load_pairs(int chunk, int k) const {
     Loaded loaded;
 #pragma unroll
@@ -76,7 +76,8 @@ class GatheredRows {
 // `others` are the scales of the tile's second half, whose rows start `offset` after the first's.
 template <class C>
 __device__ __forceinline__ void gather_halves(const Params<C>& params, typename C::Shared& shared,
-                                              const Walk& walk, const Scales& others, int offset) {
+                                              const Progress& progress, const Scales& others,
+                                              int offset) {
   constexpr int kHalf = C::kRows / 2;
   using Half = GatheredRows<kHalf, C::kIsFp8>;
   const FusedArgs& args = params.args;
@@ -89,7 +90,7 @@ __device__ __forceinline__ void gather_halves(const Params<C>& params, typename 
   typename C::PackedCursor packed;
   typename C::PanelCursor panels;
   wait_for_predecessor();
-  params.schedule.for_each(walk, [&](const Work& work) {
+  params.schedule.for_each(progress, [&](const Work& work) {
     const Half first(args.b.scales, work.batch, work.first_row, args.n);
     const Half second(others, work.batch, work.first_row + offset, args.n);
 #pragma unroll 1
@@ -110,7 +111,7 @@ __device__ __forceinline__ void gather_halves(const Params<C>& params, typename 
         first.copy_groups(slot, chunk, args.k);
         second.copy_groups(slot + kHalf, chunk, args.k);
       } else {
-        // Loads take long, so as many go together as there are registers for.
+        // To overlap their latency, both halves are loaded at once if there are registers for it.
         const auto early = first.load_pairs(chunk, args.k);
         if (C::kMovesRegisters) Half::store_pairs(slot, early);
         const auto late = second.load_pairs(chunk, args.k);
@@ -124,14 +125,14 @@ __device__ __forceinline__ void gather_halves(const Params<C>& params, typename 
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// Run by kGatherers threads. Choosing between the two at every use would take too many registers.
+// kGatherers threads run this. Testing for a gate inside the loop would take too many registers.
 template <class C>
 __device__ inline void gather(const Params<C>& params, typename C::Shared& shared,
-                              const Walk& walk) {
+                              const Progress& progress) {
   if (is_gated<C>(params.args)) {
-    gather_halves<C>(params, shared, walk, params.args.up.scales, 0);
+    gather_halves<C>(params, shared, progress, params.args.up.scales, 0);
   } else {
-    gather_halves<C>(params, shared, walk, params.args.b.scales, C::kRows / 2);
+    gather_halves<C>(params, shared, progress, params.args.b.scales, C::kRows / 2);
   }
 }
 

@@ -1,4 +1,4 @@
-// The loading warps: global memory into the two rings.
+// The producer warps of sm90, which fill the two rings from global memory by TMA.
 #pragma once
 
 #include "hopper/sm90/config.cuh"
@@ -14,8 +14,8 @@ __device__ inline void fill_panel_slot(const Params<C>& params, typename C::Shar
   const FusedArgs& args = params.args;
   const TensorMaps& maps = params.maps;
   auto box = [&](int along_k) {
-    return Box{maps.activations, along_k * 128, work.first_token,
-               map_batch(args.a.batch_stride, work.batch)};
+    return TmaBox{maps.activations, along_k * 128, work.first_token,
+                  map_batch(args.a.batch_stride, work.batch)};
   };
   auto& slot = shared.panels[index];
   Barrier& landed = C::kStages ? shared.panels_landed[index] : shared.panel_ring().full[index];
@@ -30,11 +30,11 @@ __device__ inline void fill_panel_slot(const Params<C>& params, typename C::Shar
   }
 }
 
-// Run by one thread. TMA serves requests in order, so with one ring it also asks for each chunk's
-// activations, just ahead of its weights.
+// One thread runs this. TMA serves requests in order, so with one ring this thread also asks for
+// each chunk's activations, just ahead of its weights.
 template <class C>
 __device__ inline void load_weights(const Params<C>& params, typename C::Shared& shared,
-                                    const Walk& walk) {
+                                    const Progress& progress) {
   const FusedArgs& args = params.args;
   const TensorMaps& maps = params.maps;
   const bool blocked = params.scale_route == ScaleRoute::kBlockedBox;
@@ -42,25 +42,25 @@ __device__ inline void load_weights(const Params<C>& params, typename C::Shared&
   const int bytes =
       C::kBoxes * C::kRows * 128 + with_scales * (blocked ? 128 : C::kRows) * kChunk / 16;
   auto codes = [&](const Work& work, int chunk, bool of_up, int box = 0) {
-    return Box{of_up ? maps.up_weights : maps.weights, (chunk * C::kBoxes + box) * 128,
-               work.first_row, map_batch((of_up ? args.up : args.b).batch_stride, work.batch)};
+    return TmaBox{of_up ? maps.up_weights : maps.weights, (chunk * C::kBoxes + box) * 128,
+                  work.first_row, map_batch((of_up ? args.up : args.b).batch_stride, work.batch)};
   };
   auto scales = [&](const Work& work, int chunk, bool of_up) {
-    return Box{of_up ? maps.up_scales : maps.scales, chunk * (blocked ? kChunk : kChunk / 16),
-               work.first_row >> (blocked ? 7 : 0),
-               map_batch((of_up ? args.up : args.b).scales.batch_stride, work.batch)};
+    return TmaBox{of_up ? maps.up_scales : maps.scales, chunk * (blocked ? kChunk : kChunk / 16),
+                  work.first_row >> (blocked ? 7 : 0),
+                  map_batch((of_up ? args.up : args.b).scales.batch_stride, work.batch)};
   };
   // The preparing kernel lets this one start only once all earlier work is done.
   if constexpr (C::kFeed != Feed::kPrepared) wait_for_predecessor();
   typename C::PackedCursor at;
-  bool first_lap = true;
-  params.schedule.for_each(walk, [&](const Work& work) {
+  bool first_pass = true;
+  params.schedule.for_each(progress, [&](const Work& work) {
 #pragma unroll 1
     for (int chunk = work.first_chunk; chunk < work.end_chunk; ++chunk, at.advance()) {
       shared.packed_ring.wait_empty(at);
-      // Memory serves a long queue in no order, which would hold up the first chunks.
-      first_lap &= at.phase == 0;
-      if (first_lap && at.slot >= kFirstInFlight) {
+      // Memory serves many requests in any order, so asking for more would delay the first chunks.
+      first_pass &= at.phase == 0;
+      if (first_pass && at.slot >= kFirstInFlight) {
         shared.packed_ring.full[at.slot - kFirstInFlight].wait(0);
       }
       if constexpr (C::kOneRing) {
@@ -85,13 +85,13 @@ __device__ inline void load_weights(const Params<C>& params, typename C::Shared&
   });
 }
 
-// Run by one thread, where the panels have a ring of their own.
+// One thread runs this, if the panels have a ring of their own.
 template <class C>
 __device__ inline void load_activations(const Params<C>& params, typename C::Shared& shared,
-                                        const Walk& walk) {
+                                        const Progress& progress) {
   typename C::PanelCursor at;
   wait_for_predecessor();
-  params.schedule.for_each(walk, [&](const Work& work) {
+  params.schedule.for_each(progress, [&](const Work& work) {
 #pragma unroll 1
     for (int panel = work.first_chunk * kChunkPanels; panel < end_panel<C>(params.args, work);
          panel += C::kSlotPanels, at.advance()) {

@@ -1,12 +1,12 @@
-// The main loop of a math warpgroup: decode 64 weight rows into registers, and feed wgmma.
+// The mainloop of a math warpgroup, which decodes 64 weight rows into registers and issues wgmmas.
 #pragma once
 
 #include "hopper/sm90/fp8.cuh"
 
 namespace nvfp4::sm90 {
 
-// The two rows of the tile behind a thread's MMA rows (g, g + 8). They are neighbours, so that it
-// can store two outputs at once. Odd quads take them in reverse, which avoids bank conflicts.
+// A thread's MMA rows (g, g + 8) are two neighbouring rows of the tile, so that it can store two
+// outputs at once. Odd quads take them in reverse order, which avoids bank conflicts.
 __device__ inline bool has_reversed_rows() { return threadIdx.x / 4 % 2; }
 template <class C>
 __device__ inline int first_thread_row() {
@@ -19,13 +19,13 @@ __device__ inline int thread_row(int r, bool gated) {
   return first_thread_row<C>() + (r ^ has_reversed_rows());
 }
 
-// Where a thread finds its two rows in a chunk of weights, in bytes. Thread t of a quad reads group
-// t of their scales.
+// The byte offsets of a thread's two rows in a chunk of weights. Thread t of a quad reads scale
+// group t of each.
 template <class C>
-struct RowPlaces {
+struct RowOffsets {
   uint32_t codes[2], scales[2];
 
-  __device__ RowPlaces(const Params<C>& params, const Work& work) {
+  __device__ RowOffsets(const Params<C>& params, const Work& work) {
     const bool blocked = !C::kIsFp8 && params.scale_route == ScaleRoute::kBlockedBox;
     const unsigned t = threadIdx.x % 4;
 #pragma unroll
@@ -34,11 +34,11 @@ struct RowPlaces {
                      in_band = (work.first_row + row) % 128;
       codes[r] = swizzled(row, C::kKeepsOrder ? 0 : 2 * t) * 16;
       scales[r] = blocked ? in_band % 32 * 16 + in_band / 32 * 4 + t * 512 : row * 16 + t * 4;
-      // Left to itself, the compiler works these out again for every chunk.
+      // Without this empty asm, the compiler computes these again for every chunk.
       asm("" : "+r"(codes[r]), "+r"(scales[r]));
     }
   }
-  // Units count from the thread's first.
+  // Loads 16 bytes of row r. `index` counts from the thread's first unit.
   __device__ uint4 unit(const typename C::Packed& chunk, int r, int index, int box = 0) const {
     return *reinterpret_cast<const uint4*>(reinterpret_cast<const char*>(chunk.codes) +
                                            box * C::kRows * 128 + (codes[r] ^ index * 16));
@@ -49,22 +49,22 @@ struct RowPlaces {
   }
 };
 
-// Weights in the staged order of K (see stage.cuh): a thread decodes whole words.
+// Decodes weights in the staged order of K (see common/prepare.cuh): a thread takes whole words.
 template <class C>
 struct StagedWeights {
   using T = typename C::T;
   uint4 codes[2][2];
   uint32_t scales[2];
 
-  __device__ void decode(const typename C::Packed& chunk, const RowPlaces<C>& places, int step,
+  __device__ void decode(const typename C::Packed& chunk, const RowOffsets<C>& offsets, int step,
                          uint32_t (&fragment)[4]) {
     const int block = step / 4, pair = step % 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if (step == 0) {
-        scales[r] = places.own_group(chunk, r);
-        codes[r][0] = places.unit(chunk, r, 0);
-        codes[r][1] = places.unit(chunk, r, 1);
+        scales[r] = offsets.own_group(chunk, r);
+        codes[r][0] = offsets.unit(chunk, r, 0);
+        codes[r][1] = offsets.unit(chunk, r, 1);
       }
       const Pair<T> scale = broadcast(decode_scales<T>(scales[r], block / 2), block % 2);
       fragment[r] = decode_pair<T>(word_of(codes[r][block / 2], block % 2 * 2), pair, scale);
@@ -74,31 +74,31 @@ struct StagedWeights {
   }
 };
 
-// Weights in the true order of K: thread t of a quad needs byte t of every word. All four need
-// every scale, so each decodes a quarter of them.
+// Decodes weights in the true order of K, where thread t of a quad needs byte t of every word. All
+// four threads need every scale, so each decodes a quarter of them and shuffles it to the others.
 template <class C>
-struct NaturalWeights {
+struct DirectWeights {
   using T = typename C::T;
   uint4 next_codes[2];
   uint32_t gathered[2];
   Pair<T> own_scales[2][2], scales[2];
 
-  // Byte t of four words, rearranged so that pair i of the result is the byte from word i.
+  // Packs byte t of four words into one, so that pair i of the result is the byte from word i.
   __device__ static uint32_t gather(const uint4& words) {
     const uint32_t byte_t = threadIdx.x % 4 * 0x11 + 0x40;
     const uint32_t bytes = __byte_perm(__byte_perm(words.x, words.z, byte_t),
                                        __byte_perm(words.y, words.w, byte_t), 0x5410);
-    // Low nibbles to the low half, high nibbles to the high half.
+    // Move the low nibbles to the low half, and the high nibbles to the high half.
     return select_bits<0xF0F00F0F>(bytes, select_bits<0x0000FFFF>(bytes >> 12, bytes << 12));
   }
 
-  __device__ void decode(const typename C::Packed& chunk, const RowPlaces<C>& places, int step,
+  __device__ void decode(const typename C::Packed& chunk, const RowOffsets<C>& offsets, int step,
                          uint32_t (&fragment)[4]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if (step == 0) {
-        const uint32_t group = places.own_group(chunk, r);
-        next_codes[r] = places.unit(chunk, r, 0);
+        const uint32_t group = offsets.own_group(chunk, r);
+        next_codes[r] = offsets.unit(chunk, r, 0);
         own_scales[r][0] = decode_scales<T>(group, 0);
         own_scales[r][1] = decode_scales<T>(group, 1);
       }
@@ -106,7 +106,7 @@ struct NaturalWeights {
         const auto own = bit_cast<uint32_t>(own_scales[r][step / 2 % 2]);
         scales[r] = bit_cast<Pair<T>>(__shfl_sync(~0u, own, step / 4, 4));
         gathered[r] = gather(next_codes[r]);
-        if (step < 14) next_codes[r] = places.unit(chunk, r, step / 2 + 1);
+        if (step < 14) next_codes[r] = offsets.unit(chunk, r, step / 2 + 1);
       }
       const Pair<T> scale = broadcast(scales[r], step % 2);
       fragment[r] = decode_pair<T>(gathered[r], step % 2 * 2, scale);
@@ -116,10 +116,10 @@ struct NaturalWeights {
 };
 
 template <class C>
-struct Multiplier {
+struct Mainloop {
   using Weights =
       std::conditional_t<C::kIsFp8, Fp8Weights<C>,
-                         std::conditional_t<C::kKeepsOrder, NaturalWeights<C>, StagedWeights<C>>>;
+                         std::conditional_t<C::kKeepsOrder, DirectWeights<C>, StagedWeights<C>>>;
   static constexpr int kSums = C::kTokens / 2;
   static constexpr int kSlotSteps = C::kSlotPanels * 4;
 
@@ -128,33 +128,33 @@ struct Multiplier {
   int chunks_until_turn;  // the teams' turns run on from tile to tile
   const bool releases_weights;
 
-  __device__ Multiplier(int team, ScaleRoute route)
+  __device__ Mainloop(int team, ScaleRoute route)
       : chunks_until_turn(team), releases_weights(threadIdx.x % 32 < releasing_lanes(route)) {
     packed.advance(team);
     panels.advance(team);
   }
 
-  // sums[4j + 2r + c] is thread_row(r) with token 8j + 2 (lane % 4) + c.
+  // Afterwards sums[4j + 2r + c] is the product of thread_row(r) and token 8j + 2 (lane % 4) + c.
   __device__ void run(const Params<C>& params, typename C::Shared& shared, const Work& work,
                       float (&sums)[kSums]) {
-    const RowPlaces<C> places(params, work);
+    const RowOffsets<C> offsets(params, work);
 #pragma unroll
     for (float& sum : sums) sum = 0;
-    pin(sums);
+    fence_sums(sums);
     int panels_in_use = -1;
     int left =
         end_panel<C>(params.args, work) - (work.first_chunk + chunks_until_turn) * kChunkPanels;
 #pragma unroll 1
     for (; left > (C::kSkipsPanels ? kChunkPanels - 1 : 0); left -= C::kTeams * kChunkPanels)
-      multiply_chunk<false>(shared, places, left, sums, panels_in_use);
-    // Apart from the loop, where its exits would keep decoding from moving ahead of a wgmma.
+      multiply_chunk<false>(shared, offsets, left, sums, panels_in_use);
+    // A short last chunk is peeled off, since its exits would stop the loop from decoding ahead.
     if (C::kSkipsPanels && left > 0) {
       cute::warpgroup_wait<0>();
-      multiply_chunk<true>(shared, places, left, sums, panels_in_use);
+      multiply_chunk<true>(shared, offsets, left, sums, panels_in_use);
     }
     if constexpr (C::kTeams > 1) chunks_until_turn = unsigned(-left) / kChunkPanels;
     cute::warpgroup_wait<0>();
-    pin(sums);
+    fence_sums(sums);
     if (panels_in_use >= 0) release(shared, panels_in_use);
   }
 
@@ -173,7 +173,7 @@ struct Multiplier {
 
   // One batch of wgmma stays in flight while the next is decoded.
   template <bool kIsShort>
-  __device__ void multiply_chunk(typename C::Shared& shared, const RowPlaces<C>& places,
+  __device__ void multiply_chunk(typename C::Shared& shared, const RowOffsets<C>& offsets,
                                  int panels_left, float (&sums)[kSums], int& panels_in_use) {
     shared.packed_ring.wait_full(packed);
     Weights weights;
@@ -187,7 +187,7 @@ struct Multiplier {
       uint32_t fragments[C::kBatchSteps][4];
 #pragma unroll
       for (int i = 0; i < C::kBatchSteps; ++i) {
-        weights.decode(shared.packed[packed.slot], places, first + i, fragments[i]);
+        weights.decode(shared.packed[packed.slot], offsets, first + i, fragments[i]);
 #pragma unroll
         for (uint32_t& pair : fragments[i]) cute::warpgroup_fence_operand(pair);
       }
@@ -196,10 +196,10 @@ struct Multiplier {
       cute::warpgroup_arrive();
 #pragma unroll
       for (int i = 0; i < C::kBatchSteps; ++i) {
-        multiply<typename C::T>(fragments[i], describe(shared.panels[slot], first + i), sums);
+        wgmma<typename C::T>(fragments[i], describe(shared.panels[slot], first + i), sums);
       }
       cute::warpgroup_commit_batch();
-      // A team can afford to drain, since the other keeps the tensor cores busy.
+      // A team can afford to wait for all its wgmmas, as the other keeps the tensor cores busy.
       if (C::kTeams > 1 && first + C::kBatchSteps == 16) {
         cute::warpgroup_wait<0>();
         release(shared, slot);
@@ -212,8 +212,8 @@ struct Multiplier {
       }
       if ((first + C::kBatchSteps) % kSlotSteps == 0) panels.advance(C::kTeams);
     }
-    // An arrival does not wait for loads in flight, and TMA could overtake them. Once a wgmma has
-    // been issued with the last one's data, they are done.
+    // An arrival does not wait for shared loads in flight, which TMA could overwrite. They are
+    // known to be done here, because a wgmma has been issued with the data of the last one.
     if (!C::kOneRing) {
       __syncwarp();
       if (releases_weights) shared.packed_ring.empty[packed.slot].arrive();

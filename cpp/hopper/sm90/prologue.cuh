@@ -1,6 +1,5 @@
-// What a block does before it waits for the predecessor.
-//
-// The block that starts last ends last, so each tenth of a microsecond here adds to the whole call.
+// The prologue of sm90, which a CTA runs before it waits for the predecessor. The CTA that starts
+// last also ends last, so any time spent here adds to the whole call.
 #pragma once
 
 #include "hopper/sm90/split_k.cuh"
@@ -8,19 +7,19 @@
 
 namespace nvfp4::sm90 {
 
-// Barriers are made one at a time, so each loading warp but the first takes a share.
+// A thread initializes barriers one at a time, so three producer warps share the work.
 template <class C>
 __device__ inline void init_barriers(const Params<C>& params, typename C::Shared& shared,
                                      int warp) {
-  constexpr int kWarps = 3, kPanelFillers = C::kStages ? 4 : 1;
+  constexpr int kWarps = 3, kPanelProducers = C::kStages ? 4 : 1;
   const bool gathers = params.scale_route == ScaleRoute::kGathered;
   if (!cute::elect_one_sync()) return;
 #pragma unroll 1
   for (int slot = warp; slot < max(C::kPackedSlots, C::kPanelSlots); slot += kWarps) {
     shared.packed_ring.init(
-        slot, 1 + gathers * kGatherers + C::kOneRing * kPanelFillers,
+        slot, 1 + gathers * kGatherers + C::kOneRing * kPanelProducers,
         C::kTeamWarps * releasing_lanes(params.scale_route) + C::kDecodes * kWarpgroup);
-    if (!C::kOneRing) shared.second_ring.init(slot, kPanelFillers, C::kTeamWarps);
+    if (!C::kOneRing) shared.second_ring.init(slot, kPanelProducers, C::kTeamWarps);
     if (C::kStages && slot < C::kPanelSlots) {
       shared.panels_landed[slot].init(1 + C::kDecodes * kGatherers);
     }
@@ -29,15 +28,15 @@ __device__ inline void init_barriers(const Params<C>& params, typename C::Shared
   fence_barrier_init();
 }
 
-// The first read of each 64 bytes of the parameters is a miss. Warps can take them all at once.
+// The first read of each 64 bytes of the parameters misses the cache, so each warp reads one line.
 template <class C>
-__device__ inline uint32_t touch(const Params<C>& params, int warp) {
+__device__ inline uint32_t warm_parameters(const Params<C>& params, int warp) {
   constexpr int kLines = (sizeof(params) - sizeof(params.maps)) / 64;
   return reinterpret_cast<const uint32_t*>(&params.scale_route)[min(warp, kLines - 1) * 16];
 }
 
-// Run by the math threads, while TMA still waits for its descriptors. More than two chunks would
-// delay the first.
+// The math threads run this while TMA still waits for its descriptors. Prefetching more than two
+// chunks would delay the first.
 template <class C>
 __device__ inline void prefetch_weights(const FusedArgs& args, const Work& work) {
   const unsigned in_tile = threadIdx.x % C::kRows, line = threadIdx.x / C::kRows;
@@ -54,11 +53,11 @@ __device__ inline void prefetch_weights(const FusedArgs& args, const Work& work)
   }
 }
 
-// Run by every thread.
+// Every thread of the CTA must call this.
 template <class C>
-__device__ inline Walk set_up(const Params<C>& params, typename C::Shared& shared, int warp) {
+__device__ inline Progress prologue(const Params<C>& params, typename C::Shared& shared, int warp) {
   const TensorMaps& maps = params.maps;
-  const uint32_t touched = touch(params, warp);
+  const uint32_t warmed = warm_parameters(params, warp);
   if (warp / 4 == C::kMathGroups) {
     if (threadIdx.x % kWarpgroup == 0) {
       cute::prefetch_tma_descriptor(&maps.activations);
@@ -68,12 +67,12 @@ __device__ inline Walk set_up(const Params<C>& params, typename C::Shared& share
     }
     if (warp % 4 > 0) init_barriers<C>(params, shared, warp % 4 - 1);
   }
-  const Walk walk = params.schedule.begin(blockIdx.x);
-  if (warp / 4 < C::kMathGroups) prefetch_weights<C>(params.args, walk.work);
-  // A read that nothing uses would be dropped.
-  if (cute::elect_one_sync()) *static_cast<volatile uint32_t*>(&shared.discarded[warp]) = touched;
+  const Progress progress = params.schedule.begin(blockIdx.x);
+  if (warp / 4 < C::kMathGroups) prefetch_weights<C>(params.args, progress.work);
+  // The compiler would drop a read that nothing uses.
+  if (cute::elect_one_sync()) *static_cast<volatile uint32_t*>(&shared.discarded[warp]) = warmed;
   __syncthreads();
-  return walk;
+  return progress;
 }
 
 }  // namespace nvfp4::sm90

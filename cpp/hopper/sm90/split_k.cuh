@@ -1,4 +1,4 @@
-// Adds up the parts of K that a cluster's blocks took. The order is fixed, so the bits never vary.
+// Adds a cluster's split-K sums through distributed shared memory, in a fixed order.
 #pragma once
 
 #include "common/sums.cuh"
@@ -6,7 +6,7 @@
 
 namespace nvfp4::sm90 {
 
-// Warp w's rows are finished by block w % split of the cluster, to which the others send theirs.
+// CTA w % split of the cluster finishes the rows of warp w, and the others send it their sums.
 template <class C>
 struct SplitSum {
   static constexpr int kVectors = C::kTokens / 8;  // of four sums, per thread
@@ -29,19 +29,19 @@ struct SplitSum {
     shared.partial_sums_landed.arrive_and_expect_tx(owned_warps * (split.value - 1) * kWarpBytes);
   }
 
-  // A block may be sent sums once all its threads have arrived at the cluster's barrier, or exited.
-  // With an inbox of its own, that is as soon as init() is done. Called by every thread.
+  // Every thread calls this. A CTA may be sent sums once all its threads have arrived at the
+  // cluster's barrier, or exited. If the inbox does not overlay the rings, they can arrive at once.
   __device__ static void open_inbox(const Divisor& split) {
     if (split.value > 1 && !overlays_rings(split)) cluster_arrive();
   }
 
-  // Called in place of keep_or_send() by the other warps: an arrival must be followed by a wait.
-  __device__ static void pass(const Divisor& split) {
+  // Warps that have no sums call this, because each arrival must be followed by a wait.
+  __device__ static void wait_without_sums(const Divisor& split) {
     __syncwarp();
     if (split.value > 1 && !overlays_rings(split)) cluster_wait();
   }
 
-  // Before the main loop, so that little is left to work out after it.
+  // Narrow tiles build this before the mainloop, so that little is left to compute after it.
   __device__ SplitSum(typename C::Shared& shared, const Divisor& split)
       : overlays_(overlays_rings(split)) {
     const int warp = threadIdx.x / 32, rank = blockIdx.x % split, owner = warp % split;
@@ -82,13 +82,13 @@ struct SplitSum {
   }
 
  private:
-  // This thread's, in the block that finishes its rows.
+  // Returns this thread's place in the inbox of the CTA that finishes its rows.
   __device__ static float4* inbox_of(typename C::Shared& shared, const Divisor& split) {
     return (overlays_rings(split) ? reinterpret_cast<float4*>(&shared) : shared.inbox) +
            threadIdx.x / 32 / split * (split.value - 1) * kVectors * 32 + threadIdx.x % 32;
   }
 
-  uint32_t address_, barrier_at_;  // in that block; the second is 0 if that is this one
+  uint32_t address_, barrier_at_;  // in the finishing CTA; barrier_at_ is 0 if that is this one
   bool overlays_;
 };
 

@@ -1,8 +1,4 @@
-// The staging warpgroup: puts activations into the order of K in which weights decode cheaply.
-//
-// In that order thread t of a quad owns quarter t of a chunk: 8 words of codes, 4 scale blocks.
-// Step (b, i) of the chunk multiplies pair i of the two words of block b. So a 16-byte unit of a
-// panel holds pair i of one word, from each of the four quarters in turn.
+// The staging warpgroup, which puts activations into the staged order of K (common/prepare.cuh).
 #pragma once
 
 #include "hopper/sm90/config.cuh"
@@ -58,9 +54,9 @@ __device__ inline void decode_chunk(typename C::Panels& slot, int thread) {
 
 template <class C>
 __device__ inline void stage(const Schedule<C>& schedule, typename C::Shared& shared,
-                             const Walk& walk, int thread) {
+                             const Progress& progress, int thread) {
   typename C::PanelCursor at;
-  schedule.for_each(walk, [&](const Work& work) {
+  schedule.for_each(progress, [&](const Work& work) {
 #pragma unroll 1
     for (int chunk = work.first_chunk; chunk < work.end_chunk; ++chunk, at.advance()) {
       shared.panels_landed[at.slot].wait(at.phase);

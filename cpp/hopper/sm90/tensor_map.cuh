@@ -28,20 +28,20 @@ inline ScaleRoute fp8_scale_route(const FusedArgs& args) {
   return args.b.scales.data ? ScaleRoute::kGathered : ScaleRoute::kAbsent;
 }
 
-// Weights' scales, a chunk to a box. Blocked ones are one run of bytes for 128 rows.
+// Describes the weights' scales, one chunk to a box. Blocked ones are contiguous for 128 rows.
 inline void describe_scales(CUtensorMap& map, const Scales& scales, const GemmArgs& args,
                             cuuint32_t box_rows) {
   const bool blocked = scales.is_blocked();
   const int64_t row_stride = box_row_stride(scales);
-  const Boxes boxes = blocked
-                          ? Boxes{scales.data, CU_TENSOR_MAP_DATA_TYPE_UINT64,
-                                  args.batch,  ceil_div<int64_t>(args.n, 128),
-                                  args.k,      scales.batch_stride,
-                                  row_stride,  1,
-                                  kChunk}
-                          : Boxes{scales.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, args.batch, args.n,
-                                  args.k / 16, scales.batch_stride,           row_stride, box_rows,
-                                  kChunk / 16};
+  const TmaArray boxes =
+      blocked ? TmaArray{scales.data, CU_TENSOR_MAP_DATA_TYPE_UINT64,
+                         args.batch,  ceil_div<int64_t>(args.n, 128),
+                         args.k,      scales.batch_stride,
+                         row_stride,  1,
+                         kChunk}
+              : TmaArray{scales.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, args.batch, args.n,
+                         args.k / 16, scales.batch_stride,           row_stride, box_rows,
+                         kChunk / 16};
   boxes.describe(map, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 

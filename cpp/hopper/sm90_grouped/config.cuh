@@ -12,9 +12,9 @@
 namespace nvfp4::sm90_grouped {
 
 struct Args : FusedArgs {
-  int32_t arranges_output;  // for the next product; see arrange.cuh
-  // The predecessor is a layer's first product. It writes only the activations, and lets this
-  // kernel start only once all earlier work is done.
+  int32_t arranges_output;  // whether to write the order of common/arrange.cuh
+  // This is set if the predecessor is the layer's first product. That writes only the activations,
+  // and lets this kernel start only once all earlier work is done.
   int32_t is_second;
   Overlap* overlap;  // for both products of a layer
 
@@ -22,12 +22,12 @@ struct Args : FusedArgs {
   __device__ bool is_first() const { return overlap && !is_second; }
 };
 
-// Of gate or `up`. Rows of scales that are not 16-byte aligned are described four to a row. Each of
-// the four then comes in a box of 32 bytes, from the aligned address before it.
+// The tensor maps of b or of `up`. Rows of scales that are not 16-byte aligned are described four
+// to a row. Each of the four then comes in a box of 32 bytes, from the aligned address before it.
 struct WeightMaps {
   CUtensorMap codes, scales;
-  // For a row's first and last chunk. L2 fetches 256 aligned bytes at a time for the others, and
-  // what two rows share of those would be evicted, and read twice: 13% more at K = 2880.
+  // A row's first and last chunk use this map, without L2 promotion to 256 bytes. Otherwise the
+  // bytes that two rows share would be evicted and read twice, which adds 13% at K = 2880.
   CUtensorMap edge_codes;
 };
 
@@ -36,19 +36,19 @@ struct Params {
   CUtensorMap activations;
   Args args;
   Divisor row_tiles;
-  uint32_t most_items;
-  bool has_ragged_scales, has_shared_edges, has_usual_output;
+  uint32_t max_items;
+  bool has_unaligned_scales, has_shared_edges, fast_epilogue;
 
   __device__ const Operand& side(int index) const { return index ? args.up : args.b; }
   __device__ int panels() const { return args.k / kPanel; }
-  // From the start of a row of the scales' map, for a row of weights that is `part` modulo 4.
-  __device__ uint32_t ragged_offset(int side_index, int part) const {
+  // Returns where weight row `part` (modulo 4) starts within a row of the scales' tensor map.
+  __device__ uint32_t unaligned_offset(int side_index, int part) const {
     const Scales& scales = side(side_index).scales;
     return uintptr_t(scales.data) % 16 + part * scales.row_stride_1;
   }
 };
 
-// One tile. No tokens means that there are no more.
+// An output tile. One without tokens marks the end of the queue.
 struct alignas(16) Tile {
   int group, first_column, first_token, tokens;
 };
@@ -56,19 +56,19 @@ struct alignas(16) Tile {
 constexpr int kGatherers = 64;  // threads
 constexpr int kQueueSlots = 16;
 
-// kTeams sets of math warpgroups cover the same rows, and take the chunks in turn.
-template <class T_, int kRows_, int kTokens_, int kTeams_, int kBlocksPerSm_>
+// A team is the math warpgroups that cover kRows rows. Two teams take the chunks in turn.
+template <class T_, int kRows_, int kTokens_, int kTeams_, int kCtasPerSm_>
 struct Config {
   using T = T_;
   static constexpr int kRows = kRows_, kTokens = kTokens_, kTeams = kTeams_;
-  static constexpr int kBlocksPerSm = kBlocksPerSm_;
+  static constexpr int kCtasPerSm = kCtasPerSm_;
   // A tile is multiplied at its own width, which is a multiple of this.
   static constexpr int kWidthStep = kTokens <= 64 ? 8 : 16;
   static_assert(kRows % 64 == 0 && kTokens % kWidthStep == 0);
 
   static constexpr int kTeamThreads = kRows * 2, kTeamWarps = kTeamThreads / 32;
   static constexpr int kMathGroups = kRows / 64 * kTeams, kThreads = (kMathGroups + 1) * kWarpgroup;
-  static constexpr int kEqualRegisters = 512 / kBlocksPerSm / (kMathGroups + 1) / 8 * 8;
+  static constexpr int kEqualRegisters = 512 / kCtasPerSm / (kMathGroups + 1) / 8 * 8;
   static constexpr bool kMovesRegisters = kEqualRegisters < kTokens / 2 + 100;
   static constexpr int kAllRegisters = kEqualRegisters * (kMathGroups + 1);
   static constexpr int kMathRegisters = std::min(232, (kAllRegisters - 40) / kMathGroups / 8 * 8);
@@ -79,7 +79,7 @@ struct Config {
   struct alignas(1024) Packed {
     uint8_t codes[kRows * 128], scales[kRows * 32];
   };
-  // Few tokens come a chunk at a time, and many a panel at a time. TMA brings a box of them.
+  // A slot holds a whole chunk of a narrow tile's activations, or one panel of a wide tile's.
   static constexpr int kSlotPanels = kTokens <= 32 ? kChunkPanels : 1;
   static constexpr int kBoxTokens = kTokens <= 32 ? 8 : (kTokens <= 128 ? 16 : 32);
   static_assert(kTokens % kBoxTokens == 0);
@@ -89,7 +89,7 @@ struct Config {
   static_assert(kTeams == 1 || kSlotPanels == kChunkPanels);
 
   static constexpr int kTeamVectors = (kTeams - 1) * kRows * kTokens / 4;
-  static constexpr int kBudget = ((228 / kBlocksPerSm - 3) * 1024 - kTeamVectors * 16) / kTeams;
+  static constexpr int kBudget = ((228 / kCtasPerSm - 3) * 1024 - kTeamVectors * 16) / kTeams;
   static constexpr int kPackedSlots = std::max<int>(3, kBudget / (sizeof(Packed) + kTokens * 512));
   static constexpr int kPanelSlots =
       std::min<int>(kQueueSlots, (kBudget - kPackedSlots * sizeof(Packed)) / sizeof(Panels));

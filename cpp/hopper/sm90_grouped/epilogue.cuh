@@ -1,4 +1,4 @@
-// From sums to the output.
+// The epilogue of sm90_grouped, which writes finished sums to the output.
 #pragma once
 
 #include "common/sums.cuh"
@@ -6,9 +6,9 @@
 
 namespace nvfp4::sm90_grouped {
 
-// What the models in use ask for. Only this is unrolled, since every width has a copy of it.
+// Returns whether the unrolled epilogue applies. Each width has a copy, so it covers few cases.
 template <class T>
-bool is_usual_output(const Args& args) {
+bool has_fast_epilogue(const Args& args) {
   const Curve curve = args.activation.curve;
   return args.out.type == (kIsHalf<T> ? FloatType::kFloat16 : FloatType::kBFloat16) &&
          !args.a.global_scale.data && args.out.row_stride < (1 << 28) &&
@@ -34,7 +34,7 @@ class TileWriter {
     asm("" : "+r"(columns[0]), "+r"(columns[1]));
   }
 
-  // Before the main loop, which hides the latency.
+  // Fetches the tile's scales and bias. Call it before the mainloop, which hides the latency.
   __device__ void fetch(const Tile& tile) {
     auto both = [&](const Floats& of_b, const Floats& of_up, uint32_t (&bits)[2]) {
       auto at = [&](int r) { return min(tile.first_column + columns[r], args.n - 1); };
@@ -50,7 +50,7 @@ class TileWriter {
   }
 
   template <int kSums>
-  __device__ __forceinline__ void write_usual(const Tile& tile, float (&sums)[kSums]) const {
+  __device__ __forceinline__ void write_fast(const Tile& tile, float (&sums)[kSums]) const {
     const ColumnTerms terms[2] = {terms_of(0), terms_of(1)};
 #pragma unroll
     for (int i = 0; i < kSums; ++i) sums[i] = terms[i / 2 % 2].apply(sums[i], 1);
@@ -59,7 +59,7 @@ class TileWriter {
     char* first = static_cast<char*>(args.out.data) +
                   index_of(tile.first_token + first_token(), column) * sizeof(T);
     uint32_t row_bytes = args.out.row_stride * sizeof(T);
-    // Left to itself, the compiler works out every row's offset ahead, and runs out of registers.
+    // Without this, the compiler computes every row's offset ahead, and runs out of registers.
     asm volatile("" : "+r"(row_bytes));
     auto store_each = [&](auto bits_of) {
 #pragma unroll
@@ -71,7 +71,7 @@ class TileWriter {
     const Activation& activation = args.activation;
     if (args.is_gated()) {
       store_each([&](float gate, float up) {
-        return rounded<T>(activation.gated<Curve::kSigmoid>(gate, up));
+        return rounded_bits<T>(activation.gated<Curve::kSigmoid>(gate, up));
       });
       return;
     }
@@ -79,11 +79,11 @@ class TileWriter {
 #pragma unroll
       for (float& sum : sums) sum = activation.of<Curve::kRelu2>(sum);
     }
-    store_each([](float first, float second) { return rounded<T>(first, second); });
+    store_each([](float first, float second) { return rounded_bits<T>(first, second); });
   }
 
-  // NVFP4 activations come decoded, with their global scale still to apply.
-  __device__ void write_any(const Tile& tile, const float4* kept) const {
+  // Handles every other output. NVFP4 activations come decoded, but still need their global scale.
+  __device__ void write_general(const Tile& tile, const float4* kept) const {
     const float* sums = reinterpret_cast<const float*>(kept);
     const ColumnTerms terms[2] = {terms_of(0), terms_of(1)};
 #pragma unroll 1

@@ -1,4 +1,4 @@
-// The loading warps: global memory into the rings.
+// The producer warps of sm90_grouped, which fill the rings from global memory.
 #pragma once
 
 #include "hopper/sm90_grouped/schedule.cuh"
@@ -6,8 +6,8 @@
 
 namespace nvfp4::sm90_grouped {
 
-// Run by one thread. If the first groups have a tile of tokens each, this is the block's first
-// chunk. Memory has nothing else to do until the table is written.
+// One thread prefetches the CTA's likely first chunk, since memory is idle until the table is
+// written. The guess is right if each of the first groups has exactly one tile of tokens.
 template <class C>
 __device__ inline void prefetch_guess(const Params& params) {
   const int group = blockIdx.x / params.row_tiles;
@@ -16,22 +16,22 @@ __device__ inline void prefetch_guess(const Params& params) {
 #pragma unroll 1
   for (int side = 0; side <= params.args.is_gated(); ++side) {
     const int batch = map_batch(params.side(side).batch_stride, group);
-    Box{params.weights[side].codes, 0, first_column, batch}.prefetch();
+    TmaBox{params.weights[side].codes, 0, first_column, batch}.prefetch();
   }
 }
 
-// Run by one thread.
+// One thread runs this. It takes the CTA's tiles, queues them and loads their weights.
 template <class C>
 __device__ inline void load_weights(const Params& params, typename C::Shared& shared) {
   const int sides = 1 + params.args.is_gated(), side_rows = tile_columns<C>(params.args);
-  const int bytes = C::kRows * (128 + (params.has_ragged_scales ? 32 : 16));
-  // With more traffic, bytes that L2 fetched ahead would be evicted before their turn.
+  const int bytes = C::kRows * (128 + (params.has_unaligned_scales ? 32 : 16));
+  // With more tokens, EVICT_FIRST would drop the bytes that L2 fetched ahead before they are used.
   const bool is_streaming = params.args.m / 4 <= params.args.batch;
-  Filler<C, C::kPackedSlots, kChunkPanels> filler;
+  Producer<C, C::kPackedSlots, kChunkPanels> producer;
   queue_each<C>(params, shared, [&](const Tile& tile, bool is_read_once) {
     const Eviction eviction =
         is_read_once && is_streaming ? Eviction::EVICT_FIRST : Eviction::EVICT_NORMAL;
-    filler.for_each_slot(params, [&](int team, const auto& at, int panel) {
+    producer.for_each_slot(params, [&](int team, const auto& at, int panel) {
       auto& ring = shared.barriers[team].packed;
       auto& slot = shared.packed[team][at.slot];
       ring.wait_empty(at);
@@ -43,34 +43,34 @@ __device__ inline void load_weights(const Params& params, typename C::Shared& sh
         const Operand& weights = params.side(side);
         const int batch = map_batch(weights.scales.batch_stride, tile.group);
         uint8_t* scales = slot.scales + side * side_rows * 32;
-        if (params.has_ragged_scales) {
+        if (params.has_unaligned_scales) {
 #pragma unroll
           for (int part = 0; part < 4; ++part) {
-            const int first = params.ragged_offset(side, part) / 16 * 16 + panel * 4;
-            Box{maps.scales, first, tile.first_column / 4, batch}.load(
+            const int first = params.unaligned_offset(side, part) / 16 * 16 + panel * 4;
+            TmaBox{maps.scales, first, tile.first_column / 4, batch}.load(
                 scales + part * side_rows * 8, full, eviction);
           }
         } else {
-          Box{maps.scales, panel * 4, tile.first_column, batch}.load(scales, full, eviction);
+          TmaBox{maps.scales, panel * 4, tile.first_column, batch}.load(scales, full, eviction);
         }
         const bool is_edge = panel == 0 || panel + kChunkPanels >= params.panels();
-        Box{is_edge && params.has_shared_edges ? maps.edge_codes : maps.codes, panel * 32,
-            tile.first_column, map_batch(weights.batch_stride, tile.group)}
+        TmaBox{is_edge && params.has_shared_edges ? maps.edge_codes : maps.codes, panel * 32,
+               tile.first_column, map_batch(weights.batch_stride, tile.group)}
             .load(slot.codes + side * side_rows * 128, full, eviction);
       }
     });
   });
 }
 
-// Run by one warp. Tokens that lie together come by TMA. Gathered ones only need a fence before
-// wgmma may read them.
+// One warp runs this. Adjacent tokens come by TMA. Gathered ones only need a proxy fence here,
+// before wgmma may read them.
 template <class C>
 __device__ inline void deliver_tokens(const Params& params, typename C::Shared& shared) {
-  Filler<C, C::kPanelSlots, C::kSlotPanels> filler;
+  Producer<C, C::kPanelSlots, C::kSlotPanels> producer;
   int unready_group = params.args.is_second ? 0 : INT32_MAX;
   for_each_queued<C>(shared, [&](const Tile& tile) {
     if (tile.group >= unready_group) unready_group = params.args.overlap->wait_for(tile.group);
-    filler.for_each_slot(params, [&](int team, const auto& at, int panel) {
+    producer.for_each_slot(params, [&](int team, const auto& at, int panel) {
       auto& barriers = shared.barriers[team];
       Barrier& full = barriers.panels.full[at.slot];
       if (params.args.gathers()) {
@@ -85,30 +85,30 @@ __device__ inline void deliver_tokens(const Params& params, typename C::Shared& 
       full.arrive_and_expect_tx(boxes * C::kBoxTokens * C::kSlotPanels * 128);
 #pragma unroll 1
       for (int token = 0; token < tile.tokens; token += C::kBoxTokens) {
-        Box{params.activations, 0, tile.first_token + token, panel}.load(
+        TmaBox{params.activations, 0, tile.first_token + token, panel}.load(
             shared.panels[team][at.slot].units[token / 8], full);
       }
     });
   });
 }
 
-// Run by kGatherers threads, of which eight take a token's 128 bytes. A slot's rows past the tile's
-// tokens keep stale bytes, whose sums are never stored.
+// kGatherers threads run this, eight to a token's 128 bytes. A slot's rows past the tile's tokens
+// keep stale bytes, whose sums are never stored.
 template <class C>
 __device__ inline void gather_tokens(const Params& params, typename C::Shared& shared, int thread) {
   constexpr int kRounds = C::kTokens / 8, kAtOnce = kRounds < 4 ? kRounds : (kRounds % 4 ? 2 : 4);
   const Args& args = params.args;
   const int own = thread / 8, unit = thread % 8;
-  Filler<C, C::kPanelSlots, C::kSlotPanels> filler;
+  Producer<C, C::kPanelSlots, C::kSlotPanels> producer;
   for_each_queued<C>(shared, [&](const Tile& tile) {
-    // The eight share out the looking up of their rounds' rows.
+    // Each of a token's eight threads looks up the source row for one round in eight.
     uint32_t rows[ceil_div(kRounds, 8)];
 #pragma unroll
     for (int i = 0; i < ceil_div(kRounds, 8); ++i) {
       rows[i] =
           args.groups.gather[tile.first_token + min(i * 64 + unit * 8 + own, tile.tokens - 1)];
     }
-    filler.for_each_slot(params, [&](int team, const auto& at, int panel) {
+    producer.for_each_slot(params, [&](int team, const auto& at, int panel) {
       auto& barriers = shared.barriers[team];
       const uint8_t* first_row = args.a.data + panel * 128 + unit * 16;
       const uint32_t slot =

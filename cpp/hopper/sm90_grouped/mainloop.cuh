@@ -1,4 +1,4 @@
-// The main loop of a math warpgroup: decode 64 weight rows into registers, and feed wgmma.
+// The mainloop of a math warpgroup, which decodes 64 weight rows into registers and issues wgmmas.
 #pragma once
 
 #include "common/arrange.cuh"
@@ -6,8 +6,8 @@
 
 namespace nvfp4::sm90_grouped {
 
-// The column of the tile behind a thread's MMA row r. Under a gate both have the same, of b and of
-// `up`. Otherwise they are neighbours in the output, as are those of a warp's quads.
+// Returns the tile's column for a thread's MMA row r. Under a gate both rows have the same column,
+// of b and of `up`. Otherwise they are neighbours in the output, as are those of a warp's quads.
 template <class C>
 __device__ inline int thread_column(const Args& args, int r) {
   const int quad = threadIdx.x % C::kTeamThreads / 4;
@@ -17,9 +17,9 @@ __device__ inline int thread_column(const Args& args, int r) {
 }
 
 template <class C>
-class Multiplier {
+class Mainloop {
   using T = typename C::T;
-  // Block t of one panel, in both rows.
+  // For thread t of a quad, this holds scale block t of one panel's K, in both of its rows.
   struct Piece {
     uint2 codes[2];
     uint32_t scales[2];
@@ -37,34 +37,35 @@ class Multiplier {
   uint32_t codes_at[2], scales_at[2];  // in a chunk, for its first panel
 
  public:
-  __device__ Multiplier(const Params& params, typename C::Shared& shared, int team)
+  __device__ Mainloop(const Params& params, typename C::Shared& shared, int team)
       : shared(shared), team(team), panel_count(params.panels()) {
     const int t = threadIdx.x % 4, side_rows = tile_columns<C>(params.args);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int side = r && params.args.is_gated(), column = thread_column<C>(params.args, r);
       codes_at[r] = swizzled(side * side_rows + column, t / 2) * 16 + t % 2 * 8;
-      scales_at[r] = side * side_rows * 32 + t +
-                     (params.has_ragged_scales ? column % 4 * side_rows * 8 + column / 4 * 32 +
-                                                     params.ragged_offset(side, column % 4) % 16
-                                               : column * 16);
-      // Left to itself, the compiler works these out again for every chunk.
+      scales_at[r] =
+          side * side_rows * 32 + t +
+          (params.has_unaligned_scales ? column % 4 * side_rows * 8 + column / 4 * 32 +
+                                             params.unaligned_offset(side, column % 4) % 16
+                                       : column * 16);
+      // Without this empty asm, the compiler computes these again for every chunk.
       asm("" : "+r"(codes_at[r]), "+r"(scales_at[r]));
     }
   }
 
-  // sums[sum_index(i) + 2 r] is of MMA row r.
+  // Afterwards sums[sum_index(i) + 2 r] is the product of MMA row r and the thread's token i.
   template <int kSums>
   __device__ __forceinline__ void run(float (&sums)[kSums]) {
 #pragma unroll
     for (float& sum : sums) sum = 0;
-    pin(sums);
+    fence_sums(sums);
     int left = panel_count - team * kChunkPanels;
     if (left >= kChunkPanels) {
       Piece first = open_chunk();
       Batch batch = decode(first, 0);
-      // One batch stays in flight while the next is decoded, but none as the loop comes round:
-      // ptxas would reserve its registers throughout the kernel, and for each width.
+      // One batch stays in flight while the next is decoded, but none across iterations, because
+      // ptxas would then reserve its registers throughout the kernel, and for each width.
 #pragma unroll 1
       while (true) {
         multiply_chunk(first, batch, sums);
@@ -79,7 +80,7 @@ class Multiplier {
       release_panels();
     }
     if (left > 0) multiply_part_of_chunk(left, sums);
-    pin(sums);
+    fence_sums(sums);
   }
 
  private:
@@ -99,7 +100,7 @@ class Multiplier {
     return load(0);
   }
 
-  // An arrival does not wait for loads in flight, but the last wgmma has.
+  // An arrival does not wait for shared loads in flight, but the last wgmma has consumed them all.
   __device__ void close_chunk() {
     arrive_as_warp(shared.barriers[team].packed.empty[packed.slot]);
     packed.advance();
@@ -136,12 +137,12 @@ class Multiplier {
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < C::kBatchSteps; ++i) {
-      multiply<T>(batch.fragments[i], tokens + step / 4 * 64 + (step % 4 + i) * 2, sums);
+      wgmma<T>(batch.fragments[i], tokens + step / 4 * 64 + (step % 4 + i) * 2, sums);
     }
     cute::warpgroup_commit_batch();
   }
 
-  // Leaves the last batch in flight, and its panels held.
+  // Returns with the last batch still in flight, and its panels not yet released.
   template <int kSums>
   __device__ __forceinline__ void multiply_chunk(Piece next, Batch batch, float (&sums)[kSums]) {
     Piece piece;

@@ -1,11 +1,11 @@
-// One thread of a block finds its tiles in routing.cuh's table, and queues them for the others.
+// The tile scheduler: one thread takes tiles from routing.cuh's table, and queues them for its CTA.
 #pragma once
 
 #include "hopper/sm90_grouped/config.cuh"
 
 namespace nvfp4::sm90_grouped {
 
-// An item is one tile of tokens with one tile of rows. Those that share weights are neighbours.
+// An item is one tile of tokens times one tile of rows. Items that share weights are adjacent.
 template <class C>
 __device__ inline Tile tile_of(const Params& params, unsigned item, const GroupTile& band) {
   if (band.tokens == 0) return {};
@@ -24,13 +24,12 @@ __device__ inline Tile tile_of(const Params& params, unsigned item, const GroupT
   return tile;
 }
 
-// Tiles differ in cost, so each goes to whichever block asks first. The table's last entry counts
-// them.
+// Tiles differ in cost, so CTAs take them from an atomic counter in the table's last entry.
 template <class C, class Body>
 __device__ inline void queue_each(const Params& params, typename C::Shared& shared, Body body) {
   const Groups& groups = params.args.groups;
   auto band_of = [&](unsigned item) {
-    return item < params.most_items ? groups.tiles[item / params.row_tiles] : GroupTile{};
+    return item < params.max_items ? groups.tiles[item / params.row_tiles] : GroupTile{};
   };
   unsigned item = blockIdx.x;
   GroupTile band = band_of(item);
@@ -47,7 +46,7 @@ __device__ inline void queue_each(const Params& params, typename C::Shared& shar
   }
 }
 
-// Run by whole warps.
+// Calls `body` with each queued tile. Whole warps must call this.
 template <class C, class Body>
 __device__ __forceinline__ void for_each_queued(typename C::Shared& shared, Body body) {
 #pragma unroll 1
@@ -61,9 +60,9 @@ __device__ __forceinline__ void for_each_queued(typename C::Shared& shared, Body
   }
 }
 
-// A filler's places in the teams' rings.
+// A producer's current slot in each team's ring.
 template <class C, int kSlots, int kSlotPanels>
-struct Filler {
+struct Producer {
   Cursor<kSlots> cursors[C::kTeams];
 
   // Calls body(team, cursor, first panel) for each slot of a tile.

@@ -1,4 +1,4 @@
-// A warp's dot products of four weight rows with one token, a piece to a thread.
+// Computes a warp's dot products of four weight rows with one token. Each thread has one piece.
 #pragma once
 
 #include "common/pieces.cuh"
@@ -8,10 +8,10 @@ namespace nvfp4::gemv {
 constexpr int kGroupRows = 4;
 using Group = PackedPiece[kGroupRows];
 
-// The lanes that are left with a row's sum: lane 9r has row r's.
+// Returns whether a Dot leaves a row's sum in this lane. Lane 9r has that of row r.
 __device__ inline bool holds_sum(int lane) { return lane % 9 == 0; }
 
-// The lanes that TensorCoreDot::of_quads leaves with their quad's sums.
+// Returns whether TensorCoreDot::of_quads leaves its quad's sums in this lane.
 __device__ inline bool holds_quad_sums() { return threadIdx.x % 4 == threadIdx.x % 32 / 8; }
 
 // Adds over the lanes that differ by `first`, `second` and `rest`. The first two steps each halve
@@ -68,15 +68,15 @@ struct TensorCoreDot {
   }
 };
 
-// For an NVFP4 token. Twice a code's value is a small integer, so a block's sum is exact in dp4a.
+// This is for NVFP4 tokens. Twice a code's value is a small integer, so dp4a sums a block exactly.
 struct IntegerDot {
   static constexpr float kCorrection = 1;
   static constexpr uint32_t kSigns = 0x88888888;
   int doubled[8];
   __half2 quartered_scales;  // a product with another scale is exact in fp16
 
-  // Twice the value of each of the four low codes, or 0 for a negative one: its sign bit makes
-  // prmt repeat the top bit of the table's byte.
+  // Returns twice the value of each of the four low codes. A negative code gives 0, because its
+  // sign bit makes prmt repeat the top bit of the table's byte.
   __device__ static int positive_part(uint32_t codes) {
     int bytes;
     asm("prmt.b32 %0, 0x03020100, 0x0C080604, %1;" : "=r"(bytes) : "r"(codes));
@@ -104,7 +104,7 @@ struct IntegerDot {
 #pragma unroll
         for (int word = block * 2; word < block * 2 + 2; ++word) {
           const uint32_t codes = word_of(rows[r].codes, word);
-          uint32_t negated;  // in C++, this would be done again for the high half
+          uint32_t negated;  // without asm, the compiler repeats this for the high half
           asm("xor.b32 %0, %1, %2;" : "=r"(negated) : "r"(codes), "n"(kSigns));
           plus = __dp4a(positive_part(codes), doubled[2 * word], plus);
           minus = __dp4a(positive_part(negated), doubled[2 * word], minus);

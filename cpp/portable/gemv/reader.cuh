@@ -23,7 +23,7 @@ inline Access access_for(const FusedArgs& args) {
 }
 
 struct GatedArgs : FusedArgs {
-  uint64_t codes_to_up, scales_to_up;  // from b's
+  uint64_t codes_to_up, scales_to_up;  // byte offsets from b's codes and scales
 
   explicit GatedArgs(const FusedArgs& args)
       : FusedArgs(args),
@@ -49,7 +49,7 @@ struct GroupReader {
     return kAccess == Access::kLinear ? group * 4 + r : row_of_blocked_group(group, r);
   }
 
-  // Past K, the last piece stands in: the token is zero there.
+  // A thread past K reads the last piece again, which is harmless because the token is zero there.
   __device__ GroupReader(const GemmArgs& args, unsigned batch, unsigned wanted_piece)
       : piece(min(wanted_piece, (args.k - 1u) / kPieceValues)) {
     const RowReader<Nvfp4, kAligned> first_row(args.b, batch, 0);
@@ -78,8 +78,8 @@ struct GroupReader {
     }
   }
 
-  // One instruction for the warp: of the eight lanes that share a line of codes, four take a row's
-  // codes each, and the others its scales.
+  // The warp prefetches a group with one instruction. Of the eight lanes that share a line of
+  // codes, four take one row's codes each, and the others take those rows' scales.
   __device__ void prefetch(const Args& args, unsigned group) const {
     const GroupReader side = on_side_of(args, group);
     const unsigned index = min(row(group, threadIdx.x / 2 % 4), args.n - 1u);
@@ -88,7 +88,7 @@ struct GroupReader {
   }
 
   // A group's blocked scales lie 512 bytes apart, which memory serves slowly. So each of the 32
-  // groups of 128 rows fetches one contiguous slice of all their scales.
+  // groups that make up 128 rows prefetches one contiguous slice of those rows' scales.
   __device__ static void prefetch_slice(const Args& args, unsigned batch, unsigned group) {
     if constexpr (kPrefetchesSlices) {
       const unsigned bytes = ceil_div(unsigned(args.k), 64u) * 16;
@@ -105,7 +105,7 @@ struct GroupReader {
   __device__ GroupReader on_side_of(const Args& args, unsigned group) const {
     GroupReader side = *this;
     if constexpr (kGated) {
-      // Knowing this to be 0 or 1, the compiler would keep both sides' addresses, and spill.
+      // If the compiler knew this to be 0 or 1, it would keep both addresses, and spill.
       uint32_t of_up = group % 2;
       asm("" : "+r"(of_up));
       side.codes += of_up * args.codes_to_up;

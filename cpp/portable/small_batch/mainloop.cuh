@@ -1,4 +1,4 @@
-// The main loop of `small_batch`.
+// The mainloop of small_batch, which loads the weights one step ahead into registers.
 #pragma once
 
 #include <algorithm>
@@ -7,14 +7,14 @@
 
 namespace nvfp4::small_batch {
 
-// Rows in the order that the blocked layout stores their scales: 0, 32, 64, 96, 1, 33, ...
-// A block that takes neighbouring positions uses whole sectors of them. Linear scales do not care.
+// Numbers the rows in the order in which the blocked layout stores their scales: 0, 32, 64, 96, 1,
+// 33, ... A CTA that takes neighbouring positions then reads whole sectors of blocked scales.
 __device__ inline int row_at_position(unsigned position) {
   return row_of_blocked_group(position / 4, position % 4);
 }
 
-// A thread's part in kRows weight rows and kTokens tokens. sums[r][t] is the MMA accumulator of
-// weight rows 2r and 2r + 1 with token t.
+// A thread's fragments of kRows weight rows and kTokens tokens. sums[r][t] is the MMA accumulator
+// of weight rows 2r and 2r + 1 with token t.
 template <class Input, bool kAligned, int kRows, int kTokens>
 struct RegisterLoop {
   using T = MmaType<Input>;
@@ -24,16 +24,16 @@ struct RegisterLoop {
   TokenReader tokens[kTokens];
   float sums[kRows / 2][kTokens][4] = {};
 
-  // Sums pieces warp_piece + lane_piece, and every `stride` after it. `meanwhile` runs once the
+  // Sums pieces warp_piece + lane_piece, and every `stride` after it. `while_loading` runs once the
   // first loads are under way.
-  template <class Meanwhile>
+  template <class WhileLoading>
   __device__ void run(const GemmArgs& args, unsigned warp_piece, unsigned lane_piece,
-                      unsigned stride, Meanwhile meanwhile) {
+                      unsigned stride, WhileLoading while_loading) {
     PackedPiece weights[kRows];
     typename TokenReader::Piece activations[kTokens];
     load_weights(weights, args, warp_piece + lane_piece);
     load_activations(activations, args, warp_piece + lane_piece);
-    meanwhile();
+    while_loading();
 #pragma unroll 1
     while (true) {
       warp_piece += stride;

@@ -1,4 +1,4 @@
-// Which part of the output a block of `small_batch` computes.
+// Gives each CTA of small_batch its tile of the output.
 #pragma once
 
 #include "common/divisor.cuh"
@@ -7,19 +7,19 @@
 
 namespace nvfp4::small_batch {
 
-struct BlockTile {
+struct CtaTile {
   int batch, first_position, first_token, tokens;
 
   __device__ int column(int position) const { return row_at_position(first_position + position); }
 
-  // Of the activations. A token past the tile's last repeats it.
+  // Returns a token's row of the activations. Tokens past the tile's last repeat that one.
   __device__ int input_row(const Groups& groups, int token) const {
     const int row = first_token + min(token, tokens - 1);
     return groups.gather ? groups.gather[row] : row;
   }
 };
 
-// Blocks that share weights are adjacent.
+// CTAs that share weights have adjacent indices.
 template <int kRows, int kTokens>
 struct Tiling {
   static_assert(128 % kRows == 0);
@@ -29,12 +29,12 @@ struct Tiling {
       : row_tiles(ceil_div<unsigned>(args.n, 128) * (128 / kRows) << args.is_gated()),
         token_tiles(args.groups.exist() ? args.groups.most_tiles
                                         : ceil_div<unsigned>(args.m, kTokens)) {}
-  int64_t blocks(const FusedArgs& args) const {
+  int64_t ctas(const FusedArgs& args) const {
     return int64_t{args.groups.exist() ? 1 : args.batch} * row_tiles.value * token_tiles.value;
   }
 
-  // With groups, a block may have no tokens.
-  __device__ BlockTile of_this_block(const FusedArgs& args) const {
+  // With groups, a CTA may get no tokens.
+  __device__ CtaTile of_this_cta(const FusedArgs& args) const {
     const unsigned weight_tile = blockIdx.x / token_tiles;
     const int index = blockIdx.x % token_tiles;
     const int first_position = weight_tile % row_tiles * (kRows >> args.is_gated());

@@ -1,7 +1,7 @@
-// A 16-bit token that each block quantizes for itself, which saves a launch.
+// Lets each CTA quantize a 16-bit token to NVFP4 for itself, which saves a launch.
 //
-// Only for plain products with aligned pieces and K up to 16384, and only on Hopper: the first-use
-// check that other GPUs depend on does not cover it.
+// This is only for plain products with aligned pieces and K up to 16384. It is used only on Hopper,
+// because the first-use check that other GPUs depend on does not cover it.
 #pragma once
 
 #include "common/encode.cuh"
@@ -10,7 +10,7 @@
 
 namespace nvfp4::gemv {
 
-// A layer's scales and bias are cold, and the rounding would wait for one after the other.
+// A layer's scales and bias are not in cache, and without a prefetch their misses would add up.
 __device__ inline void prefetch_terms(const GemmArgs& args, int batch, int column) {
   auto prefetch = [=](const Floats& floats, int row) {
     if (!floats.data) return;
@@ -23,8 +23,8 @@ __device__ inline void prefetch_terms(const GemmArgs& args, int batch, int colum
   prefetch(args.bias, column);
 }
 
-// In shared memory.
-class RoundedToken {
+// A quantized token in shared memory.
+class QuantizedToken {
   uint2* codes_;
   uint8_t* scales_;
   unsigned blocks_;
@@ -32,12 +32,12 @@ class RoundedToken {
  public:
   static int bytes(int k) { return k / 2 + k / 16; }
 
-  __device__ RoundedToken(void* place, unsigned k)
+  __device__ QuantizedToken(void* place, unsigned k)
       : codes_(static_cast<uint2*>(place)),
         scales_(static_cast<uint8_t*>(place) + k / 2),
         blocks_(k / 16) {}
 
-  // Run by every thread of the block.
+  // Every thread of the CTA must call this.
   template <class T>
   __device__ void fill(const GemmArgs& args, int batch, int token, unsigned thread,
                        unsigned threads) const {
@@ -51,7 +51,7 @@ class RoundedToken {
     __syncthreads();
   }
 
-  // Zero past K.
+  // Returns one piece of the token, or zeros past K.
   __device__ PackedPiece piece(unsigned index) const {
     if (index * 2 >= blocks_) return {};
     return {reinterpret_cast<const uint4*>(codes_)[index],
