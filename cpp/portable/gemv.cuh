@@ -48,7 +48,6 @@ struct Share {
     groups = (division.cta_groups + (cta < division.longer_ctas)) << kGated;
     position = threadIdx.y * blockDim.x + threadIdx.x;
   }
-  __device__ __forceinline__ bool has_output() const { return position < groups * kGroupRows; }
   __device__ __forceinline__ unsigned column() const {
     return Reader::row(first_group + position / kGroupRows, position % kGroupRows);
   }
@@ -150,7 +149,8 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
   let_successor_start();
   if constexpr (kQuantizes) {
     if (team < groups) Reader(args, batch, threadIdx.x).prefetch(args, first_group + team);
-    if (share.has_output()) prefetch_terms(args, batch, min(share.column(), args.n - 1u));
+    if (share.position < groups * kGroupRows)
+      prefetch_terms(args, batch, min(share.column(), args.n - 1u));
     wait_for_predecessor();
     quantized.fill<Unquantized>(args, batch, share.token, share.position, teams * blockDim.x);
   }
@@ -173,7 +173,7 @@ __global__ void __launch_bounds__(kMaxWarps<kAccess> * 32, 1)
       else
         return token_reader.template load<false>(args.a, piece, args.k);
     }();
-    if (is_first && share.has_output()) {
+    if (is_first && share.position < groups * kGroupRows) {
       fetch_terms<Input, kResidual>(args, residual, share, terms, indices, token_scale);
     }
     const Dot<Input> dot(activations);
