@@ -311,7 +311,7 @@ def _with(feature, choices):
     return [c for c in choices if c[-2] == "auto" or feature in BACKENDS[c[-2]].features]
 
 
-@pytest.fixture(params=list(_routes(_with("gate", BY_BACKEND), PRETEND_ROUTES)))
+@pytest.fixture(params=list(_routes(_with("gate", BY_BACKEND), _with("gate", PRETEND_ROUTES))))
 def fused_route(request):
     """Every backend that takes a gate and a residual."""
     return _route(request)
