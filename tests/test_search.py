@@ -6,7 +6,7 @@ from oracle import MAGNITUDES
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats import codes, scaling
-from nvfp4_cutlass.formats.gptq import Moments, quantize_with_feedback
+from nvfp4_cutlass.formats.gptq import Moments, quantize_gptq
 
 
 def block_errors(tensor, x, importance=1):
@@ -82,7 +82,7 @@ def test_feedback_lessens_the_error_on_inputs_it_never_saw(device, k, span):
     moments = Moments(2, k, span, device)
     moments.add(seen + torch.randn_like(seen) * 0.1)  # the second weight gets no input
     scale = scaling.global_scale_for(weight.abs().amax((1, 2))[:, None], "search")
-    fed = quantize_with_feedback(weight, scale, moments)
+    fed = quantize_gptq(weight, scale, moments)
     fed.validate()
     plain = nv.quantize(weight, scale, method="search", importance=seen.square().mean(0))
     ours, theirs = ((unseen @ (t.dequantize() - weight)[0].T).norm() for t in (fed, plain))

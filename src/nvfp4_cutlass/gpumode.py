@@ -49,7 +49,7 @@ def custom_kernel(data: Sequence[Any]) -> Any:
 def _group(
     tensors: Sequence[Any], _: object, scales: Sequence[Any], sizes: Sequence[Any]
 ) -> list[torch.Tensor]:
-    """Groups differ in N and K, and lie anywhere, so each is a product of its own."""
+    """Computes each group as its own product, since groups differ in N and K and lie anywhere."""
     lists = {"(a, b, c)": (tensors, 3), "permuted scales": (scales, 2), "(m, n, k, l)": (sizes, 4)}
     for name, (groups, length) in lists.items():
         if not isinstance(groups, Sequence) or not all(
@@ -107,7 +107,7 @@ def _operands(
 
 
 def _operand(name: str, data: torch.Tensor, permuted: torch.Tensor, rows: int) -> NVFP4Tensor:
-    """The first `rows` rows, as views."""
+    """Returns views of an operand's first `rows` rows as an NVFP4Tensor."""
     down, across = tile_counts(data.shape[0], data.shape[1] // BLOCK_BYTES)
     expected = (32, 4, down, 4, across, data.shape[2])
     if not isinstance(permuted, torch.Tensor):

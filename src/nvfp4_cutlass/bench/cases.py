@@ -1,4 +1,4 @@
-"""What is measured."""
+"""Lists the shapes that the benchmark measures."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ _ODD_TOKENS = [1, 3, 12, 40, 100, 200, 700, 1500]
 
 
 class Model(NamedTuple):
-    """The sizes in its config.json, and the number of GPUs that it is divided between."""
+    """Holds a model's sizes from its config.json, and how many GPUs it is divided between."""
 
     name: str
     hidden: int
@@ -21,7 +21,7 @@ class Model(NamedTuple):
     ranks: int = 1
 
     def layers(self) -> list[tuple[int, int]]:
-        """One rank's (N, K): q, k and v together; o; gate and up together; down."""
+        """Returns one rank's (N, K) for q, k and v together; o; gate and up together; and down."""
         queries = self.heads * self.head_size // self.ranks
         keys = max(1, self.kv_heads // self.ranks) * self.head_size
         inner = self.inner // self.ranks
@@ -54,7 +54,7 @@ UNFITTED = [
 
 
 def two_layers_each(models: list[Model]) -> list[tuple[int, int]]:
-    """In turn o with gate and up, and q, k and v with down."""
+    """Returns two layers of each model: o and gate-up for one, then qkv and down for the next."""
     pairs = [(1, 2), (0, 3)]
     return [model.layers()[kind] for i, model in enumerate(models) for kind in pairs[i % 2]]
 

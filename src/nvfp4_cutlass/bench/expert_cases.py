@@ -24,7 +24,7 @@ class ExpertShape:
         return int(3 * self.hidden * self.inner * BYTES_PER_VALUE)
 
     def limit(self, tokens: int, active: int) -> float:
-        """Microseconds for two launches that read each active expert once, or run at the peak."""
+        """Returns microseconds for two launches that read each active expert once, at the peak."""
         flops = 6 * tokens * self.top_k * self.hidden * self.inner
         return limit.microseconds(active * self.bytes_per_expert, flops, launches=2)
 
@@ -40,7 +40,7 @@ MODELS = (
 def random_routing(
     shape: ExpertShape, tokens: int, skew: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Ids and weights, on the CPU. The r-th most popular expert is r^-skew as likely as the first.
+    """Returns ids and weights on the CPU. The r-th expert is r^-skew as likely as the first.
 
     The active experts are 0, 1, 2, ..., so that a shift of the ids reaches other weights. The
     benchmark then shuffles them.

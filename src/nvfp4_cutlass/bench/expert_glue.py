@@ -33,7 +33,7 @@ def _sum_rows(
 
 
 def swiglu(both: torch.Tensor) -> torch.Tensor:
-    """`both` is [rows, 2 I], with the gate first."""
+    """Returns silu(gate) * up, where `both` is [rows, 2 I] with the gate first."""
     out = both.new_empty(len(both), both.shape[1] // 2)
     _swiglu[(triton.cdiv(out.numel(), _BLOCK),)](both, out, out.numel(), out.shape[1], _BLOCK)
     return out
@@ -42,7 +42,7 @@ def swiglu(both: torch.Tensor) -> torch.Tensor:
 def sum_rows(
     rows: torch.Tensor, places: torch.Tensor | None, weights: torch.Tensor | None
 ) -> torch.Tensor:
-    """The sum over k of weights[t, k] * rows[places[t, k]]. Without places, rows are in order."""
+    """Sums weights[t, k] * rows[places[t, k]] over k. Without places, the rows are in order."""
     like = places if weights is None else weights
     assert like is not None
     (tokens, top_k), width = like.shape, rows.shape[1]

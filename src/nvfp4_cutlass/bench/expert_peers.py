@@ -14,12 +14,12 @@ MODES = {"humming_indexed": "indexed", "humming_grouped": "grouped_contiguous"}
 
 
 def _ranges_in_use(table: Any, row_counts: Sequence[int]) -> list[Any]:
-    """Humming's table has a kernel for each range of M. Only these need to compile."""
+    """Returns the entries of Humming's table that these sizes use, so that only those compile."""
     return [entry for entry in table if any(entry[0] < m <= entry[1] for m in row_counts)]
 
 
 class _Product:
-    """One stack of weights, in several copies."""
+    """Holds several copies of one stack of weights as Humming's layers."""
 
     def __init__(self, weights: NVFP4Tensor, copies: int, row_counts: Sequence[int]) -> None:
         from humming.tune import get_heuristics_config
@@ -64,7 +64,7 @@ class HummingExperts:
     def routed(
         self, mode: str, copy: int, ids: torch.Tensor, weights: torch.Tensor
     ) -> Callable[[torch.Tensor], torch.Tensor]:
-        """The layer for this routing, as a function of x."""
+        """Returns the layer for this routing, as a function of x."""
         first = self._first.routed(mode, copy, ids, ids.shape[1])
         second = self._second.routed(mode, copy, ids, 1)
         pairs = ids.flatten().argsort(stable=True)

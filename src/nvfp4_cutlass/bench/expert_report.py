@@ -1,4 +1,4 @@
-"""Measurements of expert layers as a table and as JSON."""
+"""Formats measurements of expert layers as a table and as JSON."""
 
 import dataclasses
 import statistics
@@ -24,7 +24,7 @@ def row(m: Measurement) -> str:
 
 
 def summary(measurements: Sequence[Measurement]) -> Iterator[str]:
-    """Geometric means for each band of token counts."""
+    """Yields a line of geometric means for each band of token counts."""
     for low, high in BANDS:
         if band := [m for m in measurements if low <= m.tokens <= high]:
             distance = statistics.geometric_mean(m.microseconds["ours"] / m.limit for m in band)

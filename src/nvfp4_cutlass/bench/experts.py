@@ -34,7 +34,7 @@ class Measurement:
 
     @property
     def humming(self) -> float | None:
-        """In its better mode."""
+        """Returns Humming's time in its better mode, if it ran."""
         return min((t for name, t in self.microseconds.items() if name != "ours"), default=None)
 
 

@@ -16,7 +16,7 @@ Config = dict[str, Any]
 
 
 class Tile(NamedTuple):
-    """A block's and a warp's share of N and K, for M in `tokens`."""
+    """Gives a CTA's and a warp's share of N and K, for any M in `tokens`."""
 
     tokens: range
     block: tuple[int, int]
@@ -99,13 +99,13 @@ class Humming:
         return found
 
     def _with_table(self, x: torch.Tensor, by_tokens: dict[int, Config]) -> Contender:
-        """The kernels of a table compile in parallel."""
+        """Returns a contender with a whole table, whose kernels Humming compiles in parallel."""
         table = json.dumps([(m - 1, m, config) for m, config in sorted(by_tokens.items())])
         return lambda copy: self._layers[copy](x, tuning_config=table)
 
 
 def layer_of(weights: NVFP4Tensor, dtype: torch.dtype) -> Any:
-    """Of [N, K] or [E, N, K], with one global scale."""
+    """Returns Humming's layer for weights of [N, K] or [E, N, K] with one global scale."""
     from humming.layer import HummingLayer
 
     *lead, n, k = weights.shape

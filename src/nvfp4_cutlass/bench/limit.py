@@ -1,4 +1,4 @@
-"""The least that one launch can take on an H100, as measured with a plain read and with cuBLAS."""
+"""Gives the least time for a product on an H100, as measured with a plain read and cuBLAS."""
 
 _LAUNCH_MICROSECONDS, _BYTES_PER_MICROSECOND, _FLOPS_PER_MICROSECOND = 1.7, 3.2e6, 790e6
 

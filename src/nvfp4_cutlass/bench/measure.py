@@ -58,7 +58,7 @@ def _flops(p: Problem) -> int:
 
 
 def moved_bytes(problem: Problem) -> int:
-    """Each input read once, and a 16-bit output written once."""
+    """Returns the bytes moved if each input is read once, and a 16-bit output written once."""
     per_value = BYTES_PER_VALUE if problem.activations == "nvfp4" else 2
     tokens = problem.batch * problem.m * (problem.k * per_value + problem.n * 2)
     return timer.weight_bytes(problem) + int(tokens)
@@ -74,7 +74,7 @@ def measure(
 def _measure_layer(
     problems: list[Problem], settings: Settings, device: torch.device
 ) -> Iterator[Measurement]:
-    """Problems that differ only in M share their weights."""
+    """Measures problems that differ only in M, and so share their weights."""
     first = problems[0]
     lead = (first.batch,) if first.batch > 1 else ()
     dtype = DTYPES.get(first.activations, torch.bfloat16)
@@ -112,7 +112,7 @@ def _measure_layer(
 def _finalists(
     contenders: dict[str, peers.Contender], copies: int, device: torch.device
 ) -> dict[str, peers.Contender]:
-    """With Humming's best in place of its picked tiles, and with calls that follow a kernel."""
+    """Returns the contenders with only Humming's best tile, and variants that follow a kernel."""
     counter = torch.zeros(1, device=device)
 
     def after_a_kernel(contender: peers.Contender) -> peers.Contender:

@@ -1,4 +1,4 @@
-"""What our kernels are timed against. Each contender takes the index of a copy of the weights."""
+"""Defines the contenders that we are timed against. Each takes the index of a weights' copy."""
 
 import sys
 from collections.abc import Callable
@@ -16,7 +16,7 @@ Contender = Callable[[int], torch.Tensor]
 
 
 def read_only(size: int, copies: int, device: torch.device) -> Contender:
-    """A kernel that reads `size` bytes and does nothing else."""
+    """Returns a contender that reads `size` bytes and does nothing else."""
     buffers = [torch.randint(256, (size,), dtype=torch.uint8, device=device) for _ in range(copies)]
     sink = torch.zeros(1, dtype=torch.int32, device=device)
     steps = Steps(device, (buffers[0], sink))
@@ -33,7 +33,7 @@ def read_only(size: int, copies: int, device: torch.device) -> Contender:
 
 
 class Cublas:
-    """torch.matmul on weights decoded beforehand."""
+    """Runs torch.matmul on weights that were decoded beforehand."""
 
     def __init__(self, weights: NVFP4Tensor, copies: int, dtype: torch.dtype) -> None:
         self._weights = [weights.dequantize(dtype) for _ in range(copies)]
@@ -43,7 +43,7 @@ class Cublas:
 
 
 class ScaledMm:
-    """torch's NVFP4 x NVFP4, on blocked scales with the global scales folded in beforehand."""
+    """Runs torch's NVFP4 product, with the global scales folded into blocked scales beforehand."""
 
     def __init__(self, weights: NVFP4Tensor, copies: int) -> None:
         self._weights = [self._operand(weights.clone()) for _ in range(copies)]

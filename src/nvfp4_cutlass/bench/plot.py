@@ -17,7 +17,7 @@ _LINES = {
 def by_tokens(
     measurements: Sequence[Measurement], name: str
 ) -> tuple[dict[int, list[float]], dict[int, list[float]]]:
-    """For each M and layer, a contender's time over the limit, and cuBLAS's time over its."""
+    """Returns by M and layer a contender's time over the limit, and its speed-up on cuBLAS."""
     distances, speed_ups = defaultdict(list), defaultdict(list)
     for each in sorted(measurements, key=lambda each: each.problem.m):
         if time := each.microseconds.get(name):

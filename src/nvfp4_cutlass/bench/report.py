@@ -1,4 +1,4 @@
-"""Measurements as a table and as JSON."""
+"""Formats measurements as a table and as JSON."""
 
 import importlib.metadata
 import statistics
@@ -57,7 +57,7 @@ def row(measurement: Measurement) -> str:
 
 
 def summary(measurements: Sequence[Measurement]) -> Iterator[str]:
-    """For each band of M, the ratios' geometric means, and the worst."""
+    """Yields for each band of M the ratios' geometric means, with the worst in brackets."""
     for low, high in _BANDS:
         if band := [each for each in measurements if low <= each.problem.m <= high]:
             tokens = [each.problem.m for each in band]

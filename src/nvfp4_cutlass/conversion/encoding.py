@@ -7,7 +7,7 @@ import torch
 
 from ..checkpoint.adapters import Parts
 from ..checkpoint.refusals import some_of
-from ..formats.gptq import quantize_with_feedback
+from ..formats.gptq import quantize_gptq
 from ..formats.quantize import quantize
 from ..formats.scaling import global_scale_for
 from .calibration import LEAST_TOKENS, Observations
@@ -43,7 +43,7 @@ def encode_set(
             tops, name = [each[side] for each in largest if side in each], target.input_of(side)
             scale = global_scale_for(_greatest(tops, floats.device), method)
             if name in own and (moments := own[name].moments) is not None and floats.numel():
-                weight = quantize_with_feedback(floats, scale, moments)
+                weight = quantize_gptq(floats, scale, moments)
             else:
                 weight = quantize(floats.contiguous(), scale, method=method)
             parts = Parts(weight, bias=bias)

@@ -14,7 +14,7 @@ from ..checkpoint.refusals import Refusals
 from ..formats.codes import LARGEST_CODE, LARGEST_SCALE
 from ..formats.dtypes import kind_of
 from ..formats.fp8 import FP8Tensor
-from ..formats.gptq import Moments, quantize_with_feedback
+from ..formats.gptq import Moments, quantize_gptq
 from ..formats.scaling import largest_of
 from ..integrations import is_peft, transformers_models, unwrapped
 from ..integrations.sites import pass_hook
@@ -184,7 +184,7 @@ def _requantized(old: Weight, floats: torch.Tensor, change: torch.Tensor, growth
     moments = Moments(1, floats.shape[1], LinearTarget.longest_span, floats.device)
     moments.add(change / largest_of(change).clamp(min=torch.finfo().tiny))
     moments.tokens[0] = math.inf  # this is no sample, to be doubted
-    return quantize_with_feedback(floats, torch.as_tensor(old.global_scale) * growth, moments)
+    return quantize_gptq(floats, torch.as_tensor(old.global_scale) * growth, moments)
 
 
 def _as_fp8(floats: torch.Tensor, like: FP8Tensor) -> FP8Tensor:

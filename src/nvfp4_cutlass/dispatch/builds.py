@@ -94,5 +94,5 @@ def build_for(
 
 
 def prebuild(specs: list[jit.BuildSpec]) -> None:
-    with contextlib.suppress(NoCompilerError):  # the first call says so, and makes do
+    with contextlib.suppress(NoCompilerError):  # the first call warns, and falls back
         jit.ensure_built(specs)

@@ -25,17 +25,17 @@ from ..runtime.device import Gpu
 from ..runtime.kernel import Kernel
 from ..runtime.memory import ceil_div
 
-# More steps than any kernel has stages, also when split four ways, with a ragged last one.
+# K has more steps than any kernel has stages, also when split four ways, with a ragged last one.
 _K = 4 * 12 * 256 + 96
 # With many tiles, a few steps will do: one for each of four splits, and a ragged one.
 _SHORT_K = 4 * 256 + 96
-_TILES_OF_AN_SM = 3  # so that it goes through both its accumulators, and comes back to the first
-_PATIENCE = 60  # seconds, for work that takes milliseconds
+_TILES_OF_AN_SM = 3  # it then uses both its accumulators, and comes back to the first
+_TIMEOUT = 60  # seconds, for work that takes milliseconds
 _CPU = torch.device("cpu")
 _GATED = frozenset(["gate", "activation"])
 
 
-def wait_for(device: torch.device, seconds: float = _PATIENCE) -> None:
+def wait_for(device: torch.device, seconds: float = _TIMEOUT) -> None:
     """Raises TimeoutError if a kernel hangs, and torch's RuntimeError if one faults."""
     deadline = time.monotonic() + seconds
     while device.type == "cuda" and not torch.cuda.current_stream(device).query():
@@ -195,7 +195,7 @@ def known_call(
 
 
 def count_wrong_in_layer(result: torch.Tensor, expected: torch.Tensor) -> int:
-    """Allows a tolerance, since the second product's sums are inexact and may be rounded."""
+    """Counts elements beyond a tolerance, since a layer's second product is not exact."""
     allowed = expected.float().abs().amax(-1, keepdim=True) / 64
     return int((~((result.to(expected.device).float() - expected).abs() <= allowed)).sum())
 

@@ -1,4 +1,4 @@
-"""The e2m1 codes and their e4m3 block scales, in plain PyTorch."""
+"""Encodes and decodes e2m1 codes and their e4m3 block scales, in plain PyTorch."""
 
 import torch
 
@@ -14,7 +14,7 @@ PIECE_VALUES = 1 << 22
 
 
 def decode(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """Code x scale in float32, which is exact, from uint8 data and uint8 linear scales."""
+    """Returns code x scale in float32, which is exact, from uint8 data and linear scales."""
     codes = torch.stack((data & 0xF, data >> 4), dim=-1).to(torch.int16)
     # Placed like this in a float16, a code reads as its value x 2^-14.
     values = (((codes & 8) << 12) | ((codes & 7) << 9)).view(torch.float16).float()

@@ -1,4 +1,4 @@
-"""NVFP4 to floats, as a CUDA kernel and in plain PyTorch."""
+"""Decodes NVFP4 to floats, with a CUDA kernel or in plain PyTorch."""
 
 from ctypes import c_float, c_void_p
 from dataclasses import replace
@@ -14,7 +14,7 @@ from ..runtime.planner import Bytes
 from ..runtime.steps import Steps
 from . import codes
 from .dtypes import FLOAT_TYPES
-from .matrix import Matrix, Operand, batched_shape, narrowed, per_row, pieces, scale_shape
+from .matrix import Matrix, Operand, batched_shape, in_kernel_dtype, per_row, pieces, scale_shape
 
 
 class Args(Struct):
@@ -32,12 +32,12 @@ KERNEL = Kernel("dequantize", "elementwise/dequantize.cuh", "dequantize::run", A
 
 
 def decode(steps: Steps, matrix: Matrix, values: torch.Tensor, host_scale: float = 1.0) -> None:
-    """Fills contiguous [L, rows, K]. `host_scale` stands in for a global scale that is absent."""
+    """Fills contiguous [L, rows, K] values. `host_scale` applies if there is no global scale."""
     if values.dtype not in FLOAT_TYPES or not KERNEL.is_usable(steps.device):
         steps.in_torch(_decode_in_pytorch, matrix, values, host_scale)
         return
     if matrix.global_scale is not None:
-        matrix = replace(matrix, global_scale=narrowed(steps, matrix.global_scale))
+        matrix = replace(matrix, global_scale=in_kernel_dtype(steps, matrix.global_scale))
     args = Args(
         x=matrix.aligned(steps, "codes").operand(),
         out=address_of(values),
@@ -51,7 +51,7 @@ def decode(steps: Steps, matrix: Matrix, values: torch.Tensor, host_scale: float
 
 
 def decoded(steps: Steps, matrix: Matrix, dtype: torch.dtype) -> Matrix:
-    """Code x scale. The global scale is left for an epilogue, where it causes no rounding."""
+    """Returns code x scale as floats. The global scale is left for an epilogue to apply exactly."""
     if matrix.format != "nvfp4":
         return matrix
     values = steps.scratch((*matrix.data.shape[:2], matrix.k), dtype)

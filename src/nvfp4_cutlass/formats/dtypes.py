@@ -35,7 +35,7 @@ def activation_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
 
 
 def kind_of(value: object) -> str:
-    """For error messages: a tensor's dtype, or any other object's type."""
+    """Describes a value for an error message: a tensor by its dtype, anything else by its type."""
     kind = type(value)
     if kind in PLAIN_TYPES:
         return f"a {value.dtype} tensor"  # type: ignore[attr-defined]

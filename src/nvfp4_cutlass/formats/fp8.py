@@ -10,7 +10,7 @@ from .codes import PIECE_VALUES
 
 @dataclass(frozen=True, eq=False)
 class FP8Tensor:
-    """e4m3 values, times a scale for the whole, for each row or for each block.
+    """Holds e4m3 values, with a scale for the whole matrix, for each row or for each block.
 
     A block's sides are powers of two, so the number of scales tells them.
     """
@@ -40,12 +40,12 @@ class FP8Tensor:
 
     @property
     def block(self) -> tuple[int, int]:
-        """The rows and columns that share a scale."""
+        """Returns how many rows and columns share a scale."""
         return self._side(-2), self._side(-1)
 
     @property
     def has_blocks(self) -> bool:
-        """False with a scale for the whole, or for each row."""
+        """Returns whether scales are for blocks, and not for the whole matrix or for each row."""
         return self.scale.shape[-2:] not in ((1, 1), (self.shape[-2], 1))
 
     def check_shapes(self) -> None:
@@ -72,7 +72,7 @@ class FP8Tensor:
         return replace(self, data=self.data[batch], scale=self.scale[batch])
 
     def rows(self, wanted: torch.Tensor) -> "FP8Tensor":
-        """A copy of the rows with these indices."""
+        """Returns a copy of the rows with these indices."""
         scale = self.scale.index_select(-2, wanted // self._side(-2))
         return replace(self, data=self.data.index_select(-2, wanted), scale=scale)
 
@@ -86,7 +86,7 @@ class FP8Tensor:
         return self
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """The values, computed in float32 and rounded to `dtype`."""
+        """Returns the values, computed in float32 and rounded to `dtype`."""
         scale = self.scale
         for axis in (-2, -1):
             if scale.shape[axis] not in (1, self.shape[axis]):

@@ -16,7 +16,7 @@ _PIECE_VALUES = 1 << 26
 
 
 class Moments:
-    """The sums of x.T @ x over the inputs of each of `count` weights, span by span."""
+    """Accumulates x.T @ x over the inputs of each of `count` weights, span by span."""
 
     def __init__(self, count: int, k: int, longest_span: int, device: torch.device) -> None:
         spans = -(-k // longest_span)
@@ -27,18 +27,18 @@ class Moments:
         self.tokens = [0.0] * count
 
     def add(self, x: torch.Tensor, index: int = 0) -> None:
-        """x is [tokens, K]."""
+        """Adds inputs [tokens, K] to the sums of the weight at `index`."""
         spans = self.in_spans(x)
         self.sums[index].baddbmm_(spans, spans.mT)
         self.tokens[index] += len(x)
 
     def in_spans(self, x: torch.Tensor) -> torch.Tensor:
-        """[..., rows, K] as float32 [..., spans, span, rows], filled up with zeros."""
+        """Returns [..., rows, K] as float32 [..., spans, span, rows], padded with zeros."""
         padded = pad(x.float(), (0, self.sums.shape[1] * self.span - x.shape[-1]))
         return torch.unflatten(padded.mT, -2, (-1, self.span))
 
     def hessians(self, which: slice) -> torch.Tensor:
-        """Positive definite. The fewer the tokens, the less their correlations count.
+        """Returns damped Hessians. The fewer the tokens, the less their correlations count.
 
         With no token, it is a multiple of the identity, and the result is the plain search's.
         """
@@ -51,10 +51,10 @@ class Moments:
         return hessians
 
 
-def quantize_with_feedback(
+def quantize_gptq(
     weight: torch.Tensor, global_scale: torch.Tensor, moments: Moments
 ) -> NVFP4Tensor:
-    """Of [N, K] or [count, N, K], with a global scale for each weight or for each row."""
+    """Quantizes [N, K] or [count, N, K] by GPTQ, under a global scale for each matrix or row."""
     *_, n, k = weight.shape
     weights, scales = (
         weight.reshape(-1, n, k),
@@ -76,8 +76,8 @@ def quantize_with_feedback(
 def _rounded(
     columns: torch.Tensor, hessians: torch.Tensor, multiplier: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The rounded [count, spans, span, N], and its scales' bits [count, spans, blocks, N]."""
-    order = _weightiest_first(hessians.diagonal(0, -2, -1))
+    """Returns the rounded [count, spans, span, N] and its scales [count, spans, blocks, N]."""
+    order = _act_order(hessians.diagonal(0, -2, -1))
     columns = _taken(columns, order).contiguous()
     shares, importance = _factored(_taken(_taken(hessians, order).mT, order))
     scales = []
@@ -104,8 +104,8 @@ def _taken(rows: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
     return rows.gather(2, order[..., None].expand_as(rows))
 
 
-def _weightiest_first(diagonal: torch.Tensor) -> torch.Tensor:
-    """Those have the most columns left to make up for them. A block stays together."""
+def _act_order(diagonal: torch.Tensor) -> torch.Tensor:
+    """Orders the columns by importance (GPTQ's act-order), keeping each block together."""
     sizes, within = torch.unflatten(diagonal, -1, (-1, BLOCK)).sort(
         dim=-1, descending=True, stable=True
     )
@@ -114,7 +114,7 @@ def _weightiest_first(diagonal: torch.Tensor) -> torch.Tensor:
 
 
 def _factored(hessians: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each later column's share of a column's error, and the cost of what remains of that error."""
+    """Returns each later column's share of a column's error, and the cost of what stays."""
     # With H = R R.T for an upper R, the inverse of R is the Cholesky factor of the inverse of H.
     upper = torch.linalg.cholesky(hessians.flip(-2, -1)).flip(-2, -1)
     diagonal = upper.diagonal(0, -2, -1)

@@ -10,7 +10,7 @@ from .tensor import NVFP4Tensor
 
 
 def cat(tensors: Iterable[NVFP4Tensor]) -> NVFP4Tensor:
-    """Joins along the rows. Each part keeps its own global scale; the layout is the first one's."""
+    """Joins tensors along their rows. Each keeps its global scale; the layout is the first's."""
     parts = _checked(tensors)
     if parts[0].ndim < 2:
         raise ValueError(f"tensors must have shape [..., rows, K], got {list(parts[0].shape)}")
@@ -23,7 +23,7 @@ def cat(tensors: Iterable[NVFP4Tensor]) -> NVFP4Tensor:
 
 
 def stack(tensors: Iterable[NVFP4Tensor]) -> NVFP4Tensor:
-    """Joins along a new first dimension, as cat does along the rows."""
+    """Joins tensors along a new first dimension. Each keeps its global scale, as in cat."""
     parts = _checked(tensors)
     if len({part.shape for part in parts}) > 1:
         raise ValueError(f"tensors must have one shape, got {[list(p.shape) for p in parts]}")
@@ -48,7 +48,7 @@ def _checked(tensors: Iterable[NVFP4Tensor]) -> list[NVFP4Tensor]:
 
 
 def _global_scales(parts: Sequence[NVFP4Tensor]) -> list[torch.Tensor]:
-    """In one type, each with an axis for every one of its tensor's but K."""
+    """Returns the parts' global scales in one type, each with an axis for every axis before K."""
     given = [1.0 if part.global_scale is None else part.global_scale for part in parts]
     dtypes = (scale.dtype for scale in given if isinstance(scale, torch.Tensor))
     dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)

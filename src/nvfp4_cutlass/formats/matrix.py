@@ -1,4 +1,4 @@
-"""A batch of matrices as kernels see it: the Operand of cpp/common/abi.h."""
+"""Describes a batch of matrices as kernels see it, which is the Operand of cpp/common/abi.h."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -112,7 +112,7 @@ class Matrix:
         return replace(self, scales=scales, layout=layout)
 
     def scale_strides(self) -> tuple[int, int, int, int, int]:
-        """Bytes to the next batch, row, 32 rows, 128 rows and group of four scales."""
+        """Returns the bytes to the next batch, row, 32 rows, 128 rows and group of four scales."""
         if self.scales is None:
             return 0, 0, 0, 0, 0
         batch, row, *_ = strides_of(self.scales)
@@ -138,7 +138,7 @@ class Matrix:
     def aligned(
         self, steps: Steps, role: str, code_bytes: int = 8, scale_bytes: int = 1
     ) -> "Matrix":
-        """With a copy, and a warning, in place of each part whose rows a kernel cannot read."""
+        """Returns the matrix with a copy, and a warning, for any part that a kernel cannot read."""
         if self.format != "nvfp4" or self.scales is None:
             return replace(self, data=_readable(steps, self.data, 16, role))
         data = _readable(steps, self.data, code_bytes, role)
@@ -149,7 +149,7 @@ class Matrix:
 
 
 def floats(view: torch.Tensor | None) -> Floats:
-    """Of [L, rows]."""
+    """Returns the struct through which a kernel reads one float for each of [L, rows]."""
     if view is None:
         return Floats()
     batch, row = strides_of(view)
@@ -158,22 +158,22 @@ def floats(view: torch.Tensor | None) -> Floats:
 
 
 def batched_shape(tensor: torch.Tensor) -> tuple[int, int, int]:
-    """[..., rows, cols] as [batch, rows, cols]. A vector counts as one row."""
+    """Returns [..., rows, cols] as [batch, rows, cols]. A vector counts as one row."""
     return math.prod(tensor.shape[:-2]), math.prod(tensor.shape[-2:-1]), tensor.shape[-1]
 
 
 def scale_shape(rows: int, k: int, layout: str) -> tuple[int, ...]:
-    """Of one matrix."""
+    """Returns the shape of one matrix's block scales in this layout."""
     return (blocked_size(rows, k // BLOCK),) if layout == "blocked" else (rows, k // BLOCK)
 
 
 def per_row(multiplier: torch.Tensor, row_shape: Sequence[int]) -> torch.Tensor:
-    """A view of a checked multiplier with one entry for each row."""
+    """Returns a view of a checked multiplier that has one entry for each row."""
     return (multiplier.view(()) if multiplier.numel() == 1 else multiplier).expand(row_shape)
 
 
 def pieces(batch: int, rows: int, width: int, values: int) -> Iterator[tuple[slice, slice]]:
-    """Batches and rows of equal pieces with about `values` values at most, or else 128 rows."""
+    """Yields batches and rows of equal pieces of about `values` values, or 128 rows at least."""
     bands = ceil_div(rows, 128)
     count = ceil_div(bands, max(1, values // (128 * max(1, width))))
     row_step = 128 * ceil_div(bands, count)
@@ -183,8 +183,8 @@ def pieces(batch: int, rows: int, width: int, values: int) -> Iterator[tuple[sli
             yield slice(first, first + batch_step), slice(row, row + row_step)
 
 
-def narrowed(steps: Steps, view: torch.Tensor) -> torch.Tensor:
-    """In a type that kernels read. They work in float32, so this loses nothing."""
+def in_kernel_dtype(steps: Steps, view: torch.Tensor) -> torch.Tensor:
+    """Returns floats in a type that kernels read. They work in float32, so nothing is lost."""
     return view if view.dtype in FLOAT_TYPES else steps.copied(view, torch.float32)
 
 

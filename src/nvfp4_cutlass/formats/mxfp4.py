@@ -1,4 +1,4 @@
-"""MXFP4 as NVFP4. The codes are the same, and a power of two is an e4m3 number."""
+"""Converts MXFP4 to NVFP4. The codes are the same, and a power of two is an e4m3 number."""
 
 import warnings
 
@@ -14,7 +14,7 @@ _LOWEST, _HIGHEST = -9, 8  # the powers of two that e4m3 holds
 
 
 def from_mxfp4(data: torch.Tensor, scales: torch.Tensor) -> NVFP4Tensor:
-    """The same values as NVFP4, with a global scale for each row. Waits for the GPU.
+    """Returns MXFP4 values as NVFP4, with a global scale for each row. Waits for the GPU.
 
     It is exact, and shares `data`, if each row's scales span at most 18 powers of two. Blocks
     below that range are rounded, in a copy and with a warning.
@@ -37,7 +37,7 @@ def rounding_message(error: float) -> str:
 
 
 def convert(data: torch.Tensor, scales: torch.Tensor) -> tuple[NVFP4Tensor, float]:
-    """The tensor, and the largest change of any value."""
+    """Returns the NVFP4 tensor, and the largest amount by which any value changed."""
     _check(data, scales)
     packed, count = data.view(torch.uint8), scales.shape[-1]
     bits = packed.new_empty(*scales.shape[:-1], 2 * count)
@@ -67,7 +67,7 @@ def convert(data: torch.Tensor, scales: torch.Tensor) -> tuple[NVFP4Tensor, floa
 
 
 def _split(exponents: torch.Tensor, in_use: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each exponent as its block's share plus its row's."""
+    """Splits each exponent into a part for its block's scale and a part for its row's."""
     largest = torch.where(in_use, exponents, -_BIAS).amax(-1)
     # A subnormal global scale could be flushed to zero.
     shifts = torch.where(in_use.any(-1), largest - _HIGHEST, 0).clamp(min=1 - _BIAS)
@@ -79,7 +79,7 @@ def _power_of_two(exponents: torch.Tensor) -> torch.Tensor:
 
 
 def _shrink(blocks: torch.Tensor, exponents: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes nearest to each block times 2^exponent, and how far off each block's are."""
+    """Returns the codes nearest to each block times 2^exponent, and each block's largest error."""
     ones = blocks.new_full((len(blocks), 2), 0x38)
     wanted = codes.decode(blocks, ones).double() * exponents.double().exp2()[:, None]
     rounded = codes.encode(wanted.float())

@@ -1,4 +1,4 @@
-"""Floats to NVFP4. ModelOpt's rule is a CUDA kernel and plain PyTorch; the search is the latter."""
+"""Quantizes floats to NVFP4. The "max" method has a CUDA kernel; "search" is plain PyTorch."""
 
 import math
 from ctypes import c_float, c_void_p
@@ -14,7 +14,7 @@ from ..runtime.plan import Result
 from ..runtime.steps import Steps
 from . import codes, scaling
 from .dtypes import FLOAT_TYPES, KERNEL_DTYPES, kind_of
-from .matrix import Matrix, Operand, batched_shape, narrowed, per_row, pieces, scale_shape
+from .matrix import Matrix, Operand, batched_shape, in_kernel_dtype, per_row, pieces, scale_shape
 from .scale_layout import check_layout, padded_extent, to_blocked
 from .tensor import LARGEST_K, GlobalScale, NVFP4Tensor, check_multiplier
 
@@ -132,7 +132,7 @@ class Operands(NamedTuple):
 
 
 def describe(given: Operands) -> list[Result]:
-    """Data, the scales' bits, and the fitted global scale, which is empty if one is given."""
+    """Describes the codes, the scales, and the fitted global scale, which is empty if given."""
     *lead, k = given.x.shape
     scales = (*lead, k // codes.BLOCK)
     if given.layout == "blocked":
@@ -154,7 +154,7 @@ def add_steps(
         return
     batch, rows, k = batched_shape(x)
     if global_scale is not None:
-        by_row = per_row(narrowed(steps, global_scale), x.shape[:-1])
+        by_row = per_row(in_kernel_dtype(steps, global_scale), x.shape[:-1])
         global_scale = steps.reshaped(by_row, (batch, rows))
     scales = bits.view(batch, *scale_shape(rows, k, given.layout))
     # The kernel takes the floats and the scales that it will write as one operand.

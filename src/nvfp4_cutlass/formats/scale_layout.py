@@ -59,7 +59,7 @@ def blocked_size(rows: int, cols: int) -> int:
 
 
 def to_blocked(scales: torch.Tensor) -> torch.Tensor:
-    """Linear scales [..., rows, cols] as blocked ones [..., padded bytes], the padding zeroed."""
+    """Returns linear scales [..., rows, cols] as blocked ones [..., bytes], with zero padding."""
     check_scale_dtype("scales", scales)
     if scales.ndim < 2:
         raise ValueError(f"scales must have shape [..., rows, cols], got {list(scales.shape)}")
@@ -70,7 +70,7 @@ def to_blocked(scales: torch.Tensor) -> torch.Tensor:
 
 
 def from_blocked(blocked: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
-    """Blocked scales as linear ones [..., rows, cols].
+    """Returns blocked scales as linear ones [..., rows, cols].
 
     `blocked` is [..., padded bytes], or any shape whose last dimensions hold that many bytes. A
     flat run of several matrices gives [batch, rows, cols].
@@ -116,7 +116,7 @@ def _converted(source: torch.Tensor, rows: int, cols: int, layout: str) -> torch
 def converted(
     steps: Steps, source: torch.Tensor, rows: int, cols: int, layout: str
 ) -> torch.Tensor:
-    """Scratch that will hold `source` in `layout`. Both are uint8, with one leading axis."""
+    """Returns scratch that will hold `source` in `layout`. Both are uint8, with a leading axis."""
     conversion = _Conversion(source, rows, cols, layout)
     target = steps.scratch(*_describe(conversion)[0])
     _add_steps(steps, conversion, target)
@@ -145,7 +145,7 @@ def _add_steps(steps: Steps, given: _Conversion, target: torch.Tensor) -> None:
 
 
 def packed(steps: Steps, blocked: torch.Tensor) -> torch.Tensor:
-    """Blocked scales that are contiguous and aligned, through a copy if need be."""
+    """Returns blocked scales that are contiguous and aligned, through a copy if need be."""
     is_packed = blocked.is_contiguous() and has_aligned_rows(blocked, 16)
     return blocked if is_packed else steps.copied(blocked)
 

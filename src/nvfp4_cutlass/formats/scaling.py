@@ -1,4 +1,4 @@
-"""Choosing the global scale and the block scales, in plain PyTorch. Block scales are e4m3 bits."""
+"""Chooses global scales and block scales in plain PyTorch. Block scales are e4m3 bits."""
 
 import torch
 
@@ -20,12 +20,12 @@ def check_method(method: object) -> None:
 
 
 def piece_values(device: torch.device) -> int:
-    """For work of many passes: a CPU wants a piece in its cache, and a GPU few launches."""
+    """Returns a size for pieces of work: a CPU wants one in its cache, a GPU few launches."""
     return 1 << 15 if device.type == "cpu" else 1 << 23
 
 
 def largest_of(x: torch.Tensor) -> torch.Tensor:
-    """max|x| in float32, without a copy of x."""
+    """Returns the largest magnitude in float32, without a copy of x."""
     if x.numel() == 0:
         return x.new_zeros((), dtype=torch.float32)
     low, high = torch.aminmax(x)
@@ -43,7 +43,7 @@ def value_of(bits: torch.Tensor) -> torch.Tensor:
 
 
 def max_scales(blocks: torch.Tensor, multiplier: torch.Tensor) -> torch.Tensor:
-    """ModelOpt's rule, for float32 [..., blocks, 16] and a global scale [..., 1]."""
+    """Returns scales by ModelOpt's rule, for [..., blocks, 16] and a global scale [..., 1]."""
     largest = blocks.abs().amax(dim=-1)
     wanted = largest / (codes.LARGEST_CODE * multiplier)
     is_zero = (wanted == 0) | (largest == 0)  # under a global scale of 0, that was 0 / 0
@@ -55,7 +55,7 @@ def max_scales(blocks: torch.Tensor, multiplier: torch.Tensor) -> torch.Tensor:
 def searched_scales(
     blocks: torch.Tensor, multiplier: torch.Tensor, importance: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Of max_scales and its neighbours, the one with the least weighted squared error."""
+    """Returns the scale near max_scales' that has the least weighted squared error."""
     # All candidates at once, since a GPU's time goes to launches. The first is max_scales itself.
     first = max_scales(blocks, multiplier)
     steps = torch.arange(-_STEPS_DOWN, _STEPS_UP + 1, dtype=torch.int16, device=blocks.device)
@@ -75,12 +75,12 @@ def searched_scales(
 
 
 def power_below(values: torch.Tensor) -> torch.Tensor:
-    """The largest power of two that is at most |value|, of float32 values."""
+    """Returns the largest power of two that is at most each float32 value's magnitude."""
     return (values.view(torch.int32) & _FLOAT_EXPONENT).view(torch.float32)
 
 
 def nearest(values: torch.Tensor) -> torch.Tensor:
-    """The value of the code that codes.encode would give."""
+    """Returns the value of the code that codes.encode would give."""
     clamped = values.clamp(-codes.LARGEST_CODE, codes.LARGEST_CODE)
     # Adding this much leaves float32 with just the bits that e2m1 has at that size.
     power, shift = power_below(clamped).clamp_(min=1), 1.5 * 2**22

@@ -22,7 +22,7 @@ _PICKLE_VERSION = 2
 def check_multiplier(
     name: str, value: object, row_shape: Sequence[int], device: torch.device
 ) -> torch.Tensor | float:
-    """A number, one element, or an array over `row_shape`. Returns it as it should be kept."""
+    """Checks a number, one element or an array over `row_shape`, and returns the form to keep."""
     if not isinstance(value, torch.Tensor):
         if not isinstance(value, (float, numbers.Real)):  # torch 2.8 cannot trace a union
             raise TypeError(f"{name} must be a float or a float tensor, got {kind_of(value)}")
@@ -93,7 +93,7 @@ class NVFP4Tensor:
 
     @property
     def shape(self) -> torch.Size:
-        """The logical shape, [..., rows, K]."""
+        """Returns the logical shape, [..., rows, K]."""
         return torch.Size([*self._data.shape[:-1], self._data.shape[-1] * 2])
 
     @property
@@ -106,7 +106,7 @@ class NVFP4Tensor:
 
     @property
     def nbytes(self) -> int:
-        """Of the data, the scales and a global scale that is a tensor."""
+        """Returns the bytes of the data, the scales, and a global scale that is a tensor."""
         return sum(part.nbytes for part in self._parts()[:3] if part is not None)
 
     def __getitem__(self, key: object) -> "NVFP4Tensor":
@@ -144,7 +144,7 @@ class NVFP4Tensor:
         return NVFP4Tensor(data, batch.scales[..., wanted, :], scale).to_layout("blocked")
 
     def clone(self) -> "NVFP4Tensor":
-        """Contiguous, and sharing nothing."""
+        """Returns a contiguous copy that shares no memory with this tensor."""
 
         def copy(part: torch.Tensor) -> torch.Tensor:  # torch cannot copy a strided float4 tensor
             plain = part.view(torch.uint8).clone(memory_format=torch.contiguous_format)
@@ -155,7 +155,7 @@ class NVFP4Tensor:
         return NVFP4Tensor(copy(self._data), copy(self._scales), scale, self._layout)
 
     def _parts(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, float, str]:
-        """Data, scales, the global scale as a tensor times a number, and the layout."""
+        """Returns the data, scales, global scale as a tensor times a number, and the layout."""
         scale = self._global_scale
         if isinstance(scale, float):
             return self._data, self._scales, None, scale, self._layout
@@ -202,7 +202,7 @@ class NVFP4Tensor:
         return NVFP4Tensor(data, self._scales.to(device), scale, self._layout)
 
     def to_layout(self, layout: str) -> "NVFP4Tensor":
-        """The same values with scales in `layout`. The data is shared."""
+        """Returns the same values with their scales in `layout`. The data is shared."""
         check_layout(layout)
         if layout == self._layout:
             return self
@@ -215,7 +215,7 @@ class NVFP4Tensor:
         return NVFP4Tensor(self._data, scales, self._global_scale, layout)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """The values, computed in float32 (float64 if asked for) and rounded to `dtype`."""
+        """Returns the values, computed in float32 (float64 if asked for) and rounded to `dtype`."""
         check_dtype("dtype", dtype, FLOAT_DTYPES)
         data, scales, array, number, layout = self._parts()
         tensors = (data, scales, None if array is None else array.detach())
@@ -244,7 +244,7 @@ class NVFP4Tensor:
 
 
 def _scale_shape(data: torch.Tensor) -> tuple[int, ...]:
-    """[..., rows, cols] of the linear scales. A vector counts as one row."""
+    """Returns the shape [..., rows, cols] of the linear scales. A vector counts as one row."""
     return (*(data.shape[:-1] or (1,)), data.shape[-1] * 2 // codes.BLOCK)
 
 

@@ -1,4 +1,4 @@
-"""Activations, as the kernels take them (cpp/common/fusion.cuh) and in plain PyTorch."""
+"""Defines the activation functions, for cpp/common/fusion.cuh and in plain PyTorch."""
 
 import math
 import numbers
@@ -37,7 +37,7 @@ class ClampedSwiGLU:
 
 @dataclass(frozen=True)
 class Activation:
-    """The sigmoid curve is g * sigmoid(linear * g + cubic * g^3); only it has the other fields."""
+    """Computes an activation. The fields shape the curve g * sigmoid(linear * g + cubic * g^3)."""
 
     curve: str
     linear: float = 1.0
@@ -52,7 +52,7 @@ class Activation:
     def slopes(
         self, gate: torch.Tensor, up: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The derivatives by the gate and by `up`."""
+        """Returns the derivatives with respect to the gate and to `up`."""
         value, slope = self._value_and_slope(gate, with_slope=True)
         if up is None:
             return slope, None
@@ -64,7 +64,7 @@ class Activation:
     def _value_and_slope(
         self, gate: torch.Tensor, with_slope: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The value is g * share, where the share rises with g."""
+        """Returns the value, which is g * share, and its slope if asked for."""
         g = gate.clamp(max=self.limit)
         if self.curve == "sigmoid":
             share = torch.sigmoid(g * (self.linear + self.cubic * g * g))

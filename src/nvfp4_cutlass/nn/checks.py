@@ -1,4 +1,4 @@
-"""What a layer accepts, from its constructor and from a state dict alike."""
+"""Checks what a layer is given, by its constructor and by a state dict alike."""
 
 from collections.abc import Mapping
 
@@ -50,7 +50,7 @@ def check_input_scale(scale: torch.Tensor) -> None:
 
 
 def check_state(given: Mapping[str, object], held: Mapping[str, torch.Tensor]) -> None:
-    """Whether all of `given` can be loaded into a layer whose state dict is `held`."""
+    """Raises ValueError unless all of `given` can load into a layer whose state dict is `held`."""
     tensors = {}
     for name, value in given.items():
         if not isinstance(value, torch.Tensor):

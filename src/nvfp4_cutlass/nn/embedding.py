@@ -1,4 +1,4 @@
-"""QuantizedEmbedding."""
+"""QuantizedEmbedding: an embedding table that stays in NVFP4 or FP8."""
 
 import torch
 

@@ -21,7 +21,7 @@ _BUFFERS = [f"{side}_{part}" for side in _SIDES for part in _PARTS] + [f"{s}_bia
 
 
 class NVFP4Experts(FrozenLayer):
-    """The experts of one layer, frozen. Called as (x, topk_ids, topk_weights); see moe.
+    """Holds one layer's frozen experts, and is called as (x, topk_ids, topk_weights); see moe.
 
     Codes are shared, not copied, and so are scales that are in the layout that the GPU reads. x may
     be [..., H], with [..., k] routing.

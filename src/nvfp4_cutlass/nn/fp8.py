@@ -8,7 +8,7 @@ from .holder import WeightHolder
 
 
 class FP8Linear(torch.nn.Linear, WeightHolder):  # type: ignore[misc]
-    """x @ weight.T + bias, with a frozen weight. The input is never quantized.
+    """Computes x @ weight.T + bias, with a frozen FP8 weight. The input is never quantized.
 
     `input_scale` is the checkpoint's, kept only so that saving loses nothing.
     """

@@ -29,7 +29,7 @@ class FrozenLayer(KernelLayer):
     _buffers: dict[str, Any]
     _layout = "linear"
     _dtype = torch.bfloat16  # of the activations, which models read from `.weight.dtype`
-    # Whether its producer meant its input to be quantized, however we run it. Saving says so again.
+    # The checkpoint marked this layer W4A4. Saving repeats that, however we run the layer.
     is_meant_to_quantize = False
 
     def _wanted_layout(self, device: torch.device) -> str:
@@ -145,7 +145,7 @@ class FrozenLayer(KernelLayer):
         for name, buffer in added.items():
             self.register_buffer(name, buffer)
         for name, value in given.items():
-            # One of the two may be by row.
+            # A global scale may change between one number and one for each row.
             if name.endswith("_global_scale") and value.shape != held[name].shape:
                 setattr(self, name, held[name].new_empty(value.shape))
         keys = {}  # of the scales: the buffer's, and the state dict's

@@ -15,7 +15,7 @@ Weight = NVFP4Tensor | FP8Tensor
 
 
 class WeightHolder(FrozenLayer):
-    """An NVFP4 weight has the keys that it has in an NVFP4Linear's state dict."""
+    """Holds one frozen weight. If NVFP4, it has the same state dict keys as in NVFP4Linear."""
 
     def __init__(self, weight: Weight) -> None:
         torch.nn.Module.__init__(self)

@@ -26,7 +26,7 @@ _SCALE_BUFFERS = {"linear": "weight_scales", "blocked": "blocked_scales"}
 
 # peft adapts only subclasses of torch's Linear.
 class NVFP4Linear(torch.nn.Linear, FrozenLayer):
-    """x @ weight.T + bias, with a frozen NVFP4 weight. Gradients reach x and the bias.
+    """Computes x @ weight.T + bias, with a frozen NVFP4 weight. Gradients reach x and the bias.
 
     Args:
         weight: [N, K]. Its data is shared, not copied.
@@ -104,7 +104,7 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
 
     @staticmethod
     def fuse(layers: Iterable["NVFP4Linear"]) -> "NVFP4Linear":
-        """One layer in place of several that read the same input, such as q, k and v.
+        """Returns one layer in place of several that read the same input, such as q, k and v.
 
         Each keeps its global scale. `output.split(fused.split_sizes, -1)` parts the results.
         """
@@ -163,7 +163,7 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
         input_scale: torch.Tensor | None,
         out_dtype: torch.dtype | None,
     ) -> torch.Tensor:
-        # Not through self.weight: decoding a token is bound by the host.
+        # This avoids self.weight, because the host's time limits how fast tokens are decoded.
         buffers, quantizes = self._buffers, self._activations == "nvfp4"
         scales, layout = buffers["weight_scales"], "linear"
         if scales is None:
@@ -186,7 +186,7 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         scale: torch.Tensor | None = self._buffers["pre_quant_scale"]
         if scale is None:
-            return x  # whose shape the operator checks, once for each plan
+            return x  # the operator checks its shape, once for each plan
         check_features(x, self.in_features)
         return (x * scale).to(x.dtype)
 

@@ -116,7 +116,7 @@ def _checked(module: torch.nn.Module, mesh: DeviceMesh) -> NVFP4Linear:
 
 
 def _share(size: int, mesh: DeviceMesh) -> slice:
-    """This rank's features. Whole blocks where possible, so that a row shard can come next."""
+    """Returns this rank's features, in whole blocks if possible so that a row shard can follow."""
     unit = 1 if size % BLOCK else BLOCK
     rank, (each, extra) = mesh.get_local_rank(), divmod(size // unit, mesh.size())
     start, stop = (unit * (each * r + min(r, extra)) for r in (rank, rank + 1))
@@ -126,7 +126,7 @@ def _share(size: int, mesh: DeviceMesh) -> slice:
 def _whole_state(
     layer: NVFP4Linear, mesh: DeviceMesh, source_rank: int | None
 ) -> dict[str, torch.Tensor]:
-    """On the mesh's device. As in torch's styles, the source rank's values win."""
+    """Returns the state dict on the mesh's device. As in torch's styles, the source rank's wins."""
     state = {
         key: value.to(mesh.device_type, copy=True) for key, value in layer.state_dict().items()
     }
@@ -139,7 +139,7 @@ def _whole_state(
 def _become_shard(
     layer: Any, kind: type[_Shard], state: dict[str, torch.Tensor], mesh: DeviceMesh
 ) -> None:
-    """In place, because parallelize_module drops what a style returns for a child."""
+    """Turns the layer into a shard in place, since parallelize_module drops a returned child."""
     weight = NVFP4Tensor(state["weight_data"], state["weight_scales"])
     layer.out_features, layer.in_features = weight.shape
     for name, _ in list(layer.named_buffers()):

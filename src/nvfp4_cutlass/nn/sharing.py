@@ -1,4 +1,4 @@
-"""Which memory a layer must not overwrite when it loads a state dict.
+"""Tracks which memory a layer must not overwrite when it loads a state dict.
 
 Loading writes in place, as in torch, so that a captured CUDA graph sees the new weights. But a
 layer is built over its caller's tensors, and the caller or another layer may still be using them.
@@ -23,7 +23,7 @@ def note_borrowed(layer: torch.nn.Module) -> None:
 
 
 def note_owned(layer: torch.nn.Module) -> None:
-    """For a layer whose tensors were made for it: a state_dict() that views them is no rival."""
+    """Notes that a layer's tensors were made for it, so loading may always overwrite them."""
     _borrowed.difference_update(_storages(layer))
 
 

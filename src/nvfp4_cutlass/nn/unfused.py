@@ -13,7 +13,7 @@ from .holder import Weight, WeightHolder
 
 
 class GroupedLinear(WeightHolder):
-    """One projection of all the experts, [E, N, K], for rows that are sorted by expert."""
+    """Multiplies rows that are sorted by expert by one projection of all experts, [E, N, K]."""
 
     def __init__(self, weight: Weight, bias: torch.Tensor | None) -> None:
         super().__init__(weight)
@@ -35,7 +35,7 @@ class GroupedLinear(WeightHolder):
 
 
 class UnfusedExperts(torch.nn.Module):
-    """Called as NVFP4Experts is. Its products always take 16-bit activations.
+    """Runs experts as separate 16-bit products. It is called as NVFP4Experts is.
 
     Args:
         sides: the weight and bias of "up", "down" and perhaps "gate".

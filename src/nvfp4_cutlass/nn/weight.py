@@ -58,7 +58,7 @@ class LayerWeight(NVFP4Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), keywords: Any = None
     ) -> Any:
-        """For a module that multiplies by its layer's weight, and does not call the layer.
+        """Decodes the weight for a module that multiplies by it, and does not call the layer.
 
         Having this also keeps torch's transformer layers from their fused float kernels.
         """
@@ -102,7 +102,7 @@ for _name in _TENSOR_METHODS:
 
 
 def refuse_peft_merge() -> None:
-    """For a `weight` property. peft would add floats to the codes, and has no hook to stop it."""
+    """Raises if peft's merge is reading `.weight`, since it would add floats to the codes."""
     if torch.compiler.is_compiling():
         return
     caller = sys._getframe(2)

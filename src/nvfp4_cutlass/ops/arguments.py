@@ -13,7 +13,7 @@ Activations = NVFP4Tensor | torch.Tensor
 
 
 class Geometry(NamedTuple):
-    """out is [*lead, N]. The leading sizes of the weights and the bias are aligned to `lead`."""
+    """Describes an output [*lead, N], with the weights' and bias's leading sizes aligned to it."""
 
     lead: tuple[int, ...]
     weight_lead: tuple[int, ...]
@@ -32,7 +32,7 @@ def not_nvfp4(name: str, value: object) -> TypeError:
 
 
 def parts_of_activations(a: Activations) -> tuple[Any, ...]:
-    """As NVFP4Tensor._parts."""
+    """Returns the same parts as NVFP4Tensor._parts, for NVFP4 or float activations."""
     return a._parts() if isinstance(a, NVFP4Tensor) else (a, None, None, 1.0, "linear")
 
 
@@ -45,7 +45,7 @@ def activations_of(
 def parts_of_alpha(
     alpha: float | torch.Tensor, b: NVFP4Tensor
 ) -> tuple[float, torch.Tensor | None]:
-    """A number, times perhaps a tensor."""
+    """Returns alpha as a number, and perhaps a tensor that multiplies it."""
     checked = check_multiplier("alpha", alpha, (), b.device)
     return (checked, None) if isinstance(checked, float) else (1.0, checked)
 

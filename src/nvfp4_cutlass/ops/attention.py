@@ -10,7 +10,7 @@ from ..runtime.device import gpu_of
 
 
 def span_of(mask: torch.Tensor) -> torch.Tensor:
-    """int32 [B, 2] for a bool [B, L]: the first slot that each row sees, and the end of those."""
+    """Returns int32 [B, 2] for a mask [B, L]: where each row's visible slots start and end."""
     slots = torch.arange(mask.shape[1], dtype=torch.int32, device=mask.device)
     first = torch.where(mask, slots, mask.shape[1]).amin(1)
     return torch.stack((first, torch.where(mask, slots + 1, 0).amax(1)), 1)
@@ -27,7 +27,7 @@ def attend(
     scale: float,
     softcap: float,
 ) -> torch.Tensor:
-    """[B, H, Dv], for a query [B, H, D], keys [B, G, L, D] and values [B, G, L, Dv].
+    """Returns [B, H, Dv] for a query [B, H, D], keys [B, G, L, D] and values [B, G, L, Dv].
 
     `sinks` is [H]: one more score for each head, whose value is zero. A `softcap` of 0 is none.
     """

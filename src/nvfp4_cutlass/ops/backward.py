@@ -1,4 +1,4 @@
-"""Gradients. They never reach the weights."""
+"""Registers the operators' gradients, which never reach the weights."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from .product import Product
 
 
 def register(operator: Operator[Table], as_product: Callable[[Table], Product], a: str) -> None:
-    """`a` is the table's name for the activations."""
+    """Registers a product's gradients. `a` is the table's name for the activations."""
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
         p = as_product(operator.from_schema(inputs))
@@ -35,7 +35,7 @@ def register_recomputed(
     gradients: Callable[[Table, torch.Tensor], dict[str, torch.Tensor]],
     reached: Sequence[str],
 ) -> None:
-    """Keeps all the operands, from which `gradients` gives those of `reached` by name."""
+    """Registers gradients that are recomputed from all the operands, for those in `reached`."""
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
         ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in inputs))
@@ -57,7 +57,7 @@ def register_opaque(
     gradients: Callable[[Table, torch.Tensor], list[torch.Tensor]],
     reached: Sequence[str],
 ) -> None:
-    """For gradients that read the routing on the host, and so must be hidden from a tracer."""
+    """Registers gradients that read the routing on the host, and so are hidden from a tracer."""
 
     def like(args: tuple[Any, ...]) -> list[torch.Tensor | None]:
         tensors = (getattr(operator.from_schema(args), name) for name in reached)
@@ -85,7 +85,7 @@ def register_opaque(
 
 
 def _needed(operator: Operator[Table], ctx: Any, reached: Collection[str]) -> list[str | None]:
-    """For each input, its name if it needs a gradient."""
+    """Returns for each input its name if it needs a gradient, or else None."""
     pairs = zip(operator.parameters, ctx.needs_input_grad, strict=False)  # torch drops defaults
     names = [name if need else None for name, need in pairs]
     if others := [name for name in names if name and name not in reached]:
@@ -98,7 +98,7 @@ def _needed(operator: Operator[Table], ctx: Any, reached: Collection[str]) -> li
 def decoded(
     weights: NVFP4Tensor, multiplier: float | torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
-    """Every multiplier goes in before the rounding: without them, fp16 could overflow."""
+    """Decodes the weights with every multiplier applied before rounding, or fp16 could overflow."""
     if isinstance(weights.global_scale, torch.Tensor):
         multiplier = multiplier * weights.global_scale.float()
     return NVFP4Tensor(weights.data, weights.scales, multiplier, weights.layout).dequantize(dtype)

@@ -8,7 +8,7 @@ import torch
 
 from ..formats import scale_layout
 from ..formats.codes import BLOCK
-from ..formats.matrix import Matrix, narrowed, per_row, scale_shape
+from ..formats.matrix import Matrix, in_kernel_dtype, per_row, scale_shape
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.base.call import Epilogue
 from ..runtime.steps import Steps, view_as
@@ -50,9 +50,9 @@ class Folding:
         residual: torch.Tensor | None = None,
     ) -> Epilogue:
         if bias is not None:
-            bias = narrowed(self._steps, bias)
+            bias = in_kernel_dtype(self._steps, bias)
             bias = self._per_batch(bias, self._geometry.bias_lead, bias.shape[-1:])
-        alpha = None if alpha is None else narrowed(self._steps, alpha).view(1, 1)
+        alpha = None if alpha is None else in_kernel_dtype(self._steps, alpha).view(1, 1)
         return Epilogue(
             bias, alpha, residual=None if residual is None else self._per_token(residual)
         )
@@ -80,7 +80,7 @@ class Folding:
     def _by_row(self, operand: NVFP4Tensor) -> torch.Tensor | None:
         if not isinstance(operand.global_scale, torch.Tensor):
             return None
-        return per_row(narrowed(self._steps, operand.global_scale), operand.shape[:-1])
+        return per_row(in_kernel_dtype(self._steps, operand.global_scale), operand.shape[:-1])
 
     def _per_token(self, view: torch.Tensor) -> torch.Tensor:
         ordered = view.expand(*self._geometry.lead, -1).permute(*self._order, -1)
@@ -93,7 +93,7 @@ class Folding:
         return self._steps.reshaped(full, (self.batch, *each))
 
     def _scales(self, a: NVFP4Tensor) -> tuple[torch.Tensor, str]:
-        """Blocked scales stay blocked if each of their matrices is exactly one batch's tokens."""
+        """Returns the scales and their layout. Blocked ones stay so if each matrix is one batch."""
         scales = a.scales.view(torch.uint8)
         if a.layout == "blocked":
             (*matrices, rows), k = a.shape[:-1] or (1,), a.shape[-1]

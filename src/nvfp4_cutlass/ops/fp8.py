@@ -1,4 +1,4 @@
-"""The product of an FP8 layer. The input is never quantized."""
+"""Defines the product of an FP8 layer, whose input is never quantized."""
 
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ def fp8_linear(
     bias: torch.Tensor | None,
     config: str | None = None,
 ) -> torch.Tensor:
-    """x @ weight.T + bias, for the parts of an FP8Tensor of shape [N, K]."""
+    """Returns x @ weight.T + bias, given the parts of an FP8Tensor of shape [N, K]."""
     if not isinstance(x, torch.Tensor) or not x.is_floating_point():
         raise TypeError(f"input must be a float tensor, got {kind_of(x)}")
     if may_autocast() and torch.is_autocast_enabled(x.device.type):
@@ -71,7 +71,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    """Decodes again, rather than keep every layer's decoded weight."""
+    """Decodes the weight again, so that no layer has to keep a decoded copy."""
     weight, to_bias = FP8Tensor(*ctx.saved_tensors), None
     to_x = grad.new_zeros(*grad.shape[:-1], weight.shape[1], dtype=torch.float32)
     for rows, values in decoded_pieces(weight, grad.dtype):

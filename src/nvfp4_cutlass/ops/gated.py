@@ -1,4 +1,4 @@
-"""gated_gemm."""
+"""Defines gated_gemm, which computes an MLP's gate and up products with their activation."""
 
 import math
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 
 from ..dispatch import calls
 from ..formats.codes import BLOCK
-from ..formats.matrix import Matrix, narrowed, pieces
+from ..formats.matrix import Matrix, in_kernel_dtype, pieces
 from ..formats.scale_layout import blocked_size
 from ..formats.tensor import NVFP4Tensor, check_multiplier
 from ..kernels import activation as activations
@@ -39,7 +39,7 @@ def gated_gemm(
     backend: str = "auto",
     config: str | None = None,
 ) -> Any:
-    """activation(a @ gate.mT + gate_bias) * (a @ up.mT + up_bias), in float32 with one rounding.
+    """Returns activation(a @ gate.mT + gate_bias) * (a @ up.mT + up_bias), rounded once.
 
     `a` is [..., K], and `gate` and `up` are [N, K]. They may be separate tensors, the halves of
     one, or its even and odd rows. `activation` is "silu", "gelu", "gelu_tanh", "relu2" or a
@@ -76,7 +76,7 @@ def gated_gemm(
 
 
 def _codes_and_scales(both: torch.Tensor, m: int, n: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The operator has one result, whatever its type."""
+    """Splits the operator's one result, which holds the scales and then the codes."""
     size = blocked_size(m, n // BLOCK)
     return both[size:].view(m, n // 2), both[:size]
 
@@ -158,7 +158,9 @@ def _add_steps(steps: Steps, p: Gated, out: torch.Tensor) -> None:
 def _add_quantizing_steps(steps: Steps, p: Gated, call: Call, both: torch.Tensor) -> None:
     _, m, n = call.out.shape
     data, scales = _codes_and_scales(both, m, n)
-    scale = None if p.out_scale is None else narrowed(steps, p.out_scale).view(1, 1).expand(1, m)
+    scale = (
+        None if p.out_scale is None else in_kernel_dtype(steps, p.out_scale).view(1, 1).expand(1, m)
+    )
     result = Matrix("nvfp4", data[None], scales[None], "blocked", scale)
     backend, config, call = calls.prepare(steps, call, p.backend, p.config)
     for piece in pieces(1, m, n, finish_sums.SCRATCH_BYTES // 4):
@@ -169,7 +171,7 @@ def _add_quantizing_steps(steps: Steps, p: Gated, call: Call, both: torch.Tensor
 
 
 def _gradients(p: Gated, grad: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Computes both products again, rather than keep them."""
+    """Returns the gradients, for which it computes both products again."""
     a, gate, up = _operands(p)
     sides = ((gate, p.gate_bias, p.gate_number), (up, p.up_bias, p.up_number))
     products = [gemm(a, w, bias=bias, alpha=n, out_dtype=torch.float32) for w, bias, n in sides]

@@ -1,4 +1,4 @@
-"""gemm and gemv."""
+"""Defines gemm and gemv, the plain products with NVFP4 weights."""
 
 import torch
 
@@ -23,7 +23,7 @@ def gemm(
     backend: str = "auto",
     config: str | None = None,
 ) -> torch.Tensor:
-    """alpha * a @ b.mT + bias + residual, with exact products, a float32 sum and one rounding.
+    """Returns alpha * a @ b.mT + bias + residual, summed in float32 and rounded once.
 
     Args:
         a: an NVFP4Tensor, or an fp16 or bf16 tensor (on the CPU, fp32 too). [..., M, K] if b is
@@ -51,7 +51,7 @@ def gemv(
     backend: str = "auto",
     config: str | None = None,
 ) -> torch.Tensor:
-    """alpha * matrix @ vector + bias, for matrix [..., rows, K] and vector [..., K].
+    """Returns alpha * matrix @ vector + bias, for matrix [..., rows, K] and vector [..., K].
 
     The leading dimensions broadcast, and the result is [..., rows]. The keywords are gemm's,
     but for `residual`.
@@ -71,7 +71,7 @@ def _multiply(
     backend: str,
     config: str | None,
 ) -> torch.Tensor:
-    # A repeated eager call is checked by finding its plan, so only what that misses is done here.
+    # Finding a plan proves that a repeat call is valid, so this checks only what the key lacks.
     if not isinstance(b, NVFP4Tensor):
         raise arguments.not_nvfp4(arguments.names(is_gemv)[1], b)
     host_alpha, device_alpha = (

@@ -1,4 +1,4 @@
-"""grouped_gemm."""
+"""Defines grouped_gemm, which multiplies each range of rows by its own weights."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -31,7 +31,7 @@ def grouped_gemm(
     backend: str = "auto",
     config: str | None = None,
 ) -> torch.Tensor:
-    """alpha * a[start:end] @ b[e].mT + bias[e] for each group e, as one [rows, N].
+    """Returns alpha * a[start:end] @ b[e].mT + bias[e] for each group e, as one [rows, N].
 
     Args:
         a: [rows, K], sorted by group.

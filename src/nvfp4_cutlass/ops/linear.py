@@ -1,11 +1,11 @@
-"""A layer's product as one operator, so that quantizing its input costs no second lookup."""
+"""Defines a layer's product as one operator, so quantizing its input costs no second lookup."""
 
 from typing import NamedTuple
 
 import torch
 
 from ..formats.dtypes import KERNEL_DTYPES, activation_dtypes, kind_of
-from ..formats.matrix import narrowed, per_row
+from ..formats.matrix import in_kernel_dtype, per_row
 from ..formats.tensor import NVFP4Tensor, check_multiplier
 from ..kernels.elementwise.prologues import Quantize
 from ..runtime.operator import Operator
@@ -29,7 +29,7 @@ class Linear(NamedTuple):
 
 
 def _as_product(given: Linear) -> Product:
-    """Of the unrounded input. Rounding has no useful derivative, so gradients pass it by."""
+    """Returns the product with the float input, which is also what the gradients see."""
     weight = (given.weight, given.weight_scales, given.weight_global_scale)
     return Product(given.input, None, None, *weight, bias=given.bias, b_layout=given.layout)
 
@@ -60,7 +60,7 @@ def _add_steps(steps: Steps, given: Linear, out: torch.Tensor) -> None:
     prologue, scale, rows = None, given.input_scale, given.input.shape[:-1]
     if given.quantizes and given.input.numel():
         if scale is not None:
-            scale = steps.reshaped(per_row(narrowed(steps, scale), rows), (1, rows.numel()))
+            scale = steps.reshaped(per_row(in_kernel_dtype(steps, scale), rows), (1, rows.numel()))
         prologue = Quantize(scale, given.layout)
     product.add_steps(steps, _as_product(given), out, prologue)
 

@@ -1,4 +1,4 @@
-"""moe: a whole expert layer as one operator."""
+"""Defines moe, which computes a whole expert layer as one operator."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 
 from ..dispatch import calls
 from ..formats.dtypes import activation_dtypes, kind_of
-from ..formats.matrix import Matrix, narrowed
+from ..formats.matrix import Matrix, in_kernel_dtype
 from ..formats.tensor import NVFP4Tensor
 from ..kernels import activation as activations_
 from ..kernels.activation import Activation, ClampedSwiGLU
@@ -35,7 +35,7 @@ def moe(
     down_bias: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """For each token, the sum over its slots of weight * down(activation(gate(x)) * up(x)).
+    """Returns for each token the weighted sum of down(activation(gate(x)) * up(x)) over its slots.
 
     Args:
         x: [T, H].
@@ -105,7 +105,7 @@ class _Side(NamedTuple):
 
 
 def _sides(p: Moe) -> dict[str, _Side]:
-    """Gate if there is one, up and down."""
+    """Returns the projections by name: gate if there is one, up and down."""
 
     def side(name: str) -> _Side:
         parts = ("", "_scales", "_global_scale", "_layout")
@@ -122,7 +122,7 @@ def _activation(p: Moe) -> Activation:
 def check_experts(
     tensors: dict[str, NVFP4Tensor], biases: dict[str, torch.Tensor | None]
 ) -> tuple[int, int, int]:
-    """Both are by "gate", "up" and "down". Gives E, I and H."""
+    """Checks the weights and biases of "gate", "up" and "down", and returns E, I and H."""
     if tensors["up"].ndim != 3:
         raise ValueError(f"up must have shape [E, I, H], got {list(tensors['up'].shape)}")
     experts, inner, hidden = tensors["up"].shape
@@ -175,14 +175,14 @@ def _add_steps(steps: Steps, p: Moe, out: torch.Tensor) -> None:
         first.host_alpha,
         prologue=Quantize() if p.quantizes else None,
         experts=Experts(
-            sides["down"], steps.contiguous(p.topk_ids), narrowed(steps, p.topk_weights)
+            sides["down"], steps.contiguous(p.topk_ids), in_kernel_dtype(steps, p.topk_weights)
         ),
     )
     calls.add_steps(steps, call)
 
 
 def _gradients(p: Moe, grad: torch.Tensor) -> list[torch.Tensor]:
-    """An expert at a time. Gradients pass the rounding of NVFP4 activations by."""
+    """Returns the gradients, one expert at a time, as if no activation had been quantized."""
     sides, activation, dtype = _sides(p), _activation(p), p.x.dtype
     to_x = torch.zeros_like(p.x, dtype=torch.float32)
     to_weights = torch.zeros_like(p.topk_weights, dtype=torch.float32)

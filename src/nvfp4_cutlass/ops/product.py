@@ -1,4 +1,4 @@
-"""The operands of one product, their checks and their steps. gemm, gemv and layers end here."""
+"""Declares, checks and plans the operands of one product, for gemm, gemv and layers."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from .weights import LARGEST_COUNT, check_shape
 
 
 class Product(NamedTuple):
-    """The table of the gemm operator; see Planner."""
+    """Declares the operands of the gemm operator; see Planner."""
 
     a: Bytes  # or floats
     a_scales: Bytes | None
@@ -40,7 +40,7 @@ class Product(NamedTuple):
 
     @property
     def aliases(self) -> dict[str, str]:
-        """What the caller knows each tensor as."""
+        """Returns the name by which the caller knows each tensor."""
         return {
             operand + part: name
             for operand, name in zip("ab", arguments.names(self.is_gemv), strict=True)
@@ -68,7 +68,7 @@ def describe(p: Product) -> list[Result]:
 
 
 def has_work(backend: str, config: str | None, m: int, n: int, batch: int) -> bool:
-    """Also checks the names and the limits."""
+    """Checks the names and the size limits, and returns whether the result has any element."""
     selection.requested_backend(backend, config)
     if max(m, n, batch) > LARGEST_COUNT:
         raise ValueError(

@@ -1,9 +1,9 @@
-"""NVFP4 weights as the operands of the gated, grouped and expert operators."""
+"""Checks and prepares the weights of the gated, grouped and expert operators."""
 
 import torch
 
 from ..formats.dtypes import kind_of
-from ..formats.matrix import Matrix, narrowed, per_row, scale_shape
+from ..formats.matrix import Matrix, in_kernel_dtype, per_row, scale_shape
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.base.call import Projection
 from ..runtime.steps import Steps
@@ -25,7 +25,7 @@ def check_shape(name: str, given: torch.Size, symbols: str, wanted: tuple[int, .
 
 
 def check_floats(name: str, values: object, symbols: str, wanted: tuple[int, ...]) -> None:
-    """Or None."""
+    """Checks that `values` is None, or a float tensor of the wanted shape."""
     if values is None:
         return
     if not isinstance(values, torch.Tensor) or not values.is_floating_point():
@@ -42,12 +42,12 @@ def check_counts(**counts: int) -> None:
 def projection(
     steps: Steps, weights: NVFP4Tensor, bias: torch.Tensor | None, host_alpha: float
 ) -> Projection:
-    """Of [N, K] or [E, N, K]."""
+    """Returns weights of [N, K] or [E, N, K], and their bias, in the form that backends take."""
     *lead, n, k = weights.shape
     batch, scale = lead[0] if lead else 1, weights.global_scale
     by_row = None
     if isinstance(scale, torch.Tensor):
-        by_row = per_row(narrowed(steps, scale), (*lead, n)).expand(batch, n)
+        by_row = per_row(in_kernel_dtype(steps, scale), (*lead, n)).expand(batch, n)
     scales = weights.scales.view(torch.uint8)
     matrix = Matrix(
         "nvfp4",
@@ -56,5 +56,5 @@ def projection(
         weights.layout,
         by_row,
     )
-    bias = None if bias is None else narrowed(steps, bias).expand(batch, n)
+    bias = None if bias is None else in_kernel_dtype(steps, bias).expand(batch, n)
     return Projection(matrix, bias, host_alpha)

@@ -1,1 +1,1 @@
-"""From built kernels to launches on torch's tensors. Knows nothing of NVFP4."""
+"""Turns built kernels into launches on torch's tensors. It knows nothing of NVFP4."""

@@ -1,4 +1,4 @@
-"""The GPU that a tensor is on, and memory on it."""
+"""Describes the GPU that a tensor is on, and allocates memory there."""
 
 import functools
 import re
@@ -33,7 +33,7 @@ _CARDS = {
     121: _Card(48, 99, 273, 125),  # DGX Spark: an eighth of its sparse FP4 rate
 }
 TYPICAL_SM_COUNT = {arch: card.sm_count for arch, card in _CARDS.items()}
-# CUDA 12's number for sm_110. It is not of sm_100's family, and CUDA 13 has no target for it.
+# This is CUDA 12's sm_110. It is not of sm_100's family, and CUDA 13 has no target for it.
 _OLD_THOR = 101
 OLDEST_ARCH = 80
 
@@ -65,17 +65,17 @@ class Gpu:
 
     @property
     def target(self) -> str:
-        """The nvcc target. Plain sm_100 and sm_120 lack the FP4 instructions."""
+        """Returns the nvcc target. Plain sm_100 and sm_120 lack the FP4 instructions."""
         if self.arch == 90:
             return "sm_90a"
         if self.arch // 10 in (10, 11, 12) and self.arch != _OLD_THOR:
             return f"sm_{self.arch // 10 * 10}f"
-        # What we do not know gets PTX, which the driver compiles for any later GPU.
+        # An unknown architecture gets PTX, which the driver compiles for any later GPU.
         return f"sm_{self.arch}" if self.arch in TYPICAL_SM_COUNT else "compute_80"
 
     @property
     def has_cutlass_fp4(self) -> bool:
-        """Whether our block-scaled CUTLASS kernels are built for it."""
+        """Returns whether our block-scaled CUTLASS kernels are built for this GPU."""
         return self.target in ("sm_100f", "sm_120f")
 
 
@@ -98,7 +98,7 @@ def _describe(device: torch.device) -> Gpu | None:
 
 
 def gpu_of(device: torch.device) -> Gpu | None:
-    """None unless the device is an NVIDIA GPU that our kernels run on."""
+    """Returns the device's GPU, or None unless it is an NVIDIA GPU that our kernels run on."""
     if device.type == "cuda" and device.index is None:
         device = default_device()
     return _describe(device)
@@ -120,7 +120,7 @@ def required_gpu() -> torch.device:
 def allocator(
     shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], torch.Tensor]:
-    """Repeats torch.empty, in a third of its time where the device is the current GPU."""
+    """Returns a function like torch.empty, which takes a third of the time on the current GPU."""
     plain = functools.partial(torch.empty, shape, dtype=dtype, device=device)
     if device.type != "cuda":
         return plain

@@ -1,4 +1,4 @@
-"""An entry point in cpp/, and the struct that it takes."""
+"""Describes an entry point in cpp/, and the struct of arguments that it takes."""
 
 import ctypes
 import functools
@@ -15,13 +15,13 @@ from .device import gpu_of
 
 
 class Struct(ctypes.Structure):
-    """The twin of the C++ struct `cpp_name`. A subclass of a twin is that of a derived struct."""
+    """Mirrors the C++ struct `cpp_name`. A subclass mirrors a derived struct."""
 
     cpp_name: ClassVar[str]
 
 
 class Queue(Struct):
-    """Every kernel's arguments have one, named `queue`, which Steps fills in."""
+    """Says where to launch. Every kernel's arguments have a `queue`, which Steps fills in."""
 
     cpp_name = "Queue"
     _fields_ = (
@@ -32,12 +32,12 @@ class Queue(Struct):
 
 
 def struct_fields(names: str, kind: Any = ctypes.c_int32) -> tuple[tuple[str, Any], ...]:
-    """Several fields of one type."""
+    """Returns ctypes fields of one type, given their names with spaces between them."""
     return tuple((name, kind) for name in names.split())
 
 
 def fields_of(struct: type[Struct]) -> Iterator[tuple[str, Any, int]]:
-    """The name, type and offset of each field, inherited ones too."""
+    """Yields the name, type and offset of each field, inherited ones too."""
     for base in reversed(struct.__mro__):
         for name, kind in vars(base).get("_fields_", ()):
             yield name, kind, getattr(struct, name).offset
@@ -45,7 +45,7 @@ def fields_of(struct: type[Struct]) -> Iterator[tuple[str, Any, int]]:
 
 @functools.cache
 def _layout_checks(struct: type[Struct]) -> tuple[str, ...]:
-    """C++ that compiles only if each field is where Python puts it."""
+    """Returns C++ that compiles only if each field is where Python puts it."""
     lines = [f"static_assert(sizeof({struct.cpp_name}) == {ctypes.sizeof(struct)});"]
     for name, kind, offset in fields_of(struct):
         if issubclass(kind, Struct):
@@ -84,7 +84,7 @@ class Kernel:
         return jit.load(self.spec(gpu.target))
 
     def is_usable(self, device: torch.device) -> bool:
-        """False where the caller has to make do without this kernel."""
+        """Builds and loads the kernel. Returns False if there is no GPU or no compiler for it."""
         gpu = gpu_of(device)
         return gpu is not None and _loads_or_warns(self, gpu.target)
 

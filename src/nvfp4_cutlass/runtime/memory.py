@@ -1,4 +1,4 @@
-"""Where a tensor's elements lie, and whether they meet another's."""
+"""Works out where a tensor's elements lie, and whether they overlap another's."""
 
 import math
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def strides_of(tensor: torch.Tensor) -> list[int]:
-    """torch allows any stride for a size of 1; here it is 0."""
+    """Returns the strides, with 0 for each axis of size 1, where torch allows any stride."""
     return [step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
 def span(tensor: torch.Tensor) -> int:
-    """Bytes from the first element to just past the last."""
+    """Returns the bytes from the first element to just past the last."""
     if tensor.numel() == 0:
         return 0
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -30,7 +30,7 @@ def span(tensor: torch.Tensor) -> int:
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:
-    """Also true of rare interleavings that are harmless."""
+    """Returns whether elements may share memory. It also flags some rare, harmless strides."""
     reach = 0
     for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and step <= reach:
@@ -40,7 +40,7 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
 
 
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Exact, so two column slices of one buffer do not overlap."""
+    """Returns whether two tensors share any byte. Two column slices of one buffer do not."""
     start, other = first.data_ptr(), second.data_ptr()
     if max(start, other) >= min(start + span(first), other + span(second)):
         return False
@@ -48,7 +48,7 @@ def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 class _Geometry:
-    """Shows numpy a tensor's addresses. It reasons about them and reads nothing."""
+    """Shows numpy a tensor's addresses, which it reasons about but never reads."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.__array_interface__ = {

@@ -1,4 +1,4 @@
-"""A Planner as a torch.library operator, and when an eager call may go around torch."""
+"""Registers a Planner as a torch.library operator, which eager calls usually bypass."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -27,7 +27,7 @@ _SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items(
 
 
 def can_bypass(tensors: Iterable[torch.Tensor | None]) -> bool:
-    """Whether torch's dispatcher has nothing to add: no tracing, subclass or wanted gradient."""
+    """Returns whether there is no tracing, subclass or gradient to need torch's dispatcher."""
     if (
         torch.compiler.is_compiling()
         or may_be_in_a_mode()
@@ -47,7 +47,7 @@ def can_bypass(tensors: Iterable[torch.Tensor | None]) -> bool:
 
 
 class Operator(Planner[Table]):
-    """The schema is the table, less `out`. An option `out_dtype` gets the result's type."""
+    """An operator's schema is its table without `out`. `out_dtype` is given the result's type."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Operator(Planner[Table]):
         kinds = {field: kind for field, kind in table.__annotations__.items() if field != "out"}
         self.name, self.parameters = name, sorted(kinds, key=lambda field: kinds[field] == Added)
         self._bytes = [field for field, kind in kinds.items() if kind in (Bytes, Bytes | None)]
-        # Where in the schema each field of the table is; past its end for `out`.
+        # This gives each field's position in the schema. `out` has the position past its end.
         self._order = [[*self.parameters, "out"].index(field) for field in table.__annotations__]
         self.signature = signature = ", ".join(
             f"{_SCHEMA_TYPES[kinds[field]]} {field}" + "=None" * (kinds[field] == Added)
@@ -110,7 +110,7 @@ class Operator(Planner[Table]):
         return made if len(made) > 1 else made[0]
 
     def _refuse_transforms(self, tensors: Tensors) -> None:
-        """torch would drop a tangent in silence, and fail obscurely on the rest."""
+        """Raises under vmap or forward-mode AD, where torch fails obscurely or drops a tangent."""
         if torch.compiler.is_compiling():
             return
         for name, tensor in zip(self.slots, tensors, strict=True):

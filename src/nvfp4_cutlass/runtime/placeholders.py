@@ -1,4 +1,4 @@
-"""What a call is planned on: tensors with the geometry of the real ones, and no memory.
+"""Calls are planned on placeholders: tensors with the real ones' geometry, and no memory.
 
 A placeholder is a meta tensor in one imaginary address space, where each buffer of a call has a
 range of its own. So any view of it still tells which buffer it lies in, and where, and a plan can
@@ -14,7 +14,7 @@ import torch
 
 from .memory import strides_of
 
-# Stands for the one number that may change between the calls that share a plan, such as alpha.
+# This stands for the one number that may change between the calls that share a plan, such as alpha.
 NUMBER = math.nan
 # A plan serves only addresses with the same remainder.
 ALIGNMENT = 16
@@ -38,13 +38,13 @@ def address_of(view: torch.Tensor | None) -> int:
 
 
 def locate(address: int) -> tuple[int, int]:
-    """A buffer, and how many bytes into it."""
+    """Returns the buffer that an imaginary address lies in, and the byte offset within it."""
     buffer, offset = divmod(address, _BUFFER_BYTES)
     return buffer - 1, offset
 
 
 def has_aligned_rows(view: torch.Tensor, alignment: int) -> bool:
-    """Whether each run along the last axis is contiguous, and starts at such a multiple."""
+    """Returns whether each row is contiguous, and starts at a multiple of `alignment` bytes."""
     assert ALIGNMENT % alignment == 0
     *outer, inner = strides_of(view)
     starts = [address_of(view), *(step * view.element_size() for step in outer)]

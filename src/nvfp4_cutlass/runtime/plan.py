@@ -1,4 +1,4 @@
-"""A call, worked out once: what to allocate, and what to launch.
+"""A plan is a call that was worked out once: what to allocate, and what to launch.
 
 A plan holds sizes, strides and kernels. It holds no tensor and nothing derived from a tensor's
 contents, so callers may overwrite or free their tensors at will.
@@ -34,7 +34,7 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
-    """`args` holds placeholders' addresses, and perhaps NUMBER."""
+    """A kernel launch, whose `args` hold placeholders' addresses and perhaps NUMBER."""
 
     name: str
     entry: jit.Entry
@@ -50,7 +50,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class InTorch:
-    """function(*args), with real tensors in place of the placeholders within `args`."""
+    """A call of function(*args), in which real tensors replace the placeholders."""
 
     function: Callable[..., object]
     args: tuple[object, ...]
@@ -107,11 +107,11 @@ class Plan:
         self._returned = operator.itemgetter(*(places[buffer][0] for buffer in returned))
 
     def run_on(self, tensors: Sequence[torch.Tensor], number: float | None = None) -> Any:
-        """For a caller that keeps its own plan, and vouches for the tensors' geometry."""
+        """Runs the plan for a caller that keeps it, and has checked the tensors' geometry."""
         return self.run(tuple(tensors), [tensor.data_ptr() for tensor in tensors], number)
 
     def run(self, tensors: Tensors, values: list[Any], number: float | None) -> Any:
-        """`values` has each tensor's address, and grows into all that the steps pick from."""
+        """Runs the steps. `values` holds each tensor's address, and gains the other values."""
         for allocate in self._allocators:
             fresh = allocate()
             tensors += (fresh,)
@@ -150,7 +150,7 @@ class _Linker:
         return slot, start + offset
 
     def _source(self, name: str, code: str, held: Any) -> int | None:
-        """Which value a field takes at run time; None if it keeps what it holds."""
+        """Returns the index of the value that a field takes at run time, or None if it is fixed."""
         if code == "f":
             return self._number if math.isnan(held) else None
         if name == "stream":
@@ -214,7 +214,7 @@ def launch_error(name: str, failure: bytes) -> RuntimeError:
 
 @functools.cache
 def _patchable(kind: type[Struct]) -> list[tuple[int, str, str]]:
-    """The offset, name and format code of each pointer and float, nested ones too."""
+    """Returns the offset, name and format code of each pointer and float, nested ones too."""
     found = []
     for name, field, offset in fields_of(kind):
         if issubclass(field, Struct):
@@ -229,7 +229,7 @@ def _read(packed: bytes, offset: int, code: str) -> Any:
 
 
 def _arrange_scratch(sizes: dict[int, int], steps: Sequence[Step]) -> tuple[dict[int, int], int]:
-    """Each buffer's offset, and the total. Its room is free after the last step to use it."""
+    """Returns each buffer's offset and the total. Room is reused after a buffer's last step."""
     if not sizes:
         return {}, 0
     uses = [[buffer for buffer in step.buffers() if buffer in sizes] for step in steps]

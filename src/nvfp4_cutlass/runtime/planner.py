@@ -1,4 +1,4 @@
-"""The eager hot path: a call's geometry -> a cached plan -> its launches."""
+"""Implements the eager hot path, which finds a call's plan by its geometry and runs it."""
 
 import threading
 from collections import OrderedDict
@@ -14,11 +14,11 @@ from .steps import Steps
 
 Table = TypeVar("Table", bound=tuple[Any, ...])
 Options = tuple[Any, ...]
-# Codes or block scales, which torch's tracing tools had better see as uint8.
+# Marks codes or block scales, which are passed as uint8 because tracers mishandle float4 and 8.
 Bytes = Annotated[torch.Tensor, "bytes"]
-# An operand that released schemas lack, so that it goes at their end.
+# Marks an operand that goes last in the schema, so that programs exported without it still load.
 Added = Annotated[torch.Tensor | None, "added"]
-# A float that is an option, and so part of the key.
+# Marks a float that is part of a plan's key, and so cannot vary between the calls of one plan.
 Constant = Annotated[float, "constant"]
 _TENSOR_TYPES = (torch.Tensor, torch.Tensor | None, Bytes, Bytes | None, Added)
 
@@ -75,7 +75,7 @@ class Planner(Generic[Table]):
             else:
                 address = tensor.data_ptr()
                 addresses.append(address)
-                strides = tensor.is_contiguous() or tensor.stride()  # the first is the cheaper
+                strides = tensor.is_contiguous() or tensor.stride()  # the first test is cheaper
                 signature += (
                     tensor.shape,
                     strides,
@@ -119,7 +119,7 @@ class Planner(Generic[Table]):
         return device
 
     def _guard(self, operands: Table, out_slot: int) -> _Guard:
-        """Refuses an `out` that overlaps an input, and tells autograd that it is being written."""
+        """Returns a check that `out` overlaps no input, which also tells autograd of the write."""
         out = operands[out_slot]
         if memory.overlaps_itself(out):
             raise ValueError(

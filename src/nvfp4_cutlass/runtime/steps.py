@@ -1,4 +1,4 @@
-"""Steps: what a call will do, written down on placeholders. Nothing runs here."""
+"""Records what a call will do, in terms of placeholders. Nothing runs here."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,7 @@ Operands = TypeVar("Operands")
 
 
 class Steps:
-    """`inputs` has a placeholder for each of the call's tensors."""
+    """Collects the steps of one call. `inputs` has a placeholder for each of its tensors."""
 
     def __init__(self, device: torch.device, tensors: Sequence[torch.Tensor | None]) -> None:
         self.device = device
@@ -33,17 +33,17 @@ class Steps:
         self._steps: list[Step] = []
 
     def plan(self, *returned: torch.Tensor) -> Plan:
-        """`returned` are whole inputs or results."""
+        """Returns the finished plan, which will return these whole inputs or results."""
         starts = [locate(address_of(view))[1] for view in self.inputs]
         buffers = [locate(address_of(view))[0] for view in returned]
         return Plan(self.device, starts, self._fresh, self._steps, buffers)
 
     def result(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """A new tensor for each call."""
+        """Returns the placeholder of a tensor that each call allocates and may return."""
         return self._buffer(Result(tuple(shape), dtype), shape, dtype)
 
     def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """Contiguous, and holding anything, from the first step that uses it to the last."""
+        """Returns a contiguous, uninitialized buffer that lives from its first step to its last."""
         return self._buffer(math.prod(shape) * dtype.itemsize, shape, dtype)
 
     def _buffer(self, what: Result | int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -57,7 +57,7 @@ class Steps:
         )
 
     def ask(self, kernel: Kernel, args: Struct, field: str) -> int:
-        """What the kernel's host code writes through the pointer `field`, in place of a launch."""
+        """Returns what the host code writes through the pointer `field`, without a launch."""
         answer, question = ctypes.c_int64(), self._queued(kernel, args)
         setattr(question, field, ctypes.addressof(answer))
         if failure := kernel.load(self.device)(bytes(question)):
@@ -72,14 +72,14 @@ class Steps:
         return queued
 
     def in_torch(self, function: Callable[..., object], *args: object) -> None:
-        """A step in Python. Placeholders may lie within tuples and dataclasses."""
+        """Adds a step in Python. Placeholders may lie within tuples and dataclasses."""
         self._steps.append(InTorch(function, args))
 
     def warn(self, message: str) -> None:
         self.in_torch(functools.partial(warnings.warn, message, PerformanceWarning, stacklevel=2))
 
     def copied(self, view: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """A contiguous copy."""
+        """Adds a step that copies `view`, and returns the contiguous copy."""
         copy = self.scratch(view.shape, dtype or view.dtype)
         self.in_torch(torch.Tensor.copy_, copy, view)
         return copy
@@ -88,7 +88,7 @@ class Steps:
         return view if view.is_contiguous() else self.copied(view)
 
     def aligned_output(self, out: torch.Tensor) -> contextlib.AbstractContextManager[torch.Tensor]:
-        """`out`, or a stand-in if it cannot be written 16 bytes at a time."""
+        """Gives `out`, or a stand-in for it if it cannot be written 16 bytes at a time."""
         if has_aligned_rows(out, 16):
             return contextlib.nullcontext(out)
         self.warn(
@@ -98,13 +98,13 @@ class Steps:
         return self.writing_through_a_copy(out)
 
     def reshaped(self, view: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-        """A view where the strides allow, else a copy."""
+        """Returns a view of this shape if the strides allow, or else a copy."""
         fitting = view_as(view, shape)
         return self.copied(view).view(shape) if fitting is None else fitting
 
     @contextlib.contextmanager
     def writing_through_a_copy(self, out: torch.Tensor) -> Iterator[torch.Tensor]:
-        """A contiguous stand-in, which fills `out` at the end."""
+        """Gives a contiguous stand-in, which is copied to `out` at the end."""
         stand_in = self.scratch(out.shape, out.dtype)
         yield stand_in
         self.in_torch(torch.Tensor.copy_, out, stand_in)
@@ -113,7 +113,7 @@ class Steps:
 def plan_for(
     like: Operands, device: torch.device, add_steps: Callable[[Steps, Operands], None]
 ) -> Callable[[Operands, float | None], object]:
-    """`like` is a dataclass with an `out`. The result takes any of its geometry, and a number."""
+    """Plans for `like`, a dataclass with an `out`. The result runs on any of the same geometry."""
     steps = Steps(device, tensors_in(like))
     views = iter(steps.inputs)
     planned: Any = map_leaves(lambda leaf: next(views) if torch.is_tensor(leaf) else leaf, like)

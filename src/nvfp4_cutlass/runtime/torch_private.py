@@ -1,4 +1,4 @@
-"""Every private name of torch that we call, each with a public stand-in.
+"""Wraps every private name of torch that we call, and gives each a public stand-in.
 
 The private ones save microseconds on each call. A torch that drops one makes us slower, not wrong.
 """
@@ -72,7 +72,7 @@ def nvfp4_scaled_mm(
     b_scales: torch.Tensor,
     out: torch.Tensor,
 ) -> None:
-    """out = a @ b, with blocked scales."""
+    """Computes out = a @ b with cuBLASLt, from NVFP4 codes and blocked scales."""
     if _scaled_mm:
         _scaled_mm(a, b, a_scales, b_scales, out_dtype=out.dtype, out=out)
         return
@@ -85,5 +85,5 @@ def nvfp4_scaled_mm(
     )
 
 
-# No release of torch has the second name yet; the first can hardly go before it comes.
+# torch has no public pytree yet. It is unlikely to drop the private one before it adds that.
 pytree: Any = _find("utils._pytree", None) or importlib.import_module("torch.utils.pytree")

@@ -1,4 +1,4 @@
-"""The products that a model makes, for warmup and tune."""
+"""Lists the products that a model computes, for warmup and tune."""
 
 import torch
 
@@ -11,7 +11,7 @@ class KernelLayer(torch.nn.Module):
     """A module that launches our kernels. Its buffers are on the device where they run."""
 
     def _problems(self, dtype: torch.dtype) -> list[Problem]:
-        """What it computes for one token of `dtype` on a GPU; nothing if it takes no such input."""
+        """Returns what the layer computes for one token of `dtype`, if a GPU takes that type."""
         raise NotImplementedError
 
 
@@ -24,7 +24,7 @@ def layers_of(model: torch.nn.Module) -> list[KernelLayer]:
 
 
 def input_dtypes(model: torch.nn.Module) -> list[torch.dtype]:
-    """The model's own 16-bit types. Without any, it may be given either, or autocast to it."""
+    """Returns the model's 16-bit types, or if it has none, every type that it may be given."""
     present = {parameter.dtype for parameter in model.parameters()}
     own = [dtype for dtype in HALF_DTYPES if dtype in present]
     return own or [*HALF_DTYPES, *present & {torch.float32}]

@@ -18,7 +18,7 @@ def random_operand(
 
 
 def random_nvfp4(shape: tuple[int, ...], layout: str, device: torch.device) -> NVFP4Tensor:
-    """All 16 codes and varied scales: uniform data would draw less power and run faster."""
+    """Returns varied codes and scales, since uniform data would draw less power and run faster."""
     *lead, k = shape
     data = torch.randint(256, (*lead, k // 2), dtype=torch.uint8, device=device)
     scales = torch.randint(0x28, 0x48, (*lead, k // codes.BLOCK), dtype=torch.uint8, device=device)
@@ -47,13 +47,13 @@ def as_matrix(operand: NVFP4Tensor | FP8Tensor | torch.Tensor) -> Matrix:
 
 
 def random_ends(rows: int, groups: int, device: torch.device) -> torch.Tensor:
-    """Of groups that each row chose at random."""
+    """Returns the ends of groups that each row has chosen at random."""
     counts = torch.randint(groups, (rows,), device=device).bincount(minlength=groups)
     return counts.cumsum(0, dtype=torch.int32)
 
 
 class Expected:
-    """a @ b.mT in float64, with the error that the numerical promise allows each element."""
+    """Holds a @ b.mT in float64, and the error that our accuracy guarantee allows each element."""
 
     def __init__(self, a: NVFP4Tensor | torch.Tensor, b: NVFP4Tensor | FP8Tensor) -> None:
         left = a.dequantize(torch.float64) if isinstance(a, NVFP4Tensor) else a.double()

@@ -23,14 +23,14 @@ def weight_bytes(problem: Problem) -> int:
 
 
 def copies_for(size: int) -> int:
-    """How many copies of the weights to rotate through, so that none is still in L2."""
+    """Returns how many copies of the weights to rotate through, so that none is still in L2."""
     return min(_MOST_COPIES, max(2, ceil_div(_COLD_BYTES, size)))
 
 
 def _capture(
     calls: Iterable[Callable[[int], object]], count: int
 ) -> Iterator[torch.cuda.CUDAGraph]:
-    """For each call, a graph of call(0), ..., call(count - 1). They share their scratch memory."""
+    """Yields for each call a graph of call(0), ..., call(count - 1). They share scratch memory."""
     stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
     for call in calls:
         call(0)  # compiles and loads
@@ -51,7 +51,7 @@ def _capture(
 def time_calls(
     contenders: Mapping[Name, Callable[[int], object]], count: int, rounds: int = 9
 ) -> dict[Name, float]:
-    """The median microseconds per call of each contender, which is given 0, ..., count - 1.
+    """Returns each contender's median microseconds for a call, over indices 0 to count - 1.
 
     Contenders take turns and rest for as long as they ran, because a GPU under sustained load
     lowers its clock.

@@ -1,4 +1,4 @@
-"""A Call as the GemmArgs of cpp/common/abi.h, or the FusedArgs of cpp/common/fusion.cuh."""
+"""Packs a Call into the GemmArgs of cpp/common/abi.h or the FusedArgs of cpp/common/fusion.cuh."""
 
 from ctypes import c_float, c_int32, c_int64, c_void_p
 from typing import Any, ClassVar
@@ -119,7 +119,7 @@ def _fused_fields(call: Call) -> dict[str, object]:
 def launch(
     steps: Steps, kernel: Kernel, call: Call, *, may_want_workspace: bool = False, **own: object
 ) -> None:
-    """`own` are the fields that the kernel's struct adds to GemmArgs or FusedArgs."""
+    """Adds a launch of `kernel` for `call`. `own` are the fields that its struct adds."""
     (_, m, n), fused = call.out.shape, _fused_fields(call)
     assert not fused or issubclass(kernel.args, FusedArgs)
     args = kernel.args(

@@ -23,7 +23,7 @@ class Config(Tiled):
 
     @property
     def tile(self) -> tuple[int, int]:
-        """Along CUTLASS's M and N."""
+        """Returns the tile's sizes along CUTLASS's M and N."""
         return (self.rows, self.tokens) if self.swapped else (self.tokens, self.rows)
 
     @property
@@ -58,7 +58,7 @@ def kernel(
 
 
 def launch(steps: Steps, kernel: Kernel, call: Call, config: Config) -> None:
-    """For aligned operands, with weights that the batches do not share."""
+    """Adds the launch. The operands must be aligned, and batches must not share the weights."""
     a = call.a
     if len(a.data) > 1 and a.data.stride(0) == 0:  # CUTLASS cannot share an operand among batches
         a = replace(a, data=steps.copied(a.data))

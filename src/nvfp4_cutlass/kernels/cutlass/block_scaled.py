@@ -1,4 +1,4 @@
-"""What the backends on Blackwell's FP4 tensor cores share."""
+"""Holds what the backends on Blackwell's FP4 tensor cores share."""
 
 import itertools
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def splits_in(name: str, digits: str | None) -> int:
 
 
 def with_blocked_scales(steps: Steps, matrix: Matrix) -> Matrix:
-    """The scales as CUTLASS and cuBLAS read them: blocked, and each batch after the last."""
+    """Returns the matrix with scales as CUTLASS and cuBLAS read them: blocked, and contiguous."""
     assert matrix.scales is not None
     scales, extent = matrix.scales, (matrix.data.shape[1], matrix.blocks)
     if matrix.layout == "blocked":
@@ -48,7 +48,7 @@ def with_blocked_scales(steps: Steps, matrix: Matrix) -> Matrix:
 
 
 class BlockScaled(Unfused[Config]):
-    """CUTLASS's NVFP4 x NVFP4. The header has the backend's name."""
+    """Multiplies NVFP4 by NVFP4 with CUTLASS. The C++ header has the backend's name."""
 
     activations = ("nvfp4",)
     k_multiple = 32
@@ -80,7 +80,7 @@ class BlockScaled(Unfused[Config]):
         return config.split_refusal(problem.k, 256)
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
-        """Clock cycles on the busiest SM, from the size of the MMA and of its loads."""
+        """Estimates clock cycles on the busiest SM, from the sizes of the MMA and its loads."""
         p, (m, n), (across_m, across_n) = problem, config.tile, config.cluster
         size_m, size_n = (p.n, p.m) if config.swapped else (p.m, p.n)
         block_m = 128  # two SMs share a tile of 256

@@ -26,7 +26,7 @@ from .block_scaled import BlockScaled, with_blocked_scales
 class Config(adapter.Config):
     @property
     def listed_tokens(self) -> int:
-        """Those of a tile of blocked scales."""
+        """Returns 128, since each entry must start a new tile of blocked scales."""
         return 128
 
 
@@ -46,14 +46,14 @@ def _readable(steps: Steps, weights: Matrix) -> Matrix:
 
 
 def launch(steps: Steps, kernel: Kernel, call: Call, config: Config) -> None:
-    """For readable operands and no activation. Under a gate, `out` has a batch for each product."""
+    """Adds the launch, which applies no activation. If gated, each product is a batch of `out`."""
     with steps.aligned_output(call.out) as out:
         listed = routing.with_table(steps, replace(call, out=out), config.listed_tokens)
         abi.launch(steps, kernel, listed, may_want_workspace=True)
 
 
 class BlockScaledGrouped(Backend[Config]):
-    """The header has the backend's name."""
+    """Multiplies groups of NVFP4 by NVFP4 with CUTLASS. The C++ header has the backend's name."""
 
     activations = ("nvfp4",)
     features = ("bias", "alpha", "gate", "activation", "groups")
@@ -77,7 +77,7 @@ class BlockScaledGrouped(Backend[Config]):
         return self.configs.get(name) or self._parse(name)
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
-        """That of one plain product with as many tiles."""
+        """Returns the cost of one plain product with as many tiles."""
         tiles = math.ceil(routing.expected_tiles(problem, config.tokens))
         rows = ceil_div(problem.weight_rows, config.rows) * config.rows
         return self._plain.cost(

@@ -20,7 +20,7 @@ KERNEL = Kernel("finish_fusion", "elementwise/finish.cuh", "finish::run", abi.Fu
 
 
 def add_separately(steps: Steps, call: Call, multiply: Callable[[Call], None]) -> None:
-    """`multiply` adds the steps of a plain product, which goes to float32 scratch."""
+    """Adds plain float32 products through `multiply`, and then the rest of the epilogue."""
     # Each piece reads all the weights again, so pieces are as large as the scratch allows.
     for part in call.by_outputs(finish_sums.SCRATCH_BYTES // 4):
         add_finish(steps, _products(steps, part, multiply), part)
@@ -47,7 +47,7 @@ def finish_in_pytorch(products: torch.Tensor, call: Call) -> None:
 
 
 class Unfused(Backend[C]):
-    """A backend whose own kernels end with the bias."""
+    """A backend whose kernels end at the bias, and leave the rest to a separate launch."""
 
     features = ("bias", "alpha", *FUSED_FEATURES)
 

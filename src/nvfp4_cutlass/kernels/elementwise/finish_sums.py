@@ -22,7 +22,7 @@ def finish(steps: Steps, sums: torch.Tensor, call: Call) -> None:
 
 
 def finish_in_pytorch(sums: torch.Tensor, call: Call) -> None:
-    """On real tensors. Overwrites `sums`."""
+    """Applies the scales and the bias to real tensors, and overwrites `sums`."""
     bias, alpha = call.epilogue.bias, call.epilogue.alpha
     multiplier = sums.new_full((1, 1, 1), call.host_alpha)
     if alpha is not None:

@@ -69,7 +69,7 @@ def add_steps(
     number: float | None,
     used_rows: torch.Tensor | None = None,
 ) -> None:
-    """`values` is [1, rows, K], or for a gate [2, rows, K]; with an activation, in float32.
+    """Quantizes [1, rows, K], or gate and up as [2, rows, K], into `to`. Activations need float32.
 
     The global scale of `to`, or else `number`, is used. With no `number`, it is fitted to each row.
     `used_rows` counts the first rows, if only those hold anything.

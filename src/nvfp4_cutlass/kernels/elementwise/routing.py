@@ -58,7 +58,7 @@ KERNEL = Kernel("routing", "elementwise/routing.cuh", "routing::run", Args)
 
 
 def _new_table(steps: Steps, rows: int, groups: int, tokens: int) -> tuple[torch.Tensor, Table]:
-    """With room for the worst case, in which every group's last tile has one token."""
+    """Returns a table with room for the worst case, where each group's last tile has one token."""
     used = min(rows, groups)
     most = used + (rows - used) // tokens
     tiles = steps.scratch((most + 1, 4), torch.int32)
@@ -66,7 +66,7 @@ def _new_table(steps: Steps, rows: int, groups: int, tokens: int) -> tuple[torch
 
 
 def arranged(steps: Steps, a: Matrix) -> tuple[Matrix, Arrangement]:
-    """Room for `a` in the order of cpp/common/arrange.cuh, and what makes the kernel fill it."""
+    """Returns room for `a` in the order of cpp/common/arrange.cuh, and arguments that fill it."""
     a = a.aligned(steps, "activations")
     rows, dtype = a.data.shape[1], torch.bfloat16 if a.format == "nvfp4" else a.data.dtype
     values = steps.scratch((1, rows, a.k), dtype)
@@ -75,7 +75,7 @@ def arranged(steps: Steps, a: Matrix) -> tuple[Matrix, Arrangement]:
 
 
 def scattered(steps: Steps, x: Matrix, rows_of_pairs: torch.Tensor) -> Matrix:
-    """After `sort`: an arranged copy of its token for each row. x is aligned, and 16-bit."""
+    """Returns an arranged copy of each sorted row's token. x must be aligned and 16-bit."""
     tokens, pairs = x.data.shape[1], len(rows_of_pairs)
     values = steps.scratch((1, pairs, x.k), x.data.dtype)
     places = address_of(rows_of_pairs)
@@ -85,7 +85,7 @@ def scattered(steps: Steps, x: Matrix, rows_of_pairs: torch.Tensor) -> Matrix:
 
 
 def with_table(steps: Steps, call: Call, tokens: int, also: Arrangement | None = None) -> Call:
-    """`call`, with any groups in a form that a kernel with tiles of `tokens` takes."""
+    """Returns `call` with its groups, if any, as a table of tiles of `tokens` tokens."""
     args = Args(arrangement=also or Arrangement())
     if call.groups is None or call.groups.ends is None:
         if also:
@@ -106,7 +106,7 @@ def sort(
     configs: Sequence[Tiled],
     **own: object,
 ) -> tuple[Groups, Groups, torch.Tensor]:
-    """Groups for a product that gathers its tokens and for one after it, and each pair's row.
+    """Adds the sort, and returns the groups of a layer's two products and each pair's row.
 
     `own` are further fields of Args.
     """
@@ -130,12 +130,12 @@ def sort(
 
 
 def expected_groups(rows: int, groups: int) -> float:
-    """That have any rows, if each row chooses at random."""
+    """Returns the expected number of groups with any rows, if each row chooses at random."""
     return groups * (1 - (1 - 1 / groups) ** rows)
 
 
 def expected_tiles(p: Problem, tokens: int) -> float:
-    """Of tokens. Groups vary by chance, and by a tenth because routers have favourites."""
+    """Returns the expected number of token tiles. Groups vary by chance and by a router's bias."""
     mean = p.m / p.groups
     spread = math.sqrt(mean + (mean / 10) ** 2)
     if spread > tokens:

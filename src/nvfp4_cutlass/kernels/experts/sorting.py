@@ -63,7 +63,7 @@ class Sorted(Config):
 
 
 class SortedExperts(LayerBackend[Sorted]):
-    """Works with any grouped backends that have kernels."""
+    """Sorts the pairs, runs any two grouped products that have kernels, and sums the results."""
 
     activations: tuple[str, ...] = GPU_ACTIVATIONS
 

@@ -1,4 +1,4 @@
-"""Plain PyTorch, on any device: the default on a CPU."""
+"""Computes products in plain PyTorch on any device. It is the default on a CPU."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -47,7 +47,7 @@ def compute(call: Call) -> None:
 
 
 def group_spans(ends: torch.Tensor, rows: int) -> Iterator[tuple[int, slice]]:
-    """Each group that has rows. Waits for the device."""
+    """Yields each group that has rows, with those rows. Waits for the device."""
     start = 0
     for group, end in enumerate([] if ends.is_meta else ends.clamp(max=rows).tolist()):
         if end > start:

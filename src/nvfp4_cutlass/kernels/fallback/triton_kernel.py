@@ -24,7 +24,7 @@ def _load_scales(rows, group_stride, start, k, TILE_K: tl.constexpr):
 
 @triton.jit
 def _decode(packed, scale_bits, dtype: tl.constexpr):
-    """Code x scale. Each becomes a float16 by placing its bits, which works on any GPU."""
+    """Returns code x scale. Each becomes a float16 by moving its bits, which any GPU can do."""
     codes = tl.interleave(packed & 0xF, packed >> 4).to(tl.uint16)
     bits = ((codes & 8) << 12) | ((codes & 7) << 9)
     values = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)  # x 2^-14

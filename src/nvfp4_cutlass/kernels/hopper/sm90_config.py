@@ -72,7 +72,7 @@ class Config(Tiled):
 
     @property
     def teams(self) -> int:
-        """A second set of warpgroups hides latency, where registers and shared memory allow."""
+        """Returns the sets of warpgroups. A second hides latency, where there is room for it."""
         return 2 if self.tokens <= (64 if self.rows == 64 else 16) else 1
 
     def kernel(self, activations: str) -> Kernel:

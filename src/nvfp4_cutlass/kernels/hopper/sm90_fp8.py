@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from ...formats.matrix import Matrix, narrowed
+from ...formats.matrix import Matrix, in_kernel_dtype
 from ...runtime.device import Gpu
 from ...runtime.kernel import Kernel
 from ...runtime.steps import Steps
 from ..base.call import Call, Problem
 from . import sm90, sm90_config
 
-# As sm90's table, fitted on an H100 over the layers of benchmarks/fp8.py.
+# An SM's microseconds for one chunk, by weight rows and tokens. They were fitted on an H100, over
+# the layers of benchmarks/fp8.py.
 _CHUNK_TIMES = {
     64: {8: 0.54, 16: 0.56, 32: 0.60, 64: 0.73, 96: 0.89, 128: 0.99},
     128: {64: 1.28, 128: 1.73, 160: 1.92, 192: 2.06, 224: 2.33, 256: 2.53},
@@ -36,7 +37,7 @@ class Config(sm90_config.Config):
 
 @dataclass(frozen=True)
 class _ScaledByBlocks(Matrix):
-    """`scales` is a contiguous float32 [blocks down, blocks across]."""
+    """Holds FP8 weights whose `scales` are a contiguous float32 [blocks down, blocks across]."""
 
     block: tuple[int, int] = (1, 1)
 
@@ -78,7 +79,7 @@ class Sm90Fp8(sm90.Sm90):
     def add_steps(self, steps: Steps, call: Call, config: sm90_config.Config) -> None:
         epilogue, problem = call.epilogue, call.problem
         if epilogue.bias is not None:
-            epilogue = replace(epilogue, bias=narrowed(steps, epilogue.bias))
+            epilogue = replace(epilogue, bias=in_kernel_dtype(steps, epilogue.bias))
         a, b = call.a.aligned(steps, "activations"), _readable(steps, call.b)
         sm90.launch(steps, replace(call, a=a, b=b, epilogue=epilogue), config, problem)
 

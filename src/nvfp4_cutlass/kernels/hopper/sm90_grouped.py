@@ -37,13 +37,13 @@ _TILES = {
     (128, 256, 1): (1, 1.11, 0.0086),
 }
 
-# Of a first product's tiles, so many may be unfinished when its first block ends.
+# This many waves of a layer's first product may be unfinished when its first CTA ends.
 _LATE_WAVES = 2
 
 
 @dataclass(frozen=True)
 class Config(Tiled):
-    teams: int  # of warpgroups, which take the chunks of K in turn
+    teams: int  # sets of warpgroups, which take the chunks of K in turn
 
 
 class Args(abi.FusedArgs):
@@ -52,7 +52,7 @@ class Args(abi.FusedArgs):
 
 
 def _kernel(config: Config, activations: str) -> Kernel:
-    kind = "bf16" if activations == "nvfp4" else activations  # as they are arranged
+    kind = "bf16" if activations == "nvfp4" else activations  # NVFP4 is decoded beforehand
     blocks = _TILES[config.rows, config.tokens, config.teams][0]
     sizes = f"{config.rows}, {config.tokens}, {config.teams}, {blocks}"
     return Kernel(
@@ -69,7 +69,7 @@ def _microseconds(config: Config, p: Problem, gpu: Gpu, gathers: bool = False) -
     token_tiles, step = routing.expected_tiles(p, config.tokens), 8 if config.tokens <= 64 else 16
     width, share = min(config.tokens, max(step, p.m / token_tiles + step / 2)), config.rows / 128
     chunk: float = share * (decoding**3 + (per_token * width) ** 3) ** (1 / 3)
-    if gathers and config.tokens > 64:  # narrower tiles hide it
+    if gathers and config.tokens > 64:  # narrower tiles hide the gathering
         chunk += width * (0.0017 if config.rows == 256 else 0.0047)
     chunks = p.k / CHUNK + 0.56 * (config.teams - 1)
     tile = blocks * (chunks * chunk + 0.2 + 0.027 * width * share)
@@ -81,13 +81,13 @@ def _microseconds(config: Config, p: Problem, gpu: Gpu, gathers: bool = False) -
 
 
 def is_quicker_with_copies(config: Config, problem: Problem, gpu: Gpu) -> bool:
-    """Whether to give each row a copy of its token first, which TMA can load, or to gather them."""
+    """Returns whether copying each row's token first, for TMA to load, beats gathering them."""
     gathering, loading = (_microseconds(config, problem, gpu, each) for each in (True, False))
     return gathering - loading > 2.5 + problem.m * problem.k / 0.9e6
 
 
 def overlap_of(config: Config, problem: Problem, gpu: Gpu) -> dict[str, int]:
-    """The fields of routing.Args for cpp/common/overlap.cuh, from a layer's first product."""
+    """Returns the fields of routing.Args for cpp/common/overlap.cuh, given the first product."""
     blocks = gpu.sm_count * _TILES[config.rows, config.tokens, config.teams][0]
     late_tiles = math.ceil(_LATE_WAVES * blocks / ceil_div(problem.weight_rows, config.rows))
     return {"late_tiles": late_tiles, "reports": blocks * config.rows // 16}
@@ -123,7 +123,7 @@ def with_readable_weights(steps: Steps, call: Call) -> Call:
 
 
 def launch(steps: Steps, call: Call, config: Config, **own: Any) -> None:
-    """With readable weights, arranged activations and a table."""
+    """Adds the launch. It needs readable weights, arranged activations and a table of tiles."""
     abi.launch(steps, _kernel(config, call.a.format), call, **own)
 
 

@@ -14,7 +14,7 @@ _START = 1.02
 
 
 def with_floor(busy: float, weight_bytes: float) -> float:
-    """However well the work is spread, memory sets a floor, and slows it nearby."""
+    """Returns the time once memory is counted, which sets a floor and slows work near it."""
     return float((busy**6 + (weight_bytes / _BYTES_PER_MICROSECOND) ** 6) ** (1 / 6))
 
 
@@ -30,7 +30,7 @@ def _chunk_time(config: Config, p: Problem) -> float:
 
 
 def _with_assistants(config: Config, p: Problem, gpu: Gpu) -> tuple[float, int]:
-    """The least time for the main loops, and how many of a tile's chunks then go to assistants."""
+    """Returns the least mainloop time, and how many of a tile's chunks the spare SMs then take."""
     tiles, chunks, split = config.tile_count(p), ceil_div(p.k, CHUNK), config.split
     assistants = min(tiles, gpu.sm_count - tiles * split) // split * split
     if assistants <= 0:

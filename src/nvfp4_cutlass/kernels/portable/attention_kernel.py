@@ -120,7 +120,7 @@ def launch(
     softcap: float,
     gpu: Gpu,
 ) -> torch.Tensor:
-    """All are contiguous."""
+    """Returns the attention's result. Every tensor must be contiguous."""
     (batch, heads, key_size), (_, kv_heads, length, value_size) = query.shape, values.shape
     group = heads // kv_heads
     group_tile, key_tile, value_tile = (

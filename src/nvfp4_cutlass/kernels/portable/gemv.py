@@ -13,12 +13,12 @@ from ..base.call import FUSED_FEATURES, GPU_ACTIVATIONS, Call, Problem
 from ..base.config import Tiled
 from ..elementwise import finish_fusion
 
-_LONGEST_ROUNDED = 16384  # values of a token that a block has room for
+_LONGEST_QUANTIZED = 16384  # a CTA has shared memory for a token of this many values
 
 
 @dataclass(frozen=True)
 class Config(Tiled):
-    warps: int  # of a block, at most
+    warps: int  # the most that a CTA has
 
 
 class Args(abi.FusedArgs):
@@ -36,7 +36,7 @@ class Gemv(Backend[Config]):
     features = ("bias", "alpha", *FUSED_FEATURES)
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
-        """Small blocks start a short kernel sooner. A long one does best with two teams or more."""
+        """Prefers small CTAs for a short kernel, which start sooner, and larger ones otherwise."""
         team = ceil_div(problem.k, 1024)
         steps_per_sm = config.tile_count(problem) * team / gpu.sm_count
         if problem.activations == "nvfp4" and (team > 8 or steps_per_sm > 128):
@@ -55,7 +55,7 @@ class Gemv(Backend[Config]):
 
     def fusing_config(self, chosen: Config, problem: Problem, gpu: Gpu | None) -> Config | None:
         p, is_hopper = problem, gpu is not None and gpu.arch == 90
-        fits = p.m == 1 and not p.is_fused and p.k % 32 == 0 and p.k <= _LONGEST_ROUNDED
+        fits = p.m == 1 and not p.is_fused and p.k % 32 == 0 and p.k <= _LONGEST_QUANTIZED
         # Every CTA quantizes the whole token, so the fewer CTAs the better.
         largest = self.configs["4x1_warps32"]
         return largest if is_hopper and p.prologue == "quantize" and fits else None

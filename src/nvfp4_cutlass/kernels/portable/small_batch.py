@@ -13,13 +13,13 @@ from ..base.call import FUSED_FEATURES, GPU_ACTIVATIONS, Call, Problem
 from ..base.config import Tiled
 from ..elementwise import routing
 
-# (weight rows, tokens): the numbers of warps
+# For each tile of (weight rows, tokens), these are the numbers of warps that it may have.
 _TILES = {(16, 8): (4, 8, 16), (32, 8): (4, 8, 16), (32, 16): (4, 8), (32, 32): (4, 8)}
 
 
 @dataclass(frozen=True)
 class Config(Tiled):
-    warps: int  # of a block; they share K
+    warps: int  # the CTA's warps, which share K
 
 
 class Args(abi.FusedArgs):
@@ -41,7 +41,7 @@ class SmallBatch(Backend[Config]):
     features = ("bias", "alpha", *FUSED_FEATURES, "groups")
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
-        """Instructions on the busiest SM, slowed if it has few warps."""
+        """Estimates the instructions on the busiest SM, with a penalty if it has few warps."""
         tiles = config.tile_count(problem)
         if problem.groups:
             each = ceil_div(problem.weight_rows, config.rows)
