@@ -85,7 +85,8 @@ def plant(pretend):
 @pytest.mark.parametrize("build", [SM100, SM120], ids=str)
 def test_with_no_error_the_product_is_right(plant, build):
     plant(build)
-    multiply(build)
+    for shape in ({}, {"m": 64, "n": 128}, {"k": 64}):
+        multiply(build, **shape)
 
 
 @pytest.mark.parametrize("build", [SM100, SM120], ids=str)
@@ -105,6 +106,18 @@ def test_a_dropped_wait(plant, build, reader):
     # The pipeline that has lost its wait may also hang or overrun.
     with pytest.raises((AssertionError, pytest.fail.Exception), match=f"are wrong|{PLACE}"):
         multiply(build, m=64, n=128)
+
+
+def test_an_mma_that_does_not_wait_for_free_accumulators(plant):
+    def edit(ptx):
+        """The MMA warp waits for the accumulators and then for a stage, before its first copy."""
+        start = ptx.index("tcgen05.cp")
+        wait = list(re.finditer(WAIT, ptx[:start]))[-2]
+        return f"{ptx[: wait.start()]}setp.eq.u32 {wait[1]}, 0, 0;{ptx[wait.end() :]}"
+
+    plant(SM100, edit)
+    with pytest.raises((AssertionError, pytest.fail.Exception), match=f"are wrong|{PLACE}"):
+        multiply(SM100, k=64)
 
 
 def test_a_store_that_is_not_waited_for(plant):
@@ -179,6 +192,12 @@ def test_an_unknown_modifier_is_an_error(plant):
         plant(SM100, replacing(r"fma\.rn", "fma.rz"))
 
 
+def test_an_unknown_number_of_operands_is_an_error(plant):
+    plant(SM100, replacing(r"(min\.s32[^;]*);", r"\1, 0;"))
+    with pytest.raises(pytest.fail.Exception, match="this form of the instruction is not emulated"):
+        multiply(SM100, k=64)
+
+
 def test_the_hopper_emulator_builds():
     library = hopper.build(SM100.kernel.spec(SM100.target))
     assert b"emulator_start" in library.read_bytes()
@@ -211,6 +230,7 @@ def multiply_on_hopper(edit):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
+        ("str", None),
         ("LOSE_A_TILE", "nan should be"),
         ("DROP_THE_WAIT_FOR_SUMS", f"are wrong|{PLACE}"),
         ("NEVER_COMMIT", f"hangs.*{PLACE}"),
@@ -221,4 +241,5 @@ def test_planted_errors_on_hopper(edit, message):
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=Path(__file__).parent, capture_output=True, text=True
     )
-    assert done.returncode and re.search(message, done.stderr.splitlines()[-1]), done.stderr
+    assert bool(done.returncode) == bool(message), done.stderr
+    assert not message or re.search(message, done.stderr.splitlines()[-1]), done.stderr

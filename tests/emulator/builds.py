@@ -49,7 +49,7 @@ def why_unavailable():
         nvcc()
     except BuildError:
         return "needs nvcc 12.9 or later"
-    return None if shutil.which("g++") else "needs g++"
+    return None if shutil.which("g++") and shutil.which("objcopy") else "needs g++ and binutils"
 
 
 @functools.cache

@@ -57,7 +57,8 @@ class Library:
         self._name, self._c = spec.label, ctypes.CDLL(str(builds.built(name, inputs, link)))
         self._c.emulator_read_program.restype = ctypes.c_void_p
         self._c.emulator_fault.restype = self._c.nvfp4_launch.restype = ctypes.c_char_p
-        program = "".join(map(_serialized, ptx.kernels_in(edit(text))))
+        self._ptx = edit(text)
+        program = "".join(map(_serialized, ptx.kernels_in(self._ptx)))
         self._program = self._c.emulator_read_program(program.encode())
         self._shared_bytes = 1024 * (227 if spec.target in ("sm_90a", "sm_100f") else 99)
         if not self._program:
@@ -79,7 +80,8 @@ class Library:
     def _fail_on_a_fault(self):
         # The first-use check would catch an ordinary exception, and go on to another kernel.
         if fault := self._c.emulator_fault():
-            pytest.fail(f"{self._name}: {fault.decode()}")
+            path = builds.built("kernel.ptx", {"kernel.ptx": self._ptx})
+            pytest.fail(f"{self._name}: {fault.decode()}\nThe PTX is {path}")
 
 
 load = functools.cache(Library)

@@ -3,6 +3,8 @@
 // Warps take turns in a random order, and each runs as far ahead as it can. Only when all are
 // stalled does another cluster start, or else does asynchronous work complete, and then only work
 // that some warp is waiting for. So a kernel that omits a wait reads data that has not arrived.
+// Each cluster also has one warpgroup lag behind, so that a kernel that overwrites too soon is
+// caught too.
 #include <algorithm>
 #include <stdexcept>
 
@@ -131,9 +133,10 @@ bool Grid::start_cluster() {
   uint3 first_cta;
   if (volume(size) > free_sms || !take_cluster(size, first_cta)) return false;
 
-  Cluster& cluster = resident_.emplace_back(Cluster{this, first_cta, size});
-  cluster.ctas.reserve(volume(size));
   const u32 warps = (volume(shape.threads) + kWarpSize - 1) / kWarpSize;
+  Cluster& cluster =
+      resident_.emplace_back(Cluster{this, first_cta, size, ++started_ % (warps / 4 + 1)});
+  cluster.ctas.reserve(volume(size));
   for (u32 rank = 0; rank < volume(size); ++rank) {
     Cta& cta =
         cluster.ctas.emplace_back(Cta{&cluster, first_cta + coordinates(rank, size), rank, warps});
@@ -169,12 +172,12 @@ std::unique_ptr<Warp> Grid::start_warp(Cta& cta, u32 index) {
   return warp;
 }
 
-bool Grid::run_round(Cluster& cluster) {
+bool Grid::run_round(Cluster& cluster, bool with_laggards) {
   bool moved = false;
   cluster.awaited.clear();
   std::shuffle(cluster.warps.begin(), cluster.warps.end(), random_);
   for (const auto& warp : cluster.warps) {
-    if (!warp->live) continue;
+    if (!warp->live || (warp->index / 4 == cluster.lagging_warpgroup && !with_laggards)) continue;
     moved |= warp->run();
     if (warp->live) continue;
     for (auto& group : warp->store_groups) {
@@ -197,21 +200,27 @@ void Grid::retire(Cluster& cluster) {
   for (auto& warp : cluster.warps) spare_warps_.push_back(std::move(warp));
 }
 
-void Grid::run() {
-  for (bool moved = true; moved;) {
-    moved = false;
-    for (auto cluster = resident_.begin(); cluster != resident_.end();) {
-      while (run_round(*cluster)) moved = true;
-      if (cluster->live_warps()) {
-        ++cluster;
-      } else {
-        retire(*cluster);
-        cluster = resident_.erase(cluster);
-      }
+bool Grid::advance(bool with_laggards) {
+  bool moved = false;
+  for (auto cluster = resident_.begin(); cluster != resident_.end();) {
+    while (run_round(*cluster, with_laggards)) moved = true;
+    if (cluster->live_warps()) {
+      ++cluster;
+    } else {
+      retire(*cluster);
+      cluster = resident_.erase(cluster);
     }
-    if (moved || (moved = start_cluster())) continue;
-    for (Cluster& cluster : resident_) moved |= cluster.complete_awaited_work();
   }
+  // CTAs with no asynchronous work run one after another, which keeps their registers in the cache.
+  const bool may_start =
+      with_laggards || (!resident_.empty() && !resident_.back().deferred.empty());
+  if (moved || (may_start && start_cluster())) return true;
+  for (Cluster& cluster : resident_) moved |= cluster.complete_awaited_work();
+  return moved;
+}
+
+void Grid::run() {
+  while (advance(false) || advance(true)) continue;
   if (!resident_.empty()) report_hang();
 }
 

@@ -20,6 +20,9 @@ inline u64 to_bits(T value) {
 template <class Function, class... Sources, size_t... kIndex>
 Handler lanewise(Function function, std::index_sequence<kIndex...>) {
   return [function](Warp& warp) {
+    if (warp.operand_count() != 1 + sizeof...(Sources)) {
+      warp.fail("this form of the instruction is not emulated; operands:", warp.operand_count());
+    }
     u64* const result = warp[0].data();
     const std::array<const u64*, sizeof...(Sources)> sources = {warp[1 + kIndex].data()...};
     const auto compute = [&](int lane) {

@@ -144,6 +144,9 @@ struct Cta {
   std::vector<u8> shared;
   std::vector<u32> tensor_memory;  // It holds just the columns that are allocated.
   std::array<Barrier, 16> barriers;
+  // For each column of tensor memory, this counts the MMAs that are issued and have yet to write
+  // it.
+  std::array<u16, 512> pending_writes;
 };
 
 // Asynchronous work that has been issued and has not completed.
@@ -157,6 +160,7 @@ struct Deferred {
 struct Cluster {
   Grid* grid;
   uint3 first_cta, shape;
+  u32 lagging_warpgroup;  // It runs only when no other can, and may be one that does not exist.
   std::vector<Cta> ctas;
   std::vector<std::unique_ptr<Warp>> warps;
   Barrier barrier;
@@ -194,7 +198,8 @@ struct Grid {
  private:
   bool start_cluster();
   std::unique_ptr<Warp> start_warp(Cta&, u32 index);
-  bool run_round(Cluster&);
+  bool run_round(Cluster&, bool with_laggards);
+  bool advance(bool with_laggards);
   void retire(Cluster&);
   [[noreturn]] void report_hang() const;
 
@@ -205,6 +210,7 @@ struct Grid {
   std::list<Cluster> resident_;
   std::vector<std::unique_ptr<Warp>> spare_warps_;
   u64 next_preferred_ = 0;
+  u32 started_ = 0;
   std::deque<uint3> small_clusters_;
   std::minstd_rand random_;
 };

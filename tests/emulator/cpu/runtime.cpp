@@ -20,6 +20,7 @@ thread_local cudaError_t last_error;
 struct Registered {
   std::string name;
   size_t most_dynamic_shared_bytes = 0;  // This is 0 until the host code sets the attribute.
+  u32 largest_cluster = 8;
 };
 
 // The key is the kernel's address on the host. The library fills this while it is being loaded.
@@ -39,7 +40,8 @@ bool is_legal(const LaunchShape& shape, const Kernel& kernel, const Registered& 
   return volume(shape.ctas) > 0 && shape.ctas.x <= INT32_MAX && shape.ctas.y <= 65535 &&
          shape.ctas.z <= 65535 && volume(shape.threads) - 1 < kernel.most_threads &&
          divides(shape.cluster, shape.preferred_cluster) &&
-         divides(shape.preferred_cluster, shape.ctas) && volume(shape.preferred_cluster) <= 16 &&
+         divides(shape.preferred_cluster, shape.ctas) &&
+         volume(shape.preferred_cluster) <= function.largest_cluster &&
          volume(shape.cluster) <= u64(settings.sm_count) &&
          shape.dynamic_shared_bytes <= most_dynamic;
 }
@@ -174,7 +176,11 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ke
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
   const auto function = registered().find(kernel);
   if (function == registered().end()) return last_error = cudaErrorInvalidDeviceFunction;
-  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
+  if (attribute == cudaFuncAttributeNonPortableClusterSizeAllowed) {
+    function->second.largest_cluster = value ? 16 : 8;
+    return cudaSuccess;
+  }
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaErrorNotSupported;
   const int static_bytes = settings.program->at(function->second.name).static_shared_bytes;
   if (static_bytes + value > settings.shared_bytes_per_cta)
     return last_error = cudaErrorInvalidValue;

@@ -72,13 +72,27 @@ void execute(Warp& warp, const ScaleCopy& copy, u32, u32 rank) {
   }
 }
 
+// A late MMA would hide that it was issued too soon, so loads and stores must not meet one in
+// flight.
+void count_pending(Cta& cta, const Mma& mma, int change) {
+  const u32 end = std::min(column_of(mma.sums) + mma.n(), kTmemColumns);
+  for (u32 column = column_of(mma.sums); column < end; ++column)
+    cta.pending_writes[column] += change;
+}
+void count_pending(Cta&, const ScaleCopy&, int) {}
+
 template <class Operation>
 void issue(Warp& warp, const Operation& operation) {
   if (!operation.is_supported())
     warp.fail("descriptors that are not emulated, in lanes", warp.active);
-  warp.defer({}, true, [=, &warp] {
-    const u32 first = warp.cta->rank / operation.ctas * operation.ctas;
-    for (u32 side = 0; side < operation.ctas; ++side) execute(warp, operation, first, first + side);
+  std::vector<Cta>& ctas = warp.cta->cluster->ctas;
+  const u32 first = warp.cta->rank / operation.ctas * operation.ctas, end = first + operation.ctas;
+  for (u32 rank = first; rank < end; ++rank) count_pending(ctas.at(rank), operation, 1);
+  warp.defer({}, true, [=, &warp, &ctas] {
+    for (u32 rank = first; rank < end; ++rank) {
+      execute(warp, operation, first, rank);
+      count_pending(ctas[rank], operation, -1);
+    }
   });
 }
 
@@ -124,7 +138,12 @@ Handler access(bool loads) {
         warp.fail("a stray access to another warp's lanes of tensor memory at", address);
       }
     });
-    u32* first = cells(warp, warp.cta->rank, address, count * Shape::kColumnsPerRegister);
+    const u32 columns = count * Shape::kColumnsPerRegister;
+    u32* first = cells(warp, warp.cta->rank, address, columns);
+    const u16* pending = &warp.cta->pending_writes[column_of(address)];
+    if (*std::max_element(pending, pending + columns)) {
+      warp.fail("an MMA that is in flight writes the tensor memory at", address);
+    }
     for (u32 i = 0; i < count; ++i) {
       Register& values = warp[loads ? i : 1 + i];
       for (u32 lane = 0; lane < kWarpSize; ++lane) {

@@ -109,7 +109,7 @@ std::string describe(const Place& place) {
 
 void Warp::fail(const std::string& what, u64 detail) const {
   std::ostringstream text;
-  text << what << " 0x" << std::hex << detail << ", in "
+  text << what << " " << detail << " (0x" << std::hex << detail << "), in "
        << describe({const_cast<Warp*>(this), lane, instruction});
   throw std::runtime_error(text.str());
 }

@@ -48,7 +48,7 @@ __device__ inline u64 nanoseconds() {
   return time;
 }
 
-// Every loop that waits calls this, so that a hang becomes a fault.
+// This follows each failed poll of an mbarrier, so that a hang becomes a fault.
 __device__ inline void check_for_hang(State* state, u32 line) {
   constexpr u64 kPatience = 20'000'000'000;
   const u64 began = fresh(state->launch.began);

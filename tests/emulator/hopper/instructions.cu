@@ -82,11 +82,11 @@ INSTRUCTION u32 emulated_prepare_store(State*, const volatile HopperTensorMap* m
 }
 
 // A load with cta_group::2 may signal the other CTA's mbarrier, which Hopper's TMA cannot. So it
-// first signals a spare one, whose address this returns. That lies in the 1 KB that CUDA reserves
-// before a kernel's shared memory, since the kernel may use all the rest.
+// first signals the warp's spare one, whose address this returns. That lies in the 1 KB that CUDA
+// reserves before a kernel's shared memory, since the kernel may use all the rest.
 INSTRUCTION u32 emulated_begin_pair_load(State*, const volatile HopperTensorMap* map,
                                          u32 shared_start) {
-  const u32 spare = shared_start - 8;
+  const u32 spare = shared_start - 8 * (1 + threadIdx.x / 32);
   asm volatile(
       "mbarrier.init.shared::cta.b64 [%0], 1;"
       "fence.mbarrier_init.release.cluster;"
