@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 import transformers
 from producers import SIZES
 from safetensors.torch import load_file, save_file
@@ -15,7 +16,7 @@ LATENT = dict(
     num_key_value_heads=4, n_group=1, topk_group=1, first_k_dense_replace=0,
 )  # fmt: skip
 _TOWER = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=2)
-_EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+_EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=48, norm_topk_prob=True)
 _MROPE = dict(rope_type="default", rope_theta=1e4, mrope_section=[2, 1, 1], mrope_interleaved=True)
 _QWEN_TOWER = dict(
     depth=1, hidden_size=32, intermediate_size=48, num_heads=2, out_hidden_size=64,
@@ -63,6 +64,8 @@ MULTIMODAL = {
 
 
 def built(class_name, **settings):
+    if not hasattr(transformers, class_name):
+        pytest.skip("needs a newer transformers")
     model_class = getattr(transformers, class_name)
     given = json.loads(
         json.dumps(settings or MULTIMODAL[class_name])

@@ -48,8 +48,9 @@ def tensors_of(folder):
 @pytest.mark.parametrize("model_type", ["llama", "gpt_neox", *SETTINGS])
 def test_streaming_writes_what_the_functions_do(device, tmp_path, model_type):
     model = saved(tmp_path / "in", model_type).to(device)
-    assert quantize(tmp_path, device=device) == 0
-    nv.save_pretrained(nv.quantize_model(model, method="search"), tmp_path / "whole")
+    is_served = model_type != "gpt_oss"
+    assert quantize(tmp_path, *["--no-servers"] * (not is_served), device=device) == 0
+    nv.save_pretrained(nv.quantize_model(model), tmp_path / "whole", for_servers=is_served)
     folders = (tmp_path / "out", tmp_path / "whole")
     torch.testing.assert_close(*map(tensors_of, folders), rtol=0, atol=0)
     ours, theirs = (json.loads((folder / "config.json").read_text()) for folder in folders)

@@ -137,7 +137,7 @@ def test_layers_that_calibration_hardly_reaches_keep_16_bit_activations():
     model.spare = torch.nn.Linear(32, 32)
     # The pooler sees only the first token of each sequence.
     with pytest.warns(UserWarning, match=r"128 tokens of calibration reached pooler.dense; spare:"):
-        nv.quantize_model(model, activations="nvfp4", calibration=[BATCHES[0, :, :16]])
+        nv.quantize_model(model, ignore=[], activations="nvfp4", calibration=[BATCHES[0, :, :16]])
     for layer in (model.pooler.dense, model.spare):
         assert (layer.activations, layer.input_scale) == ("16bit", None)
     assert model.encoder.layer[0].output.dense.activations == "nvfp4"

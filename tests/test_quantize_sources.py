@@ -73,6 +73,12 @@ def test_other_files_of_weights(tmp_path, source, form):
     assert "transformers_weights" not in (tmp_path / "from other" / "config.json").read_text()
 
 
+def test_a_layer_that_no_format_holds_is_a_message(tmp_path, capsys):
+    Made("gpt2").model.save_pretrained(tmp_path / "in")
+    assert quantize(tmp_path / "in", tmp_path / "out") == 1
+    assert "Conv1D is not supported" in capsys.readouterr().err
+
+
 def test_a_pickle_with_more_than_tensors_is_refused(tmp_path, source, capsys):
     (source / "model.safetensors").unlink()
     torch.save({"weight": tmp_path}, source / "pytorch_model.bin")
@@ -94,6 +100,8 @@ def test_a_tensor_that_config_json_forgot_is_refused(tmp_path, source, capsys, k
 
 def test_square_experts_in_the_older_order(tmp_path):
     built("Qwen3VLMoeForConditionalGeneration").save_pretrained(source := tmp_path / "in")
+    text = json.loads((source / "config.json").read_text())["text_config"]
+    change_config(source, text_config=text | {"moe_intermediate_size": 32})
     stacked = {k: torch.randn(4, 64, 64 if "up" in k else 32) for k in tensors_of(source)}
     stacked = {key: value for key, value in stacked.items() if ".experts." in key}
     add_tensors(source, stacked)

@@ -13,6 +13,7 @@ from producers import SIZES, Made, as_a_server_reads, logits_of, relative_error 
 from safetensors.torch import load_file  # noqa: E402
 
 import nvfp4_cutlass as nv  # noqa: E402
+from nvfp4_cutlass.checkpoint.fused import fused_sets  # noqa: E402
 
 MODELS = Path(__file__).parent / "data" / "models"
 
@@ -51,6 +52,7 @@ def test_siblings_with_unequal_scales_are_refused(tmp_path):
         (lambda: Made("llama").quantize("up_proj"), r"up_proj; \S+gate_proj: servers run them"),
         (lambda: Made("llama").quantize("up_proj").quantize("gate_proj", "fp8"), "run them as one"),
         (lambda: made().split_experts(), r"experts\.0\.gate_proj; \S+up_proj: servers run them"),
+        (lambda: made("gpt_oss").stack_experts(), "servers do not read gpt_oss's experts"),
         (lambda: Made("gemma").quantize("embed_tokens"), "an embedding only in floats"),
         (lambda: Made("deepseek_v3", **LATENT).quantize("kv_b_proj"), "kv_b_proj.*only in floats"),
     ],
@@ -97,6 +99,43 @@ def test_a_sparse_indexer_stays_float():
     attention = nv.quantize_model(built("GlmMoeDsaForCausalLM", **sizes)).model.layers[0].self_attn
     ours = {name for name, m in attention.named_modules() if isinstance(m, nv.NVFP4Linear)}
     assert ours == {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"}
+
+
+def test_minimax_m3_s_indexer_and_joined_layers(tmp_path):
+    text = SIZES | dict(layer_types=["minimax_m3_sparse"], mlp_layer_types=["dense"], rotary_dim=16)
+    text |= dict(dense_intermediate_size=32, index_n_heads=2, index_head_dim=16)
+    vision = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=28)
+    model = built("MiniMaxM3SparseForConditionalGeneration", text_config=text, vision_config=vision)
+    model.save_pretrained(tmp_path / "in")
+    assert quantize(tmp_path / "in", tmp_path / "out") == 0
+    again = nv.from_pretrained(tmp_path / "out", device="cpu")
+    assert (
+        relative_error(logits_of(again), logits_of(nv.quantize_model(model, method="max"))) < 1e-5
+    )
+    assert sum(key.endswith("_packed") for key in tensors_of(tmp_path / "out")) == 9
+    attention = again.model.language_model.layers[0].self_attn
+    layers = (
+        attention.q_proj,
+        attention.v_proj,
+        attention.indexer.q_proj,
+        attention.indexer.k_proj,
+    )
+    assert len({float(layer.weight_global_scale) for layer in layers}) == 1
+
+
+def test_a_gate_in_attention_is_fused_only_for_some_models():
+    names = ["attention.q_proj", "attention.gate_proj"]
+    assert fused_sets(names) == fused_sets(names, ["muse_spark_text"]) == [names]
+    assert len(fused_sets(names, ["afmoe"])) == 2
+
+
+def test_a_speech_model_s_encoder_is_a_tower():
+    sizes = dict(
+        decoder_attention_heads=4, encoder_layers=1, decoder_layers=1, decoder_start_token_id=1
+    )
+    model = nv.quantize_model(built("WhisperForConditionalGeneration", **SIZES | sizes))
+    ours = [name for name, module in model.named_modules() if isinstance(module, nv.NVFP4Linear)]
+    assert len(ours) == 10 and all(name.startswith("model.decoder.") for name in ours)
 
 
 def test_a_mixed_model_names_the_layers_of_every_group(tmp_path):

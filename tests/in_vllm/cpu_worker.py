@@ -14,6 +14,9 @@ _OPERATORS = torch.library.Library("_C", "FRAGMENT")
 _OPERATORS.define("init_cpu_memory_env(int[] nodes) -> ()")
 _OPERATORS.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
 _OPERATORS.define(
+    "gelu_quick(Tensor(a!) out, Tensor x) -> ()"
+)  # Towers look it up as they are built.
+_OPERATORS.define(
     "static_scaled_fp8_quant(Tensor(a!) out, Tensor x, Tensor by, int[]? group) -> ()"
 )
 

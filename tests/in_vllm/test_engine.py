@@ -96,9 +96,9 @@ def test_one_global_scale_for_all_fused_shards_would_be_wrong(tmp_path, name):
         assert error_of(llm, TOKENS, logits_of(made.model)) > 0.01
 
 
-def test_what_our_own_save_pretrained_writes(tmp_path):
-    model = nv.quantize_model(Made("llama", head_dim=32).model)
-    model.config.architectures = ["LlamaForCausalLM"]
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_what_our_own_save_pretrained_writes(tmp_path, model_type):
+    model = nv.quantize_model(Made(model_type, head_dim=32).model)
     nv.save_pretrained(model, tmp_path / "saved")
     with serving(tmp_path / "saved", dtype="float32") as llm:
         assert error_of(llm, TOKENS, logits_of(model)) < BOUNDS["float32"]

@@ -94,6 +94,7 @@ CLAMPED = {"swiglu_limit": 1.5, "swiglu_alpha": 1.702, "swiglu_beta": 1.0}
 # The options, and vLLM's own function for them.
 CASES = {
     "bias": ({"has_bias": True}, activation.SiluAndMul),
+    "clamped silu": ({"swiglu_limit": 1.5}, lambda: activation.SiluAndMulWithClamp(1.5)),
     "gelu": ({"activation": "gelu"}, activation.GeluAndMul),
     "gelu_tanh": ({"activation": "gelu_tanh"}, lambda: activation.GeluAndMul("tanh")),
     "clamped": (
@@ -132,7 +133,10 @@ def test_experts(config, kind, case):
     ("options", "cause"),
     [
         ({"activation": "swigluoai"}, "no kernel has the activation swigluoai"),
-        ({"swiglu_limit": 10.0}, "no kernel has the activation silu with limit=10.0"),
+        (
+            {"swiglu_limit": 10.0, "swiglu_beta": 1.0},
+            "no kernel has the activation silu with limit=10.0",
+        ),
         ({"apply_router_weight_on_input": True}, "needs top_k=1, got 2"),
         ({"intermediate_size": 24}, "24 of its input features.*--enable-expert-parallel"),
     ],

@@ -142,7 +142,8 @@ def _identity(config: Mapping[str, Any]) -> list[object]:
 
 def _steps_to(file: Path) -> Iterator[Path]:
     """Yields each file, folder and link that opening `file` passes through."""
-    pending, seen = [file.absolute()], set()
+    pending = [file.absolute()]
+    seen: set[Path] = set()
     while pending:
         path = pending.pop()
         for step in {path, *path.parents} - seen:

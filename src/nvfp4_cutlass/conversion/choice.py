@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,9 +17,6 @@ from ..integrations.sites import NEVER_CALLED
 from ..nn.frozen import FrozenLayer
 from . import servers
 from .targets import ExpertsTarget, LinearTarget, Target
-
-if TYPE_CHECKING:
-    from ..integrations.names import StoredNames
 
 Ignore = Iterable[str | EllipsisType] | str | EllipsisType
 
@@ -87,7 +83,7 @@ class Choice:
 def in_fused_sets(model: torch.nn.Module, names: Iterable[str]) -> list[list[str]]:
     """Divides modules as a server will, which goes by the names in the checkpoint."""
     stored = {name: name.replace(".base_layer", "") for name in names}
-    for path, inner in _outermost(transformers_models(model)).items():
+    for path, inner in servers.outermost_models(model).items():
         from ..integrations.names import StoredNames
 
         prefix, own = f"{path}." if path else "", StoredNames(inner)
@@ -98,17 +94,6 @@ def in_fused_sets(model: torch.nn.Module, names: Iterable[str]) -> list[list[str
     for name, stored_name in stored.items():
         owners[stored_name].append(name)
     return [[name for each in fused for name in owners[each]] for fused in fused_sets(owners)]
-
-
-def _outermost(modules: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: module
-        for name, module in modules.items()
-        if not any(
-            name != other and f".{name}".startswith(f".{other}".rstrip(".") + ".")
-            for other in modules
-        )
-    }
 
 
 def _test_for(pattern: object) -> Callable[[str], bool]:
@@ -155,18 +140,6 @@ def _float_by_default(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """Yields what `...` stands for in `ignore`, so that the model can be saved and served."""
     yield from _heads(model)
     yield from map(model.get_submodule, servers.float_only(model))
-    for inner in _outermost(transformers_models(model)).values():
-        from ..integrations.names import StoredNames
-
-        names = StoredNames(inner)
-        for name, module in inner.named_modules():
-            if isinstance(module, torch.nn.Linear) and not is_storable(names, name):
-                yield module
-
-
-def is_storable(names: "StoredNames", name: str) -> bool:
-    """Returns whether a Linear's weight is one stored matrix, or whole ones that are joined."""
-    return not names.is_rearranged_in_loading(name) or len(names.stored_rows(name, 0)) > 1
 
 
 def _adapters(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -188,11 +161,10 @@ def _heads(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     for name, module in model.named_modules(remove_duplicate=False):
         if name.rpartition(".")[2] == "lm_head" or id(module._parameters.get("weight")) in tables:
             yield module
-    inner = transformers_models(model)
-    for each in inner.values():
+    for each in transformers_models(model).values():
         if isinstance(head := each.get_output_embeddings(), torch.nn.Module):
             yield head
-    for each in _outermost(inner).values():
+    for each in servers.outermost_models(model).values():
         # What a task's class adds around its backbone.
         added = [child for child in each.children() if not transformers_models(child)]
         if len(added) < len(list(each.children())):

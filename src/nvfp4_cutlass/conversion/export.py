@@ -76,3 +76,5 @@ def declare_rest(
     for tower in servers.towers(model):
         if any(isinstance(m, torch.nn.Linear) for m in model.get_submodule(tower).modules()):
             declaration.add_float_module(stored_name(tower).split(".")[-1], under_any_prefix=True)
+    if model.config.model_type == "blip-2":  # vLLM gives the modules of its tower no prefix.
+        declaration.add_float_module(".encoder")

@@ -20,7 +20,6 @@ from ..formats.tensor import NVFP4Tensor
 from ..integrations import is_peft, transformers_models, unwrapped
 from ..nn.frozen import FrozenLayer
 from . import servers
-from .choice import is_storable
 from .export import declare_rest, stored_layers
 from .layers import quantized_layers, sides_of
 
@@ -71,10 +70,12 @@ def save_pretrained(
         yield from extras.layers.items()
 
     declaration = Declaration(extras.cache_scheme)
-    for name, layer in encoded():
-        declaration.add_layer(name, layer)
-    shapes = {key: tensor.shape for key, tensor in extras.floats.items()}
-    declare_rest(declaration, model, layers, names.layer, shapes)
+    for name, stored in encoded():
+        declaration.add_layer(name, stored)
+    floats = names.floats(state, layers) | extras.floats
+    modules = {names.layer(name) for name, _ in model.named_modules(remove_duplicate=False)}
+    unseen = {key: t.shape for key, t in floats.items() if key.rpartition(".")[0] not in modules}
+    declare_rest(declaration, model, layers, names.layer, unseen)
     if for_servers:
         servers.check(model, layers, declaration, "for_servers=False")
 
@@ -82,7 +83,7 @@ def save_pretrained(
         config = _write_settings(model, folder)
         destination.check_tokenizer(config)
         writer = Writer(folder)
-        for key, tensor in (names.floats(state, layers) | extras.floats).items():
+        for key, tensor in floats.items():
             writer.add_tensor(key, tensor)
         for name, (tensors, _) in encoded():
             writer.add_layer(name, tensors)
@@ -137,7 +138,7 @@ def _causes(names: "StoredNames", name: str, layer: Any, sides: dict[str, Parts]
         return {"a tensor-parallel shard"}
     if "" not in sides:
         return set(filter(None, map(why_unwritable, sides.values())))
-    if not is_storable(names, name):
+    if names.is_rearranged_in_loading(name) and len(names.stored_rows(name, 0)) == 1:
         return {"a weight that transformers splits or permutes as it loads it; add it to ignore"}
     return set(filter(None, (why_unwritable(own) for _, own in stored_layers(names, name, sides))))
 

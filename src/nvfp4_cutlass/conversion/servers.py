@@ -1,24 +1,34 @@
 """What vLLM and SGLang can read of a quantized transformers model."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from ..checkpoint.declaration import Declaration
+from ..checkpoint.declaration import Declaration, experts_owner
 from ..checkpoint.refusals import Refusals, some_of
 from ..checkpoint.towers import tower_of
 from ..integrations import transformers_models
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
-# These come from the model classes of vLLM 0.36 and SGLang 1.0, which build such a layer without a
-# quantization config, or read its weight as floats. Each row has the model types that it is for, if
-# not all, and the end of a module's name in transformers.
+# The model classes of vLLM 0.36 or SGLang 1.0 build these without a quantization config, or read
+# their weights as floats. Each row has patterns for the model's type and for the end of a module's
+# name in transformers.
 _FLOAT_ONLY = (
-    ("", r"kv_b_proj"),
-    ("", r"indexer"),
+    (".*", "kv_b_proj|pooler"),
+    ("(?!minimax_m3).*", "indexer"),  # vLLM fuses MiniMax-M3's with q, k and v.
+    ("deepseek_v4.*", "compressor|o_a_proj"),
+    ("gemma3n.*", "altup"),
+    ("qwen4.*", "input_mix_weight_(down|up)|block_inject_weight"),
+    ("step3p.*", "g_proj"),
+    ("olmo", "self_attn"),
+    ("inkling2.*", r"o_proj\.linear"),
+    ("mistral_large4.*", "q_a_proj|kv_a_proj_with_mqa"),
+    ("bailing_hybrid", "[qkvbfg]_proj"),  # vLLM fuses what SGLang keeps in floats with the rest.
 )
+# For these models, servers take experts only stacked or in the format of the release.
+_OWN_EXPERT_LAYOUTS = ("gpt_oss", "zaya", "ergo", "deepseek_v4")
 _TOWER = "a part of a vision or audio tower, or of its projector"
 
 
@@ -33,8 +43,16 @@ def towers(model: torch.nn.Module) -> list[str]:
     """Returns the outermost modules of a multimodal model that are outside its language model."""
     found: list[str] = []
     for path, inner in transformers_models(model).items():
-        if any(map(tower_of, inner.config.sub_configs)) and not is_within(path, found):
-            found += (f"{path}.{name}".lstrip(".") for name in _beside_the_language_model(inner))
+        if is_within(path, found):
+            continue
+        if inner.config.is_encoder_decoder and inner.main_input_name != "input_ids":
+            encoder = inner.get_encoder()
+            names = [name for name, m in inner.named_modules() if name and m is encoder]
+        elif any(map(tower_of, inner.config.sub_configs)):
+            names = list(_beside_the_language_model(inner))
+        else:
+            continue
+        found += (f"{path}.{name}".lstrip(".") for name in names)
     return list(dict.fromkeys(found))
 
 
@@ -58,14 +76,36 @@ def _beside_the_language_model(model: Any) -> Iterator[str]:
             yield name
 
 
+def converted_layers(model: torch.nn.Module) -> Iterator[str]:
+    """Yields the Linear layers that are not stored as they are, nor as whole parts of them."""
+    for path, inner in outermost_models(model).items():
+        from ..integrations.names import StoredNames
+
+        names = StoredNames(inner)
+        for name, module in inner.named_modules():
+            is_linear = isinstance(module, torch.nn.Linear)
+            if is_linear and names.is_converted(name) and len(names.stored_rows(name, 0)) == 1:
+                yield f"{path}.{name}".lstrip(".")
+
+
+def outermost_models(model: torch.nn.Module) -> dict[str, Any]:
+    """Returns, by name, the transformers models that are not within another."""
+    found: dict[str, Any] = {}
+    for name, inner in transformers_models(model).items():
+        if not is_within(name, found):
+            found[name] = inner
+    return found
+
+
 def float_only(model: torch.nn.Module) -> dict[str, str]:
     """Returns the modules that a server holds only in floats, and words for what each one is."""
     types = model_types(model)
-    endings = [name for own, name in _FLOAT_ONLY if not own or types.intersection(own.split())]
+    endings = [name for own, name in _FLOAT_ONLY if any(re.fullmatch(own, t) for t in types)]
     pattern = re.compile(rf"(^|\.)({'|'.join(endings)})$")
     listed = (name for name, _ in model.named_modules() if types and pattern.search(name))
     return {
         **dict.fromkeys(listed, "this layer"),
+        **dict.fromkeys(converted_layers(model), "a weight that transformers splits or permutes"),
         **dict.fromkeys(routers(model), "a router"),
         **dict.fromkeys(towers(model), _TOWER),
     }
@@ -75,7 +115,7 @@ def model_types(model: torch.nn.Module) -> set[str]:
     return {each.config.model_type for each in transformers_models(model).values()}
 
 
-def is_within(name: str, modules: list[str]) -> bool:
+def is_within(name: str, modules: Iterable[str]) -> bool:
     return any(not outer or f"{name}.".startswith(f"{outer}.") for outer in modules)
 
 
@@ -93,7 +133,7 @@ def check(
 
 
 def _faults(
-    model: torch.nn.Module, layers: Mapping[str, torch.nn.Module], declaration: Declaration
+    model: Any, layers: Mapping[str, torch.nn.Module], declaration: Declaration
 ) -> Iterator[tuple[str, str]]:
     floats = float_only(model)
     for name, layer in layers.items():
@@ -101,6 +141,10 @@ def _faults(
             yield f"layer {name!r}", "servers hold an embedding only in floats"
         elif outer := next((each for each in floats if is_within(name, [each])), None):
             yield f"layer {name!r}", f"servers hold {floats[outer]} only in floats"
+    kind = model.config.get_text_config().model_type
+    owner = next(filter(None, map(experts_owner, declaration.quantized)), None)
+    if owner and kind in _OWN_EXPERT_LAYOUTS:
+        yield f"layer {owner!r}", f"servers do not read {kind}'s experts from compressed-tensors"
     for names in declaration.unequal_sets(model_types(model)):
         yield (
             f"layers {some_of(names, shown=8)}",

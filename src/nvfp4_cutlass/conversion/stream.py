@@ -66,12 +66,12 @@ class Job:
             raise ValueError(f"{name}: holds a peft adapter; merge it into its base model first")
         self._model = skeleton(files.folder)
         self.config = self._model.config
-        if mentions_fp4(
-            {key: read_json(files.folder / "config.json").get(key) for key in SECTIONS}
-        ):
-            raise ValueError(f"{name}: is quantized already; pass the 16-bit or FP8 model")
+        _check_not_packed(name, read_json(files.folder / "config.json"))
         choice = Choice(self._model, [..., *ignore])
-        choice.raise_if_refused(lambda patterns: f"pass --ignore {shlex.join(patterns)}")
+        try:
+            choice.raise_if_refused(lambda patterns: f"pass --ignore {shlex.join(patterns)}")
+        except TypeError as error:  # Here the fault lies in a file, not in the calling code.
+            raise ValueError(str(error)) from None
         self._companions = files.companions()
         sources = [files.folder / "config.json", *self._companions.values()]
         Destination(out, overwrite, sources, self._companions)  # This refuses before the download.
@@ -83,8 +83,10 @@ class Job:
             raise ValueError(f"{name}: all of its layers are tied, or are rearranged as they load")
         self._observed: Observations | None = None
         outline = Declaration()
-        for target in self._targets:
-            outline.add_layer(self._stored_name(target.names[0]), ({}, {}))
+        for target in self._targets:  # One expert stands for all.
+            own, is_linear = target.names[0], isinstance(target, LinearTarget)
+            stored = self._stored_name(own) if is_linear else self._names.expert(own, 0, "up")
+            outline.add_layer(stored, ({}, {}))
         self._complete(outline)
 
     def _open(self, checkpoint: Checkpoint) -> None:
@@ -198,6 +200,14 @@ class Job:
         declare_rest(declaration, self._model, layers, self._stored_name, unseen)
         if self._for_servers:
             servers.check(self._model, layers, declaration, "--no-servers")
+
+
+def _check_not_packed(name: str, config: dict[str, Any]) -> None:
+    """Refuses, before any weight is downloaded, a model whose config declares integers or FP4."""
+    for settings in filter(None, map(config.get, SECTIONS)):
+        method = settings.get("quant_method") if isinstance(settings, dict) else None
+        if method in ("gptq", "awq", "bitsandbytes") or mentions_fp4({"": settings}):
+            raise ValueError(f"{name}: is quantized already; pass the 16-bit or FP8 model")
 
 
 def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:

@@ -51,6 +51,7 @@ def note_extras(model: Any, checkpoint: Checkpoint) -> None:
     keys = [key for key in entries if draft.head_of(key) and not is_cache_calibration(key)]
     files = {str(entries[key].file.absolute()) for key in keys}
     vars(model)[_NOTE] = {
+        "version": 1,  # Pickled models hold this dict.
         **cache_scales(model, checkpoint)[1]._asdict(),
         "unread": keys,
         "files": {file: _stamp(file) for file in sorted(files)},

@@ -175,6 +175,12 @@ class StoredNames:
                 }
         return {self.layer(name): slice(None)}
 
+    def is_converted(self, name: str) -> bool:
+        """Returns whether the model's checkpoints hold this layer's weight in another form."""
+        keys = [f"{name}.weight"]
+        rules = (rule for rule in self._used if isinstance(rule, WeightConverter))
+        return self.is_rearranged_in_loading(name) or any(_makes_any(r, keys) for r in rules)
+
     def is_rearranged_in_loading(self, name: str) -> bool:
         return rename_source_key(f"{name}.weight", [], self._converters)[1] is not None
 

@@ -4,6 +4,7 @@ import functools
 import pickle
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
@@ -27,8 +28,8 @@ class Computed(Entry):
         return self.compute()
 
 
-def computed(entry: Entry, compute: Callable[[], torch.Tensor], **changes: object) -> Entry:
-    result = Computed(**entry._asdict() | changes)
+def computed(entry: Entry, compute: Callable[[], torch.Tensor], **changes: Any) -> Entry:
+    result = Computed(*entry._replace(**changes))
     result.compute = compute
     return result
 
