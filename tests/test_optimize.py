@@ -17,7 +17,7 @@ import torch
 import nvfp4_cutlass as nv
 
 transformers = pytest.importorskip("transformers")
-from nvfp4_cutlass.integrations.generation import cache, fusion, hooks, segments, step  # noqa: E402
+from nvfp4_cutlass.generation import cache, fusion, hooks, segments, step  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:generate.. is not sped up")
 MODELS = Path(__file__).parent / "data" / "models"

@@ -3,7 +3,10 @@
 The files in data/released/0.2.0 were written by that release. Never write them again.
 """
 
-import pkgutil
+import io
+import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -82,8 +85,17 @@ def test_a_layer_s_state_dict(name):
 def test_our_names_in_a_pickle_exist_whatever_the_version_of_transformers(file):
     pytest.importorskip("transformers")
     names = torch.serialization.get_unsafe_globals_in_checkpoint(FILES / file)
-    ours = [name for name in names if name.startswith("nvfp4_cutlass.")]
-    assert len(ours) >= 5 and all(callable(pkgutil.resolve_name(name)) for name in ours)
+    ours = [name.rsplit(".", 1) for name in names if name.startswith("nvfp4_cutlass.")]
+    find = pickle.Unpickler(io.BytesIO()).find_class
+    assert len(ours) >= 5 and all(find(module, name).__name__ == name for module, name in ours)
+
+
+def test_a_pickle_can_name_a_moved_module_before_the_package_is_imported():
+    pytest.importorskip("transformers")
+    pickled = b"cnvfp4_cutlass.integrations.generation.hooks\nHooks\n."
+    code = f"import pickle; print(pickle.loads({pickled!r}).__module__)"
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed.split() == ["nvfp4_cutlass.generation.hooks"]
 
 
 @pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")

@@ -4,6 +4,7 @@ __version__ = "0.3.0"
 
 from typing import TYPE_CHECKING
 
+from . import old_pickles as old_pickles
 from .checkpoint.layers import load_layers
 from .conversion.dequantize import dequantize_model
 from .conversion.merge import merge_adapters
@@ -16,7 +17,8 @@ from .formats.mxfp4 import from_mxfp4
 from .formats.quantize import quantize
 from .formats.scale_layout import from_blocked, to_blocked
 from .formats.tensor import NVFP4Tensor
-from .integrations import from_pretrained, optimize, register_transformers
+from .generation import optimize
+from .integrations import from_pretrained, register_transformers
 from .jit.toolchain import get_include
 from .kernels.activation import ClampedSwiGLU
 from .nn.experts import NVFP4Experts

@@ -1,14 +1,12 @@
 """Other libraries' interfaces. Those libraries are imported only on use."""
 
 import importlib.util
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from ..checkpoint.files import PathLike
 from ..checkpoint.layers import Device
-
-Model = TypeVar("Model")
 
 
 def from_pretrained(
@@ -42,19 +40,6 @@ def register_transformers() -> None:
     from .registration import register
 
     register()
-
-
-def optimize(model: Model) -> Model:
-    """Makes the model's own generate() replay one CUDA graph for each token. In place.
-
-    The first generate() for a batch size compiles and captures. Whatever cannot be sped up runs as
-    before, with a PerformanceWarning that says why.
-    """
-    require_transformers("optimize")
-    from .generation import hooks
-
-    hooks.optimize(model)
-    return model
 
 
 def require_transformers(function: str) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...formats.tensor import NVFP4Tensor
-from ...ops.gated import gated_gemm
-from ...ops.gemm import gemm
-from ...ops.linear import Linear
+from ..formats.tensor import NVFP4Tensor
+from ..ops.gated import gated_gemm
+from ..ops.gemm import gemm
+from ..ops.linear import Linear
 from .joints import Joints
 
 aten = torch.ops.aten

@@ -12,9 +12,9 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.generation.configuration_utils import GenerationMode
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from ...errors import PerformanceWarning
-from ...nn.warmup import warmup
-from ...tuning.models import KernelLayer
+from ..errors import PerformanceWarning
+from ..nn.warmup import warmup
+from ..tuning.models import KernelLayer
 from . import cache as caches
 from .joints import Joints
 from .step import Step

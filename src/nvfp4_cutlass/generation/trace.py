@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.masking_utils import sdpa_mask
 
-from ...ops.attention import attend, span_of
+from ..ops.attention import attend, span_of
 
 _ATTENTION = "nvfp4_cutlass_step"
 Tensors = list[torch.Tensor]
