@@ -58,7 +58,7 @@ def seconds(work: Callable[[], object], repeats: int = 3) -> float:
 
 
 def disagreement(model: torch.nn.Module, prompt: torch.Tensor) -> float:
-    """Of generate()'s logits with those of one call on all its tokens, for the median token."""
+    """Returns how far generate()'s logits are from one plain call's, for the median token."""
     options = {"return_dict_in_generate": True, "output_logits": True}
     out = model.generate(prompt, max_new_tokens=CHECKED_TOKENS, **options)
     whole = model(out.sequences[:, :-1], logits_to_keep=CHECKED_TOKENS).logits[0].float()
@@ -66,9 +66,9 @@ def disagreement(model: torch.nn.Module, prompt: torch.Tensor) -> float:
 
 
 def step_seconds(model: torch.nn.Module) -> float:
-    """Of the graph alone, at the length where the last generate() ended."""
-    (step,) = model.generate.__self__.steps.values()
-    return seconds(lambda: [step.replay() for _ in range(32)]) / 32
+    """Times the graph alone, at the length where the last generate() ended."""
+    (graph,) = model.generate.__self__.graphs.values()
+    return seconds(lambda: [graph.replay() for _ in range(32)]) / 32
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ import torch
 import nvfp4_cutlass as nv
 
 transformers = pytest.importorskip("transformers")
-from nvfp4_cutlass.generation import cache, fusion, hooks, segments, step  # noqa: E402
+from nvfp4_cutlass.generation import cache, decode_graph, fusion, hooks, segments  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:generate.. is not sped up")
 MODELS = Path(__file__).parent / "data" / "models"
@@ -40,7 +40,7 @@ GEMMA_WITH_SHARED_KEYS = {
 def counts(monkeypatch, request):
     """Of captures, replays and compiled segments."""
     counts, on_gpu = Counter(), request.node.get_closest_marker("gpu")
-    capture, compile_segment = step._captured, segments._compile
+    capture, compile_segment = decode_graph._captured, segments._compile
 
     def captured(run, device):
         counts["captures"] += 1
@@ -51,7 +51,7 @@ def counts(monkeypatch, request):
         counts["segments"] += 1
         return compile_segment(segment) if on_gpu else segment
 
-    monkeypatch.setattr(step, "_captured", captured)
+    monkeypatch.setattr(decode_graph, "_captured", captured)
     monkeypatch.setattr(segments, "_compile", compiled)
     if not on_gpu:
         monkeypatch.setattr(segments, "_compiled", {})
@@ -96,7 +96,7 @@ def assert_agrees_with_forward(model, prompt=PROMPT, mask=None, **keywords):
 
 def launches(model):
     """How often each kind of product is in the last step."""
-    *_, last = model.generate.__self__.steps.values()
+    *_, last = model.generate.__self__.graphs.values()
     targets = (getattr(node.target, "__name__", "") for node in last._kept[0].graph.nodes)
     found = Counter(name.strip("_").removesuffix(".default") for name in targets)
     names = ("linear", "fp8_linear", "gated", "with_residual", "moe", "attend")

@@ -1,10 +1,8 @@
 """Makes transformers' generate() replay one CUDA graph for each token.
 
-hooks.py   takes over the model's call for each new token, and nothing else of generate()
-step.py    one such call, with inputs and a cache at fixed addresses
-trace.py   the model's own forward, as a graph of operators
-fusion.py  joins products in that graph, by their data flow and not by their names
-segments.py  compiles what lies between the products, once for all layers
+hooks.py takes over the model's call for each new token, and decode_graph.py captures that call. On
+the way, trace.py turns it into a graph of operators, fusion.py fuses the products in the graph, and
+segments.py compiles what lies between them.
 """
 
 from typing import TypeVar
@@ -15,7 +13,7 @@ Model = TypeVar("Model")
 
 
 def optimize(model: Model) -> Model:
-    """Makes the model's own generate() replay one CUDA graph for each token. In place.
+    """Makes the model's own generate() replay one CUDA graph for each token, and returns the model.
 
     The first generate() for a batch size compiles and captures. Whatever cannot be sped up runs as
     before, with a PerformanceWarning that says why.

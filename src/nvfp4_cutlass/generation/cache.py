@@ -1,4 +1,4 @@
-"""Keys and values at fixed addresses, which stand in for a DynamicCache's while it decodes."""
+"""Keeps keys and values at fixed addresses, as a CUDA graph needs, on a DynamicCache's behalf."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _USUAL_TOKENS, _USUAL_BYTES = 8192, 1 << 30
 
 
 def _layers(cache: Any) -> list[Any]:
-    """Less the last ones, if they only read an earlier layer's keys."""
+    """Returns the cache's layers, without the last ones if they reuse an earlier layer's keys."""
     layers = [*cache.layers]
     while layers and type(layers[-1]).__name__ == "DummyLayer":
         layers.pop()
@@ -27,31 +27,31 @@ def refusal(cache: object) -> str | None:
     return None
 
 
-def _held(cache: Any) -> list[torch.Tensor]:
+def _tensors(cache: Any) -> list[torch.Tensor]:
     return [tensor for layer in _layers(cache) for tensor in (layer.keys, layer.values)]
 
 
-def room_for(cache: Any, least: int) -> int:
-    """A power of two of tokens. Attention costs the same in any room, but growing does not."""
-    bytes_per_token = sum(tensor[:, :, :1].nbytes for tensor in _held(cache))
+def capacity_for(cache: Any, least: int) -> int:
+    """Returns a generous power of two of tokens: spare ones cost no time, but growing does."""
+    bytes_per_token = sum(tensor[:, :, :1].nbytes for tensor in _tensors(cache))
     usual = min(_USUAL_TOKENS, _USUAL_BYTES // bytes_per_token + 1)
     return max(1 << usual.bit_length() - 1, 1 << (least - 1).bit_length())
 
 
 class FixedCache:
-    """A sliding layer gets as much room as any other: the mask has its window."""
+    """A sliding-window layer is as long as any other here, because the mask applies its window."""
 
-    def __init__(self, like: Any, room: int) -> None:
-        self.tensors = [t.new_zeros(*t.shape[:2], room, t.shape[3]) for t in _held(like)]
+    def __init__(self, like: Any, capacity: int) -> None:
+        self.tensors = [t.new_zeros(*t.shape[:2], capacity, t.shape[3]) for t in _tensors(like)]
 
-    def take_from(self, cache: Any) -> None:
+    def copy_from(self, cache: Any) -> None:
         end = cache.get_seq_length()
-        for own, given in zip(self.tensors, _held(cache), strict=True):
-            own.zero_()  # a masked NaN would still spoil a product
+        for own, given in zip(self.tensors, _tensors(cache), strict=True):
+            own.zero_()  # A leftover NaN would spoil a product even where it is masked.
             own[:, :, end - given.shape[2] : end] = given
 
-    def lend_to(self, cache: Any, end: int) -> None:
-        """Leaves `cache` as its own update would, so that generate() may crop it, or go on."""
+    def share_with(self, cache: Any, end: int) -> None:
+        """Fills `cache` with views of the first `end` tokens, as its own update would leave it."""
         for layer, keys, values in zip(
             _layers(cache), self.tensors[::2], self.tensors[1::2], strict=True
         ):
@@ -62,7 +62,7 @@ class FixedCache:
             layer.keys, layer.values = (t.narrow(2, start, end - start) for t in (keys, values))
 
 
-def give_own_copies(cache: Any) -> None:
+def stop_sharing(cache: Any) -> None:
     for layer in _layers(cache):
         layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
 
@@ -72,10 +72,10 @@ class _TracedLayer(CacheLayerMixin):
 
     def __init__(self, keys: torch.Tensor, values: torch.Tensor, length: torch.Tensor) -> None:
         self.keys, self.values, self.is_initialized = keys, values, True
-        self._length, self._room = length, keys.shape[2]
+        self._length, self._capacity = length, keys.shape[2]
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        """It has its tensors."""
+        """Does nothing, because the tensors are allocated already."""
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
@@ -84,16 +84,16 @@ class _TracedLayer(CacheLayerMixin):
         return tuple(held.index_copy_(2, self._length[None], new) for held, new in pairs)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self._room, 0
+        return self._capacity, 0
 
     def get_seq_length(self) -> Any:
         return self._length
 
     def get_max_length(self) -> int:
-        return self._room
+        return self._capacity
 
 
 def for_tracing(tensors: list[torch.Tensor], length: torch.Tensor) -> Cache:
-    """`length` counts the tokens before the new one."""
+    """Returns a transformers cache over `tensors`, which holds `length` tokens so far."""
     pairs = zip(tensors[::2], tensors[1::2], strict=True)
     return Cache(layers=[_TracedLayer(keys, values, length) for keys, values in pairs])

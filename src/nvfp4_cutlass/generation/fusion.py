@@ -1,4 +1,4 @@
-"""Joins products in a traced step: gate with up, a product with its residual, and q, k and v."""
+"""Fuses a trace's products by their data flow: gate with up, q with k and v, and residuals."""
 
 import itertools
 import operator
@@ -7,44 +7,47 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from ..formats.tensor import NVFP4Tensor
+from ..ops.fp8 import Fp8Linear
 from ..ops.gated import gated_gemm
 from ..ops.gemm import gemm
 from ..ops.linear import Linear
-from .joints import Joints
+from .joined_weights import JoinedWeights
 
 aten = torch.ops.aten
 _LINEAR = torch.ops.nvfp4_cutlass.linear.default
-_FP8_LINEAR = torch.ops.nvfp4_cutlass.fp8_linear.default
-Parts = Sequence[Any]  # of an NVFP4Tensor
+_OPERANDS = {_LINEAR: Linear, torch.ops.nvfp4_cutlass.fp8_linear.default: Fp8Linear}
+_PER_LAYER = ("weight", "weight_scale", "weight_scales", "weight_global_scale", "bias")
+Weight = Sequence[Any]  # These are the arguments that make an NVFP4Tensor.
 
 
-def _gated(x: Any, gate: Parts, up: Parts, activation: str, biases: Sequence[Any]) -> Any:
+def _gated(x: Any, gate: Weight, up: Weight, activation: str, biases: Sequence[Any]) -> Any:
     weights = NVFP4Tensor(*gate), NVFP4Tensor(*up)
     return gated_gemm(x, *weights, activation=activation, gate_bias=biases[0], up_bias=biases[1])
 
 
-def _with_residual(x: Any, weight: Parts, bias: Any, residual: Any) -> torch.Tensor:
+def _with_residual(x: Any, weight: Weight, bias: Any, residual: Any) -> torch.Tensor:
     return gemm(x, NVFP4Tensor(*weight), bias=bias, residual=residual)
 
 
 LAUNCHES = (_gated, _with_residual)
 
 
-def _layer(node: Any) -> Linear:
-    return Linear(*node.args)
+def _operands(node: Any) -> Any:
+    """Returns a layer's operands by name, with nodes in place of its tensors."""
+    return _OPERANDS[node.target](*node.args)
 
 
-def _parts(layer: Linear) -> Parts:
+def _weight(layer: Linear) -> Weight:
     return layer.weight, layer.weight_scales, layer.weight_global_scale, layer.layout
 
 
-def _feeds_only_one(node: Any) -> bool:
-    """Whether it is a product with 16-bit activations, whose result one node reads."""
+def _is_fusable(node: Any) -> bool:
+    """Returns whether the node is an NVFP4 layer with 16-bit activations and only one reader."""
     is_layer = isinstance(node, Node) and node.target is _LINEAR
-    return is_layer and len(node.users) == 1 and not _layer(node).quantizes
+    return is_layer and len(node.users) == 1 and not _operands(node).quantizes
 
 
 def _activation(node: Any) -> str | None:
@@ -56,7 +59,7 @@ def _activation(node: Any) -> str | None:
 
 
 class _Fuser:
-    def __init__(self, traced: torch.fx.GraphModule, weights: Sequence[torch.Tensor]) -> None:
+    def __init__(self, traced: GraphModule, weights: Sequence[torch.Tensor]) -> None:
         self._traced, self._graph = traced, traced.graph
         self._weights = dict(zip(self._graph.find_nodes(op="placeholder"), weights, strict=False))
         # A product never moves past a write, which could be to its input.
@@ -72,75 +75,76 @@ class _Fuser:
 
     def fuse_gates(self) -> None:
         for node in self._graph.find_nodes(op="call_function", target=aten.mul.Tensor):
-            for curve, up in itertools.permutations(node.args):
-                if (name := _activation(curve)) and all(map(_feeds_only_one, (curve.args[0], up))):
-                    a, b = _layer(curve.args[0]), _layer(up)
-                    if a.input is b.input and curve.meta["val"].shape == up.meta["val"].shape:
-                        args = (a.input, _parts(a), _parts(b), name, (a.bias, b.bias))
-                        self._replace(node, [curve, curve.args[0], up], _gated, *args)
+            for act, up in itertools.permutations(node.args):
+                if (name := _activation(act)) and all(map(_is_fusable, (act.args[0], up))):
+                    a, b = _operands(act.args[0]), _operands(up)
+                    if a.input is b.input and act.meta["val"].shape == up.meta["val"].shape:
+                        args = (a.input, _weight(a), _weight(b), name, (a.bias, b.bias))
+                        self._replace(node, [act, act.args[0], up], _gated, *args)
 
     def fuse_residuals(self) -> None:
         for node in self._graph.find_nodes(op="call_function", target=aten.add.Tensor):
-            values: list[Any] = [
-                arg.meta.get("val") if isinstance(arg, Node) else None for arg in node.args
-            ]
+            values: list[Any] = [getattr(arg, "meta", {}).get("val") for arg in node.args]
             if node.kwargs or any(value is None for value in values):
                 continue
-            products = [arg for arg in node.args if _feeds_only_one(arg)]
+            products = [arg for arg in node.args if _is_fusable(arg)]
             others = [arg for arg in node.args if products and arg is not products[-1]]
             if others and len({(value.shape, value.dtype) for value in values}) == 1:
-                layer = _layer(products[-1])
-                args = (layer.input, _parts(layer), layer.bias, others[0])
+                layer = _operands(products[-1])
+                args = (layer.input, _weight(layer), layer.bias, others[0])
                 self._replace(node, products[-1:], _with_residual, *args)
 
-    def fuse_siblings(self, joints: Joints) -> None:
+    def fuse_siblings(self, joined: JoinedWeights) -> None:
+        """Makes one product of layers that differ only in their weights, such as q, k and v."""
         sets = defaultdict(list)
-        for node in self._graph.nodes:
-            if (kind := self._joinable_kind(node)) is not None:
-                sets[node.args[0], self._writes_before[node], kind].append(node)
-        for (x, _, _), nodes in sets.items():
+        for node in filter(self._is_joinable, self._graph.nodes):
+            fields = _operands(node)._asdict().items()
+            shared = tuple((name, value) for name, value in fields if name not in _PER_LAYER)
+            sets[shared, self._writes_before[node]].append(node)
+        for nodes in sets.values():
             if len(nodes) > 1:
                 with self._graph.inserting_before(nodes[0]):
-                    self._join(x, nodes, joints)
+                    self._join(nodes, joined)
                 for node in nodes:
                     self._graph.erase_node(node)
 
-    def _joinable_kind(self, node: Any) -> object:
-        if node.target not in (_LINEAR, _FP8_LINEAR):
-            return None
-        held = [arg for arg in node.args[1:] if isinstance(arg, Node)]
-        # Weights that serve twice cannot lie beside two sets of siblings.
-        if not all(arg in self._weights and len(arg.users) == 1 for arg in held):
-            return None
-        rows = len(self._weights[held[0]])
-        if node.target is _FP8_LINEAR:
-            return "fp8" if self._weights[held[1]].shape in ((1, 1), (rows, 1)) else None
-        layer = _layer(node)
-        if layer.input_scale is not None or (layer.layout == "blocked" and rows % 128):
-            return None
-        return node.args[6:]
+    def _is_joinable(self, node: Node) -> bool:
+        if node.target not in _OPERANDS:
+            return False
+        layer = _operands(node)
+        own = [each for each in layer._replace(input=None) if isinstance(each, Node)]
+        # A weight that is used twice cannot lie beside two sets of siblings in memory.
+        if not all(each in self._weights and len(each.users) == 1 for each in own):
+            return False
+        rows = len(self._weights[layer.weight])
+        if isinstance(layer, Fp8Linear):
+            return self._weights[layer.weight_scale].shape in ((1, 1), (rows, 1))
+        return layer.input_scale is None and not (layer.layout == "blocked" and rows % 128)
 
-    def _join(self, x: Node, nodes: list[Any], joints: Joints) -> None:
-        def column(index: int) -> list[Any]:
-            return [self._weights.get(node.args[index]) for node in nodes]
+    def _join(self, nodes: list[Any], joined: JoinedWeights) -> None:
+        def of_each(field: str) -> list[Any]:
+            return [self._weights.get(getattr(_operands(node), field)) for node in nodes]
 
         def constant(tensor: torch.Tensor | None) -> Node | None:
             if tensor is None:
                 return None
-            self._traced.register_buffer(f"joint_{id(tensor)}", tensor)
-            return self._graph.get_attr(f"joint_{id(tensor)}")
+            self._traced.register_buffer(f"joined_{id(tensor)}", tensor)
+            return self._graph.get_attr(f"joined_{id(tensor)}")
 
-        sizes, target = [len(data) for data in column(1)], nodes[0].target
-        data, call = joints.of_weights(column(1)), self._graph.call_function
-        if target is _FP8_LINEAR:
-            scales, bias = (joints.of_vectors(column(index), sizes) for index in (2, 3))
+        sizes, first = [len(data) for data in of_each("weight")], _operands(nodes[0])
+        new: dict[str, Any] = {"weight": joined.matrix(of_each("weight"))}
+        new["bias"] = joined.vector(of_each("bias"), sizes)
+        if isinstance(first, Fp8Linear):
+            scales = joined.vector(of_each("weight_scale"), sizes)
             assert scales is not None
-            tensors = [data, scales[:, None], bias]
+            new["weight_scale"] = scales[:, None]
         else:
-            vectors = (joints.of_vectors(column(index), sizes) for index in (3, 4))
-            tensors = [data, joints.of_weights(column(2)), *vectors]
-        joint = call(target, (x, *map(constant, tensors), *nodes[0].args[1 + len(tensors) :]))
-        pieces = call(aten.split_with_sizes.default, (joint, sizes, -1))
+            new["weight_scales"] = joined.matrix(of_each("weight_scales"))
+            new["weight_global_scale"] = joined.vector(of_each("weight_global_scale"), sizes)
+        operands: Any = first._replace(**{name: constant(each) for name, each in new.items()})
+        call = self._graph.call_function
+        product = call(nodes[0].target, tuple(operands))
+        pieces = call(aten.split_with_sizes.default, (product, sizes, -1))
         for index, node in enumerate(nodes):
             # What follows may view it as contiguous. The compiler leaves out the copy.
             piece = call(operator.getitem, (pieces, index))
@@ -148,9 +152,9 @@ class _Fuser:
             node.replace_all_uses_with(call(aten.clone.default, (piece,), keywords))
 
 
-def fuse(traced: torch.fx.GraphModule, weights: Sequence[torch.Tensor], joints: Joints) -> None:
-    """`weights` are the graph's first inputs."""
+def fuse(traced: GraphModule, weights: Sequence[torch.Tensor], joined: JoinedWeights) -> None:
+    """Rewrites the graph in place. `weights` are the values of its first inputs."""
     fuser = _Fuser(traced, weights)
     fuser.fuse_gates()
-    fuser.fuse_siblings(joints)
+    fuser.fuse_siblings(joined)
     fuser.fuse_residuals()

@@ -1,4 +1,4 @@
-"""Compiles what lies between a step's products. Layers repeat, so few segments are distinct."""
+"""Compiles the operators between a trace's products. Layers repeat, so few segments differ."""
 
 import copy
 import itertools
@@ -15,7 +15,7 @@ from .fusion import LAUNCHES
 # Coordinate descent also lets the compiler write its own kernels for products with one token.
 # Combo kernels run independent pieces, such as those for q, k and v, as one launch.
 _OPTIONS: Any = {"coordinate_descent_tuning": True, "combo_kernels": True}
-_LONGEST_SORT = 512  # that the compiler writes its own kernel for
+_LONGEST_SORT = 512  # The compiler writes its own kernel for a sort up to this long.
 _compiled: dict[object, Callable[..., Any]] = {}
 
 
@@ -27,7 +27,8 @@ def _launcher(segment: GraphModule) -> Callable[..., Any]:
     def run_segment(*inputs: torch.Tensor) -> Any:
         key = segment.code, *((t.shape, t.stride(), t.dtype, t.device) for t in inputs)
         if key not in _compiled:
-            _compiled[key] = _compile(copy.deepcopy(segment))  # torch limits each one's variants
+            # Each shape gets a copy, because torch limits how often one function is recompiled.
+            _compiled[key] = _compile(copy.deepcopy(segment))
         return _compiled[key](*inputs)
 
     return run_segment
@@ -41,18 +42,18 @@ def _computes(node: Node) -> bool:
     return node.target is not operator.getitem and not getattr(node.target, "is_view", False)
 
 
-def _outline(graph: Graph, nodes: list[Node]) -> None:
-    """Puts one call in the place of these."""
+def _extract_segment(graph: Graph, nodes: list[Node]) -> None:
+    """Replaces the nodes with one call to their compiled form."""
     inside = set(nodes)
     inputs = [*dict.fromkeys(a for n in nodes for a in n.all_input_nodes if a not in inside)]
     outputs = [node for node in nodes if not inside.issuperset(node.users)]
-    # With new names, so that equal segments have equal code.
+    # The nodes get new names, so that equal segments have equal code.
     own = Graph()
-    twins = {node: own.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
+    copies = {node: own.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
     for node in nodes:
-        args, keywords = map_arg((node.args, node.kwargs), twins.__getitem__)
-        twins[node] = own.create_node(node.op, node.target, args, keywords)
-    own.output(tuple(twins[node] for node in outputs))
+        args, keywords = map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = own.create_node(node.op, node.target, args, keywords)
+    own.output(tuple(copies[node] for node in outputs))
     with graph.inserting_before(nodes[0]):
         call = graph.call_function(_launcher(GraphModule({}, own)), tuple(inputs))
         for index, node in enumerate(outputs):
@@ -68,17 +69,13 @@ def _top_by_sorting(values: torch.Tensor, count: int) -> tuple[torch.Tensor, ...
 
 
 def _sort_in_place_of_topk(graph: Graph) -> None:
-    """A router's topk is two slow launches of torch's, where a sort joins the softmax's kernel."""
+    """Replaces a router's topk, two slow launches, with a sort that fuses with its softmax."""
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.topk.default):
         args: Any = (*node.args, *(-1, True)[len(node.args) - 2 :])
         values, count, axis, largest = args[:4]
         shape = values.meta["val"].shape if "val" in values.meta else (math.inf,)
-        if (
-            largest
-            and axis in (-1, len(shape) - 1)
-            and shape[-1] <= _LONGEST_SORT
-            and not node.kwargs
-        ):
+        is_last_axis = axis in (-1, len(shape) - 1)
+        if largest and is_last_axis and shape[-1] <= _LONGEST_SORT and not node.kwargs:
             node.target, node.args = _top_by_sorting, (values, count)
 
 
@@ -90,11 +87,11 @@ def compile_segments(traced: GraphModule) -> None:
         if node.op == "get_attr":
             first.prepend(node)
         elif node.target is torch.ops.aten.index_copy_.default:
-            node.replace_all_uses_with(node.args[0])  # so that no segment returns the cache
+            node.replace_all_uses_with(node.args[0])  # Now no segment returns the cache.
         elif node.target is operator.getitem:
-            node.args[0].append(node)  # so that only tensors pass between segments
+            node.args[0].append(node)  # Now no tuple passes between segments.
     calls = [node for node in graph.nodes if node.op == "call_function"]
     for is_launch, run in [(key, [*run]) for key, run in itertools.groupby(calls, _is_launch)]:
         if not is_launch and sum(map(_computes, run)) > 1:
-            _outline(graph, run)
+            _extract_segment(graph, run)
     traced.recompile()

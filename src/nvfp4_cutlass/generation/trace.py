@@ -1,4 +1,4 @@
-"""A transformers model's call for one new token, as a graph of operators."""
+"""Traces a transformers model's call for one new token into a graph of operators."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -13,11 +13,12 @@ from transformers.masking_utils import sdpa_mask
 from ..ops.attention import attend, span_of
 
 _ATTENTION = "nvfp4_cutlass_step"
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 Tensors = list[torch.Tensor]
 
 
 class UnsupportedError(Exception):
-    """Its text completes "generate() is not sped up, because"."""
+    """The model cannot be captured. The message follows "generate() is not sped up, because"."""
 
 
 def _attention(
@@ -34,13 +35,10 @@ def _attention(
     unknown = {name for name, given in others.items() if isinstance(given, torch.Tensor)}
     if unknown := unknown - {"position_ids"}:
         raise UnsupportedError(f"its attention takes {min(unknown)}")
-    shape = (len(key), 1, 1, key.shape[2])
-    if attention_mask is None or (attention_mask.dtype, attention_mask.shape) != (
-        torch.bool,
-        shape,
-    ):
+    size = (len(key), 1, 1, key.shape[2])
+    if attention_mask is None or attention_mask.dtype != torch.bool or attention_mask.shape != size:
         raise UnsupportedError("its attention has a mask of its own")
-    if not hasattr(attention_mask, "with_span"):  # once for all the layers that share it
+    if not hasattr(attention_mask, "with_span"):  # Layers that share a mask share this work.
         mask = attention_mask[:, 0, 0].contiguous()
         attention_mask.with_span = mask, span_of(mask)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
@@ -53,18 +51,18 @@ def weights_of(model: torch.nn.Module) -> Tensors:
     return [*model.parameters(), *model.buffers()]
 
 
-def loose_tensors_of(model: torch.nn.Module) -> Iterator[torch.Tensor]:
-    """Those that modules keep as plain attributes, and may replace for each prompt."""
+def attribute_tensors_of(model: torch.nn.Module) -> Iterator[torch.Tensor]:
+    """Yields the tensors that modules keep as plain attributes, and may replace for each prompt."""
     for module in model.modules():
         yield from (value for value in vars(module).values() if isinstance(value, torch.Tensor))
 
 
-def _twin(model: Any, stand_ins: dict[int, torch.Tensor]) -> Any:
-    """With other tensors, and our attention. What tracing writes to it never reaches the model."""
-    twins = {id(module): object.__new__(type(module)) for module in model.modules()}
-    replacements, configs = twins | stand_ins, dict[int, Any]()
+def _copy_for_tracing(model: Any, stand_ins: dict[int, torch.Tensor]) -> Any:
+    """Returns a copy with these tensors and our attention, so that tracing leaves `model` alone."""
+    copies = {id(module): object.__new__(type(module)) for module in model.modules()}
+    replacements, configs = copies | stand_ins, dict[int, Any]()
 
-    def twin_of(value: Any) -> Any:
+    def copy_of(value: Any) -> Any:
         if isinstance(value, PreTrainedConfig):
             config = copy.deepcopy(value, configs)
             config._attn_implementation = _ATTENTION
@@ -72,28 +70,28 @@ def _twin(model: Any, stand_ins: dict[int, torch.Tensor]) -> Any:
         return replacements.get(id(value), value)
 
     for module in model.modules():
-        own = vars(twins[id(module)])
-        own.update({name: twin_of(value) for name, value in vars(module).items()})
-        for table in ("_modules", "_parameters", "_buffers"):
-            own[table] = {name: twin_of(value) for name, value in own[table].items()}
-        own.pop("forward", None)  # accelerate's, which is bound to the original
-    return twins[id(model)]
+        own = vars(copies[id(module)])
+        own.update({name: copy_of(value) for name, value in vars(module).items()})
+        for table in MODULE_TABLES:
+            own[table] = {name: copy_of(value) for name, value in own[table].items()}
+        own.pop("forward", None)  # accelerate sets one that is bound to the original module.
+    return copies[id(model)]
 
 
 def trace(
     model: Any, call: Callable[[Any, Tensors], torch.Tensor], inputs: Tensors
 ) -> torch.fx.GraphModule:
-    """Of `call(model, inputs)`. It takes the weights, then the loose tensors, then the inputs."""
+    """Traces `call(model, inputs)`. The graph takes the weights, attribute tensors and `inputs`."""
     AttentionInterface.register(_ATTENTION, _attention)
     AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
-    held = [*weights_of(model), *loose_tensors_of(model)]
+    held = [*weights_of(model), *attribute_tensors_of(model)]
 
-    def on_twin(*given: torch.Tensor) -> torch.Tensor:
+    def on_copy(*given: torch.Tensor) -> torch.Tensor:
         stand_ins = dict(zip(map(id, held), given, strict=False))
-        return call(_twin(model, stand_ins), [*given[len(held) :]])
+        return call(_copy_for_tracing(model, stand_ins), [*given[len(held) :]])
 
     try:
-        traced = make_fx(on_twin, tracing_mode="fake")(*(t.detach() for t in (*held, *inputs)))
+        traced = make_fx(on_copy, tracing_mode="fake")(*(t.detach() for t in (*held, *inputs)))
     except GuardOnDataDependentSymNode as error:
         raise UnsupportedError("its forward waits for the GPU, to take a branch") from error
     traced.graph.eliminate_dead_code()
@@ -103,7 +101,7 @@ def trace(
 
 
 def _move_constants(traced: torch.fx.GraphModule) -> None:
-    """torch.tensor(...) copies from the host, which a CUDA graph cannot capture."""
+    """Makes each torch.tensor(...) a buffer, as a CUDA graph cannot copy from the host."""
     known: dict[torch.fx.Node, torch.Tensor] = {}
     copies = ("aten.lift_fresh_copy.default", "aten._to_copy.default")
     for node in [*traced.graph.nodes]:
@@ -114,7 +112,7 @@ def _move_constants(traced: torch.fx.GraphModule) -> None:
             traced.register_buffer(node.name, known[node])
             with traced.graph.inserting_before(node):
                 constant = traced.graph.get_attr(node.name)
-            # Still a copy, since the model may write to it.
+            # The buffer is cloned, because the model may write to the result.
             node.target, node.args, node.kwargs = torch.ops.aten.clone.default, (constant,), {}
     traced.graph.eliminate_dead_code()
 
