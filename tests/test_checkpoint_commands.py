@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from expert_models import SETTINGS
 from producers import Made, as_a_server_reads, logits_of, relative_error
 from safetensors.torch import load_file, save_file
 
@@ -16,8 +17,6 @@ from nvfp4_cutlass.checkpoint.files import Entry
 from nvfp4_cutlass.cli import main
 
 transformers = pytest.importorskip("transformers")
-
-from test_expert_models import SETTINGS  # noqa: E402
 
 DATA = Path(__file__).parent / "data"
 IDS = torch.randint(3, 64, (600,), generator=torch.Generator().manual_seed(0))

@@ -5,14 +5,13 @@ import warnings
 
 import pytest
 import torch
+from expert_models import EXPERTS, SETTINGS, experts_of, made
 from producers import SIZES, TOKENS, Made, logits_of, relative_error
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.checkpoint.fused import fused_sets
 
 transformers = pytest.importorskip("transformers")
-
-from test_expert_models import EXPERTS, SETTINGS, experts_of, made  # noqa: E402
 
 BATCHES = torch.randint(3, 64, (4, 8, 32), generator=torch.Generator().manual_seed(0))
 
