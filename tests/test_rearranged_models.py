@@ -166,6 +166,13 @@ def test_a_weight_that_transformers_splits(tmp_path, kind):
         source.assert_same(nv.from_pretrained(tmp_path / folder, device="cpu"))
 
 
+def test_a_split_weight_is_not_saved_for_servers(tmp_path):
+    source = Published(tmp_path, "sarvam_moe", **SIZES, num_experts=2, num_experts_per_tok=1)
+    model = source.quantize("query_key_value", "compressed-tensors").loaded(tmp_path / "first")
+    with pytest.raises(ValueError, match=r"q_proj.*a weight that transformers splits"):
+        nv.save_pretrained(model, tmp_path / "export")
+
+
 def test_rows_that_transformers_permutes(tmp_path):
     from transformers.core_model_loading import Chunk, Interleave, PermuteForRope, WeightConverter
 

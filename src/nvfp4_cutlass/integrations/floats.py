@@ -23,7 +23,9 @@ class FloatWeights:
         self._model, self._names = model, Names(model, conversions)
         self.left_out = self._unrelated(checkpoint.entries)
         self.stored = {k: v for k, v in checkpoint.entries.items() if k not in self.left_out}
-        self.checkpoint = View(checkpoint.folder, self.stored | self._turned_squares())
+        squares = self._names.transposed_squares({k: v.shape for k, v in self.stored.items()})
+        turned = {key: _turned(self.stored[key]) for key in squares}
+        self.checkpoint = View(checkpoint.folder, self.stored | turned)
         Plan(model, self.checkpoint, conversions, needs_fp4=False)
         model._weight_conversions = [rule for rule in conversions if rule.was_used()]
         self.sources: dict[str, list[str]] = defaultdict(list)  # stored keys, by the model's
@@ -52,25 +54,6 @@ class FloatWeights:
             return target in unexpected and not names.module(".".join(path[: ends[0]]))
 
         return {key for key, target in homeless.items() if is_unrelated(target)}
-
-    def _turned_squares(self) -> dict[str, Entry]:
-        """Returns square stacked experts that are in an older order, as [experts, outputs, inputs].
-
-        transformers turns such a tensor only if its shape is wrong, which a square's never is. The
-        other projection of the same experts is not square, and so shows their order.
-        """
-        names, squares, older = self._names, {}, set()
-        for key, entry in self.stored.items():
-            if len(entry.shape) != 3:
-                continue
-            target, converter = names.converted(names.renamed(key))
-            steps = converter.operations if converter and target in names.tensors else ()
-            if any(getattr(step, "check_dims", False) for step in steps):
-                if entry.shape[1] == entry.shape[2]:
-                    squares[key] = entry
-                elif entry.shape != names.tensors[target].shape:
-                    older.add(key.rpartition(".")[0])
-        return {key: _turned(e) for key, e in squares.items() if key.rpartition(".")[0] in older}
 
     def is_plain(self, name: str) -> bool:
         """Returns whether the model has this parameter, just as it is stored."""

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -107,6 +107,26 @@ class Names:
             raise ValueError(f"its shape contradicts config.json: {error}") from None
         return keys, rows.flatten()
 
+    def transposed_squares(self, shapes: Mapping[str, Sequence[int]]) -> list[str]:
+        """Returns the keys of square stacked experts that are stored as [experts, inputs, outputs].
+
+        transformers turns such a tensor only if its shape is wrong, which a square's never is. The
+        other projection of the same experts is not square, and so shows their order.
+        """
+        turned, square = set(), {}
+        for key, shape in shapes.items():
+            if len(shape) != 3:
+                continue
+            target, converter = self.converted(self.renamed(key))
+            steps = converter.operations if converter and target in self.tensors else ()
+            if any(getattr(step, "check_dims", False) for step in steps):
+                owner = target.rpartition(".")[0]
+                if shape[1] == shape[2]:
+                    square[key] = owner
+                elif shape != self.tensors[target].shape:
+                    turned.add(owner)
+        return [key for key, owner in square.items() if owner in turned]
+
     def module(self, name: str) -> str | None:
         """Its name in the model, which may have a head that the stored one lacked, or lack one."""
         prefix = f"{self._model.base_model_prefix}."
@@ -177,9 +197,8 @@ class StoredNames:
 
     def is_converted(self, name: str) -> bool:
         """Returns whether the model's checkpoints hold this layer's weight in another form."""
-        keys = [f"{name}.weight"]
-        rules = (rule for rule in self._used if isinstance(rule, WeightConverter))
-        return self.is_rearranged_in_loading(name) or any(_makes_any(r, keys) for r in rules)
+        is_made = any(_makes_any(rule, [f"{name}.weight"]) for rule in self._converters)
+        return is_made or self.is_rearranged_in_loading(name)
 
     def is_rearranged_in_loading(self, name: str) -> bool:
         return rename_source_key(f"{name}.weight", [], self._converters)[1] is not None

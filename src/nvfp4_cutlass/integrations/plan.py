@@ -192,23 +192,10 @@ class Plan:
                 self._refusals.add(f"it {cause}: {some_of(sorted(keys))}")
 
     def _check_float_experts(self) -> None:
-        """Refuses square float experts that transformers should transpose, but will not.
-
-        It transposes stacked experts that are in an older order only if their shape is wrong.
-        """
-        turned, square = set(), {}
-        for key, entry in self._checkpoint.entries.items():
-            if len(entry.shape) != 3 or key in self._diverted:
-                continue
-            target, converter = self._names.converted(self._names.renamed(key))
-            steps = converter.operations if converter and target in self._names.tensors else ()
-            if any(getattr(step, "check_dims", False) for step in steps):
-                owner = target.rpartition(".")[0]
-                if entry.shape[1] == entry.shape[2]:
-                    square[key] = owner
-                elif entry.shape != self._names.tensors[target].shape:
-                    turned.add(owner)
-        if misread := [key for key, owner in square.items() if owner in turned]:
+        """Refuses square float experts that transformers should transpose, but will not."""
+        entries = self._checkpoint.entries
+        shapes = {key: entry.shape for key, entry in entries.items() if key not in self._diverted}
+        if misread := self._names.transposed_squares(shapes):
             self._refusals.add(
                 "it has square float experts that are stored transposed, and transformers would "
                 f"not turn them. Store them as [experts, outputs, inputs]: {some_of(misread)}"
