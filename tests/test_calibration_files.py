@@ -74,7 +74,15 @@ def test_each_line_is_a_sequence(seen, record, expected):
 
 @pytest.mark.parametrize("name", ["data.JSONL", "data.json", "data.txt", "data"])
 def test_json_lines_as_windows_saves_them_under_any_name(seen, name):
-    lines = ["", json.dumps({"text": WORDS}), " ", '{"text": ""}', json.dumps(CHAT), ""]
+    lines = [
+        "",
+        json.dumps({"text": WORDS}),
+        " ",
+        '{"text": ""}',
+        '{"text": null}',
+        json.dumps(CHAT),
+        "",
+    ]
     assert seen("\ufeff" + "\r\n".join(lines), name) == [f"<s>{WORDS}", RENDERED]
 
 
@@ -108,6 +116,7 @@ def test_only_the_start_of_a_file_is_read(seen):
         ("a.json", json.dumps([{"text": "a"}]), "line 1: holds a JSON array"),
         ("a.jsonl", '"a"\n\n{"text": "b', "line 3: is not one whole JSON value"),
         ("a.jsonl", '{"question": "a"}', r"line 1: .* its keys are \['question'\]"),
+        ("a.jsonl", '{"text": [1, 2]}', "not a string"),
         ("a.jsonl", "7", "holds only 7"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .*surrogate"),
         ("a.jsonl", '[{"role": "user", "text": "a"}]', 'without "content"'),

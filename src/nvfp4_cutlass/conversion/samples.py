@@ -112,9 +112,11 @@ def _parsed(where: str, line: str) -> Sample:
     for key in ("messages", "conversations", "conversation"):
         if isinstance(record.get(key), list):
             return Sample(where, [_message(each) for each in record[key]], record.get("tools"))
-    if not isinstance(record.get("text"), str):
+    if "text" not in record:
         raise ValueError(f"holds no text or chat; its keys are {list(record)[:8]}")
-    return Sample(where, record["text"])
+    if not isinstance(record["text"], str | None):
+        raise ValueError('has a "text" that is not a string')
+    return Sample(where, record["text"] or "")  # An exported table has null for an empty cell.
 
 
 def _message(given: Any) -> dict[str, Any]:
