@@ -9,7 +9,7 @@ import nvfp4_cutlass as nv
 from nvfp4_cutlass.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "third_party" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "third_party" / "README.md"])
 
 
 def run_code_of(page, which=slice(None)):
