@@ -38,19 +38,21 @@ def unregistered_kernels(library):
     A kernel has the same symbol on the host and on the device. If the host compiler and nvcc
     disagree on a template's arguments, the host has a further instance, whose launch fails.
     """
-    compiled = set(re.findall(r"Compiling entry function '(\w+)'", build_log(library)))
+    entries = re.findall(r"Compiling entry function '(\w+)'", build_log(library))
+    compiled = set(map(_template_and_arguments, entries))
     listing = subprocess.run(["nm", library], capture_output=True, text=True, check=True).stdout
-    on_host = set(re.findall(r"^\w+ [tTW] (_Z\w+)$", listing, re.MULTILINE))
-    assert compiled and compiled <= on_host
-    templates = set(map(_template_of, compiled))
-    return {symbol for symbol in on_host - compiled if _template_of(symbol) in templates}
+    symbols = re.findall(r"^\w+ [tTW] (_Z\w+)$", listing, re.MULTILINE)
+    on_host = {_template_and_arguments(symbol): symbol for symbol in symbols}
+    assert compiled and compiled <= on_host.keys()
+    templates = {template for template, _ in compiled}
+    return {on_host[name] for name in on_host.keys() - compiled if name[0] in templates}
 
 
-def _template_of(symbol):
-    """Returns the parts of a mangled name that come before any template arguments."""
+def _template_and_arguments(symbol):
+    """Splits a mangled name, and drops the L by which CUDA 13 makes the host's symbols static."""
     parts, rest = [], symbol.removeprefix("_Z").removeprefix("N")
     while length := re.match(r"L?(\d+)", rest):
         end = length.end() + int(length[1])
         parts.append(rest[length.end() : end])
         rest = rest[end:]
-    return tuple(parts)
+    return tuple(parts), rest

@@ -69,6 +69,8 @@ def test_gemv_task(device, m, k, batch, b_rows):
     solve_and_check(*task(m, b_rows, 1, k, batch, device))
 
 
+# One of our own shapes has an N that Blackwell's kernels refuse; the tasks have none.
+@pytest.mark.filterwarnings("ignore:.*needs N to be a multiple of 8, got 70")
 @pytest.mark.filterwarnings("error::nvfp4_cutlass.PerformanceWarning")
 @pytest.mark.parametrize(("m", "n", "k", "batch"), GEMM_MNKL)
 def test_gemm_task(device, m, n, k, batch):

@@ -24,35 +24,30 @@ struct Args {
   Queue queue;
 };
 
-using Block = nvfp4::Block<float>;
 constexpr int kMaxThreads = 512;
 
 template <class T>
-__device__ inline Block widened(const Output& from, int batch, int row, int block) {
+__device__ inline Block<T> load_block(const Output& from, int batch, int row, int block) {
   const T* first = static_cast<const T*>(from.data) + output_index(from, batch, row, 0);
-  const auto narrow = reinterpret_cast<const nvfp4::Block<T>*>(first)[block];
-  Block wide;
-#pragma unroll
-  for (int i = 0; i < 16; ++i) wide.words[i] = __float_as_uint(narrow.value(i));
-  return wide;
+  return reinterpret_cast<const Block<T>*>(first)[block];
 }
 
-__device__ inline Block activated_block(const Args& args, int row, int block) {
-  const Output& from = args.values;
+template <class T>
+__device__ inline Block<T> activated_block(const Args& args, int row, int block) {
   if (args.used_rows && row >= *args.used_rows) return {};
-  if (from.type == FloatType::kFloat16) return widened<__half>(from, 0, row, block);
-  if (from.type == FloatType::kBFloat16) return widened<__nv_bfloat16>(from, 0, row, block);
-  Block values = widened<float>(from, 0, row, block);
-  const Block up = args.is_gated ? widened<float>(from, 1, row, block) : Block{};
-  args.activation.with_curve([&](auto curve) {
+  Block<T> values = load_block<T>(args.values, 0, row, block);
+  if constexpr (kIsFloat<T>) {
+    const Block<T> up = args.is_gated ? load_block<T>(args.values, 1, row, block) : Block<T>{};
+    args.activation.with_curve([&](auto curve) {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const float gate = values.value(i);
-      values.words[i] =
-          __float_as_uint(args.is_gated ? args.activation.gated<curve>(gate, up.value(i))
-                                        : args.activation.of<curve>(gate));
-    }
-  });
+      for (int i = 0; i < 16; ++i) {
+        const float gate = values.value(i);
+        values.words[i] =
+            __float_as_uint(args.is_gated ? args.activation.gated<curve>(gate, up.value(i))
+                                          : args.activation.of<curve>(gate));
+      }
+    });
+  }
   return values;
 }
 
@@ -67,19 +62,23 @@ __device__ inline float fit_to_row(uint32_t largest) {
   return __uint_as_float(largest) * (1 / (6.f * 448.f));
 }
 
-static __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__ Args args) {
+// 16-bit rows have a kernel of their own, whose few registers leave room for the product's CTAs to
+// start beside it.
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads, kIsFloat<T> ? 1 : 3)
+    kernel(const __grid_constant__ Args args) {
   const int row = blockIdx.x, blocks = row < args.rows ? args.blocks : 0;
   let_successor_start();
   wait_for_predecessor();
   float global_scale = load_float(args.to.global_scale, 0, 0, args.host_scale);
   // This loop runs backwards, so that `values` ends as the thread's first block.
-  Block values;
+  Block<T> values;
   uint32_t largest = 0;
   const int rounds = args.fitted ? ceil_div<int>(blocks, blockDim.x) : 1;
 #pragma unroll 1
   for (int block = threadIdx.x + (rounds - 1) * blockDim.x; block >= 0; block -= blockDim.x) {
     if (block >= blocks) continue;
-    values = activated_block(args, row, block);
+    values = activated_block<T>(args, row, block);
     largest = max(largest, values.largest());
   }
   if (args.fitted && row < args.rows) {
@@ -91,7 +90,7 @@ static __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_con
   uint8_t* scales = const_cast<uint8_t*>(args.to.scales.row(0, row)) + threadIdx.x % 4;
 #pragma unroll 1
   for (int block = threadIdx.x; block < args.padded_blocks; block += blockDim.x) {
-    if (block >= blockDim.x && block < blocks) values = activated_block(args, row, block);
+    if (block >= blockDim.x && block < blocks) values = activated_block<T>(args, row, block);
     scales[int64_t{block / 4} * args.to.scales.group_stride] =
         block < blocks ? quantize_block(values, global_scale, codes[block]) : 0;
   }
@@ -99,7 +98,10 @@ static __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_con
 
 inline Status run(const Args& args) {
   const int threads = std::min(ceil_div(args.padded_blocks, 32) * 32, kMaxThreads);
-  return launch(kernel, {args.padded_rows, threads}, args.queue, args);
+  const FloatType type = args.values.type;
+  const auto of_16_bits = type == FloatType::kFloat16 ? kernel<__half> : kernel<__nv_bfloat16>;
+  return launch(type == FloatType::kFloat32 ? kernel<float> : of_16_bits,
+                {args.padded_rows, threads}, args.queue, args);
 }
 
 }  // namespace nvfp4::gate_and_quantize
