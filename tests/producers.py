@@ -186,12 +186,12 @@ class Made:
         # fp16 is 8 times finer than bf16, which a router needs to choose the same experts.
         # Some models keep their embedding, and so their `dtype`, in fp32.
         dtype = min((p.dtype for p in model.parameters()), key=lambda each: each.itemsize)
-        bound = {torch.float32: 1e-5, torch.float16: 0.01}[dtype]
+        bound = {torch.float32: 1e-5, torch.float16: 0.01, torch.bfloat16: 0.02}[dtype]
         assert relative_error(logits_of(model), logits_of(self.model)) < bound
 
-    def loaded(self, folder, device="cpu", **keywords):
+    def loaded(self, folder, device="cpu", gpu_dtype=torch.float16, **keywords):
         """Checked against the float model."""
-        dtype = torch.float32 if torch.device(device).type == "cpu" else torch.float16
+        dtype = torch.float32 if torch.device(device).type == "cpu" else gpu_dtype
         model = nv.from_pretrained(self.write(folder), device=device, dtype=dtype, **keywords)
         self.assert_same(model)
         return model

@@ -65,6 +65,16 @@ def deepseek_v4(folder):
     )  # fmt: skip
 
 
+def runs_in_bf16(source):
+    """transformers 5.17 mixes types in its own DeepSeek-V4, and 5.27 still does so in fp16."""
+    keywords = {"config": source.model.config, "state_dict": source.floats, "dtype": torch.bfloat16}
+    try:
+        logits_of(source.model_class.from_pretrained(None, **keywords))
+    except RuntimeError:
+        return False
+    return True
+
+
 def test_deepseek_v4_as_released(device, tmp_path):
     source = deepseek_v4(tmp_path).quantize(r"\.experts\.\d\.w\d", "deepseek-fp4")
     source.quantize(r"shared_experts\.w\d|\.w[qo]_[ab]|attn\.wkv", "deepseek-fp8")
@@ -74,7 +84,9 @@ def test_deepseek_v4_as_released(device, tmp_path):
         "expert_dtype": "fp4",
         "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     }
-    model = source.loaded(tmp_path / "first", device)
+    if device.type == "cuda" and not runs_in_bf16(source):
+        pytest.skip("needs a newer transformers")
+    model = source.loaded(tmp_path / "first", device, torch.bfloat16)
     layer = model.model.layers[0]
     assert type(layer.mlp.experts) is nv.NVFP4Experts
     assert layer.mlp.experts.activation == nv.ClampedSwiGLU(alpha=1, limit=1.5, up_offset=0)
