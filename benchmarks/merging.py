@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.conversion import merge_loss
+from nvfp4_cutlass.models import merge_loss
 
 RUNS = [("all-linear", 2e-4), (["q_proj", "v_proj"], 3e-3)]  # target modules and learning rate
 STOPS = (2, 10, 30)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from nvfp4_cutlass.conversion import samples
-from nvfp4_cutlass.conversion.samples import as_sequences, read_samples
+from nvfp4_cutlass.models import samples
+from nvfp4_cutlass.models.samples import as_sequences, read_samples
 
 transformers = pytest.importorskip("transformers")
 

@@ -6,7 +6,15 @@ import pytest
 import torch
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.bench import cases, expert_cases, expert_report, experts, peers, plot, report
+from nvfp4_cutlass.bench import (
+    cases,
+    expert_cases,
+    expert_layer,
+    expert_report,
+    peers,
+    plot,
+    report,
+)
 from nvfp4_cutlass.bench.measure import Measurement
 from nvfp4_cutlass.cli import main
 from nvfp4_cutlass.jit import toolchain
@@ -77,7 +85,7 @@ def test_bad_expert_shapes(shape, capsys):
 def test_the_report_of_expert_layers():
     shape = expert_cases.ExpertShape("small", 8, 2, 1024, 512)
     times = {"ours": 10.0, "humming_indexed": 30.0, "humming_grouped": 20.0}
-    one, four = (experts.Measurement(shape, tokens, 2, times) for tokens in (1, 4))
+    one, four = (expert_layer.Measurement(shape, tokens, 2, times) for tokens in (1, 4))
     assert one.limit == pytest.approx(3.4 + 2 * 3 * 1024 * 512 * 9 / 16 / 3.2e6)
     assert expert_report.row(one).split() == "small 1 10.0 4.0 2.53 20.0 2.00".split()  # noqa: SIM905
     assert list(expert_report.summary([one, four])) == [
@@ -152,7 +160,7 @@ def test_bench_times_expert_layers_but_no_wrong_one(cuda, tmp_path, monkeypatch,
     assert "1024 to 4096 tokens:" in capsys.readouterr().out
     results = json.loads(path.read_text())["results"]
     assert [result["tokens"] for result in results] == list(expert_cases.TOKENS)
-    monkeypatch.setattr(experts, "moe", lambda x, gate, up, *rest: nv.moe(x, up, gate, *rest))
+    monkeypatch.setattr(expert_layer, "moe", lambda x, gate, up, *rest: nv.moe(x, up, gate, *rest))
     assert main(command) == 1
     assert "wrong" in capsys.readouterr().err
 

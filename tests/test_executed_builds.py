@@ -16,7 +16,7 @@ from nvfp4_cutlass.formats.matrix import Matrix
 from nvfp4_cutlass.formats.scale_layout import blocked_size
 from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.base.call import Call, Epilogue, Problem
-from nvfp4_cutlass.kernels.cutlass import adapter, block_scaled, block_scaled_grouped
+from nvfp4_cutlass.kernels.cutlass import block_scaled, block_scaled_grouped, wrapper
 from nvfp4_cutlass.runtime import planner
 from nvfp4_cutlass.runtime.steps import Steps
 
@@ -173,7 +173,7 @@ def test_a_refused_descriptor_stops_the_launch(gpu, build, unchecked, capfd):
     )
     steps = Steps(gpu.device, tensors)
     matrix, out = Matrix("nvfp4", *steps.inputs[:2], "blocked"), steps.inputs[2]
-    adapter.launch(steps, build.kernel, Call(matrix, matrix, out, Epilogue(), 1.0), config)
+    wrapper.launch(steps, build.kernel, Call(matrix, matrix, out, Epilogue(), 1.0), config)
     with pytest.raises(RuntimeError, match="could not encode a TMA descriptor"):
         steps.plan(out).run_on(tensors)
     assert tensors[2].isnan().all()

@@ -9,7 +9,7 @@ from expert_models import CASES, CLAMPED, EXPERTS, SETTINGS, experts_of, made
 from producers import TOKENS, Made, logits_of, relative_error
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.nn.unfused import UnfusedExperts
+from nvfp4_cutlass.nn.unfused_experts import UnfusedExperts
 
 transformers = pytest.importorskip("transformers")
 

@@ -12,7 +12,7 @@ from expert_models import made  # noqa: E402
 from exports import add_tensors, built, quantize, settings_of, tensors_of  # noqa: E402
 from producers import Made  # noqa: E402
 
-from nvfp4_cutlass.conversion.stream import Job  # noqa: E402
+from nvfp4_cutlass.models.stream import Job  # noqa: E402
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from producers import SIZES, Made, encode, logits_of, relative_error
 from safetensors.torch import load_file
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.checkpoint.adapters import Parts
+from nvfp4_cutlass.checkpoint.parsers import Parts
 from nvfp4_cutlass.checkpoint.rows import join_rows, select_rows
 from nvfp4_cutlass.formats.fp8 import FP8Tensor
 
@@ -188,7 +188,7 @@ def test_a_split_weight_is_not_saved_for_servers(tmp_path):
 def test_rows_that_transformers_permutes(tmp_path):
     from transformers.core_model_loading import Chunk, Interleave, PermuteForRope, WeightConverter
 
-    from nvfp4_cutlass.integrations.names import Names
+    from nvfp4_cutlass.integrations.transformers.names import Names
 
     model, attention = Made("llama", num_key_value_heads=4).model, "model.layers.0.self_attn"
     steps = [Interleave(0), Chunk(0), PermuteForRope(permute_layer_names=["k_proj"])]

@@ -18,7 +18,7 @@ SOURCES = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE]
 # Each may import those before it.
 LAYERS = [
     "errors", "jit", "runtime", "formats", "kernels", "dispatch", "tuning", "ops", "nn",
-    "checkpoint", "integrations", "conversion", "generation", "bench", "cli",
+    "checkpoint", "integrations", "models", "generation", "bench", "cli",
 ]  # fmt: skip
 
 

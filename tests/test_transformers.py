@@ -30,7 +30,7 @@ def is_4bit(model):
 
 @pytest.fixture
 def registered(monkeypatch):
-    from nvfp4_cutlass.integrations import registration
+    from nvfp4_cutlass.integrations.transformers import registration
 
     usual = transformers.modeling_utils.get_hf_quantizer
     monkeypatch.setattr("transformers.modeling_utils.get_hf_quantizer", usual)  # to be put back

@@ -6,10 +6,6 @@ from typing import TYPE_CHECKING
 
 from . import old_pickles as old_pickles
 from .checkpoint.layers import load_layers
-from .conversion.dequantize import dequantize_model
-from .conversion.merge import merge_adapters
-from .conversion.quantize import quantize_model
-from .conversion.save import save_pretrained
 from .dispatch.explain import configs, explain
 from .errors import BuildError, PerformanceWarning
 from .formats.joining import cat, stack
@@ -21,6 +17,10 @@ from .generation import optimize
 from .integrations import from_pretrained, register_transformers
 from .jit.toolchain import get_include
 from .kernels.activation import ClampedSwiGLU
+from .models.dequantize import dequantize_model
+from .models.merge import merge_adapters
+from .models.quantize import quantize_model
+from .models.save import save_pretrained
 from .nn.experts import NVFP4Experts
 from .nn.linear import NVFP4Linear
 from .nn.warmup import warmup

@@ -4,10 +4,16 @@ import importlib
 import sys
 import types
 
+_OF_THE_QUANTIZER = ["Config", "Request", "Quantizer", "_num_parameters"]
 # For each old module, this gives the new one and the names that a pickle can hold.
 _MOVED = {
-    "integrations.generation": ("generation", ()),
-    "integrations.generation.hooks": ("generation.hooks", ("Hooks",)),
+    "autotune": ("tuning.autotune", ["Tuned"]),
+    "integrations.experts": ("integrations.transformers.expert_modules", ["OwnFunctions"]),
+    "integrations.generation": ("generation", []),
+    "integrations.generation.hooks": ("generation.hooks", ["Hooks"]),
+    "integrations.llama4": ("integrations.transformers.llama4", ["SparseLlama4Moe"]),
+    "integrations.quantizer": ("integrations.transformers.quantizer", _OF_THE_QUANTIZER),
+    "nn.unfused": ("nn.unfused_experts", ["GroupedLinear", "UnfusedExperts"]),
 }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .expert_cases import BANDS
-from .experts import Measurement
+from .expert_layer import Measurement
 
 LEGEND = """\
 A whole SiLU expert layer in bf16, from ids to the summed output. Cold L2, CUDA graphs, median.

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .experts import parse
 from .fused import fused_sets
+from .stored_experts import parse
 from .writer import Encoded
 
 # transformers drops the global scales of NVFP4 experts, and fills experts at random if it expects

@@ -13,9 +13,9 @@ from ..nn import checks, sharing
 from ..nn.fp8 import FP8Linear
 from ..nn.linear import NVFP4Linear
 from . import damage, four_over_six
-from .adapters import BY_DATA_PART, BY_KIND, Description, Parts, Source, Stacking
 from .dialect import Dialect
 from .files import Checkpoint, Entry
+from .parsers import BY_DATA_PART, BY_KIND, Description, Parts, Source, Stacking
 from .refusals import some_of
 from .settings import quantized_inputs
 from .statistics import is_calibration

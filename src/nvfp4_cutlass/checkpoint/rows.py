@@ -8,7 +8,7 @@ from ..formats import fp8
 from ..formats.fp8 import FP8Tensor
 from ..formats.joining import cat
 from ..formats.tensor import NVFP4Tensor
-from .adapters import Parts
+from .parsers import Parts
 
 
 def check_joinable(pieces: Sequence[Parts]) -> None:

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from ..formats.codes import BLOCK
 from ..formats.fp8 import FP8Tensor
 from ..formats.tensor import NVFP4Tensor
-from .adapters import Parts
+from .parsers import Parts
 
 SHARD_BYTES = 2 * 10**9
 _FLOATS = {"type": "float", "symmetric": True}

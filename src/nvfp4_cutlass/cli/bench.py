@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..bench import expert_cases, expert_report, experts, plot, report
+from ..bench import expert_cases, expert_layer, expert_report, plot, report
 from ..bench.cases import SUITES
 from ..bench.measure import Settings, measure
 from ..dispatch.builds import build_for
@@ -132,7 +132,7 @@ def _run_experts(arguments: argparse.Namespace) -> dict[str, Any]:
     measurements = []
     for shape in arguments.experts or expert_cases.MODELS:
         humming = not arguments.no_humming
-        for measurement in experts.measure(shape, expert_cases.TOKENS, skew, humming, device):
+        for measurement in expert_layer.measure(shape, expert_cases.TOKENS, skew, humming, device):
             print(expert_report.row(measurement), flush=True)
             measurements.append(measurement)
     print("", *expert_report.summary(measurements), sep="\n")

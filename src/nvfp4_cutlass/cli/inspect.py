@@ -6,9 +6,9 @@ from collections import Counter
 from pathlib import Path
 
 from ..checkpoint import settings
-from ..checkpoint.experts import parse
 from ..checkpoint.files import Checkpoint
 from ..checkpoint.layers import readable_layers
+from ..checkpoint.stored_experts import parse
 from ..checkpoint.survey import FP4_KINDS, KINDS, Stored, survey
 from ..integrations import require_transformers
 
@@ -77,6 +77,6 @@ def _way_to_load(checkpoint: Checkpoint, weights: list[Stored]) -> str:
     if not weights and not settings.mentions_fp4(declared):
         raise ValueError("it is not quantized; `nvfp4-cutlass quantize` makes a 4-bit checkpoint")
     require_transformers("inspect")
-    from ..integrations.pretrained import check_loadable
+    from ..integrations.transformers.pretrained import check_loadable
 
     return f"from_pretrained loads it as a {check_loadable(checkpoint)}. {proviso}"

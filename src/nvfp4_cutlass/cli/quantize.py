@@ -10,14 +10,14 @@ from tqdm import tqdm
 
 from ..checkpoint.refusals import some_of
 from ..checkpoint.writer import SHARD_BYTES
-from ..conversion.calibration import LEAST_TOKENS, check_enough
-from ..conversion.samples import Sample, as_sequences, read_samples
 from ..formats.scaling import METHODS
 from ..integrations import require_transformers
+from ..models.calibration import LEAST_TOKENS, check_enough
+from ..models.samples import Sample, as_sequences, read_samples
 from ..runtime.device import default_device
 
 if TYPE_CHECKING:
-    from ..conversion.stream import Job, Summary
+    from ..models.stream import Job, Summary
 
 _MOST_TOKENS = 1 << 24
 
@@ -73,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     require_transformers("quantize")
-    from ..conversion.stream import Job
+    from ..models.stream import Job
 
     if arguments.activations == "nvfp4" and arguments.calibration is None:
         raise ValueError("--activations nvfp4 needs --calibration, which gives the input scales")

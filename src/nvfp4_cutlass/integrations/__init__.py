@@ -29,7 +29,7 @@ def from_pretrained(
         keywords: those of transformers' from_pretrained.
     """
     require_transformers("from_pretrained")
-    from .pretrained import load
+    from .transformers.pretrained import load
 
     return load(name_or_path, device, dtype, activations, keywords)
 
@@ -37,7 +37,7 @@ def from_pretrained(
 def register_transformers() -> None:
     """From now on, transformers loads FP4 checkpoints through us, and others as before."""
     require_transformers("register_transformers")
-    from .registration import register
+    from .transformers.registration import register
 
     register()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.adapters import Parts
+from ..checkpoint.parsers import Parts
 from ..checkpoint.reader import Reader, linear_of
 from ..checkpoint.refusals import Refusals
 from ..checkpoint.rows import check_joinable, join_rows, select_rows

@@ -19,7 +19,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.utils import sho
 from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Static
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from . import experts, settings, weights
+from . import moe, settings, weights
 from .linear import NVFP4CutlassLinearMethod
 
 _logger = init_logger(f"vllm.{settings.NAME}")  # vLLM prints only the loggers under its own
@@ -54,7 +54,7 @@ def _quantizes_input(kind: str, prefix: str, is_calibrated: bool) -> bool:
 
 def _for_modelopt_experts(layer: Any, algorithm: str) -> Any:
     quantizes = _quantizes_input("moe", layer.layer_name, algorithm == "NVFP4")
-    return experts.NVFP4CutlassModelOptExpertsMethod(layer, quantizes)
+    return moe.NVFP4CutlassModelOptExpertsMethod(layer, quantizes)
 
 
 def _for_modelopt_linear(stock: Any, prefix: str) -> Any:
@@ -95,7 +95,7 @@ class CompressedTensorsConfig(_OnOurGpus, compressed_tensors.CompressedTensorsCo
         is_calibrated = all(self._is_nvfp4_format(s["input_activations"]) for s in schemes)
         if isinstance(layer, RoutedExperts):
             quantizes = _quantizes_input("moe", prefix, is_calibrated)
-            return experts.NVFP4CutlassCompressedTensorsExpertsMethod(layer, quantizes)
+            return moe.NVFP4CutlassCompressedTensorsExpertsMethod(layer, quantizes)
         quantizes = _quantizes_input("linear", prefix, is_calibrated)
         return NVFP4CutlassLinearMethod(weights.COMPRESSED_TENSORS, prefix, quantizes)
 

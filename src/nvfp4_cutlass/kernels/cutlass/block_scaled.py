@@ -13,8 +13,8 @@ from ...runtime.memory import ceil_div
 from ...runtime.steps import Steps
 from ..base.call import Call, Problem
 from ..elementwise.finish_fusion import Unfused
-from . import adapter
-from .adapter import Config
+from . import wrapper
+from .wrapper import Config
 
 # CUTLASS's grid has a block for each tile and split, and CUDA limits its second and third sides.
 _GRID_SIDE = 65535
@@ -52,7 +52,7 @@ class BlockScaled(Unfused[Config]):
 
     activations = ("nvfp4",)
     k_multiple = 32
-    n_multiple = adapter.N_MULTIPLE
+    n_multiple = wrapper.N_MULTIPLE
     scale_layout = "blocked"
 
     def __init__(
@@ -100,10 +100,10 @@ class BlockScaled(Unfused[Config]):
         return [self._kernel(config, problem), scale_layout.KERNEL]
 
     def _kernel(self, config: Config, problem: Problem) -> Kernel:
-        return adapter.kernel(self.name, config, problem.out_dtype, gigabytes=6)
+        return wrapper.kernel(self.name, config, problem.out_dtype, gigabytes=6)
 
     def add_plain_steps(self, steps: Steps, call: Call, config: Config) -> None:
-        problem, shares_weights = call.problem, call.b.data.stride(0) == 0  # see adapter.launch
+        problem, shares_weights = call.problem, call.b.data.stride(0) == 0  # see wrapper.launch
         most = (1 if shares_weights else _GRID_SIDE // config.splits, _MOST_ROWS, _MOST_ROWS)
         sides = [
             [ALL] if size <= step else [slice(at, at + step) for at in range(0, size, step)]
@@ -112,4 +112,4 @@ class BlockScaled(Unfused[Config]):
         for piece in itertools.product(*sides):
             part = call.part(*piece).aligned(steps, code_bytes=16, scale_bytes=1)
             a, b = with_blocked_scales(steps, part.a), with_blocked_scales(steps, part.b)
-            adapter.launch(steps, self._kernel(config, problem), replace(part, a=a, b=b), config)
+            wrapper.launch(steps, self._kernel(config, problem), replace(part, a=a, b=b), config)

@@ -18,12 +18,12 @@ from ..base import abi
 from ..base.backend import Backend
 from ..base.call import Call, Problem
 from ..elementwise import finish_fusion, routing
-from . import adapter
+from . import wrapper
 from .block_scaled import BlockScaled, with_blocked_scales
 
 
 @dataclass(frozen=True)
-class Config(adapter.Config):
+class Config(wrapper.Config):
     @property
     def listed_tokens(self) -> int:
         """Returns 128, since each entry must start a new tile of blocked scales."""

@@ -16,12 +16,12 @@ from ..base.call import GPU_ACTIVATIONS, Call, Problem
 from ..base.config import Config
 from ..elementwise import finish_sums
 from ..elementwise.finish_fusion import Unfused
-from . import adapter
+from . import wrapper
 
 _CUBLAS = Config("cublas")
 _CUTLASS = [
-    adapter.Config("wgmma_128x256", rows=256, tokens=128, depth=64),
-    adapter.Config(
+    wrapper.Config("wgmma_128x256", rows=256, tokens=128, depth=64),
+    wrapper.Config(
         "wgmma_128x64_swapped_split2", rows=128, tokens=64, depth=64, swapped=True, splits=2
     ),
 ]
@@ -31,19 +31,19 @@ class Dense(Unfused[Config]):
     activations = GPU_ACTIVATIONS
 
     def config_refusal(self, config: Config, problem: Problem, gpu: Gpu | None) -> str | None:
-        if not isinstance(config, adapter.Config):
+        if not isinstance(config, wrapper.Config):
             return None
-        if gpu is None or gpu.arch != 90 or problem.n % adapter.N_MULTIPLE:
-            return f"needs a Hopper GPU, and N to be a multiple of {adapter.N_MULTIPLE}"
+        if gpu is None or gpu.arch != 90 or problem.n % wrapper.N_MULTIPLE:
+            return f"needs a Hopper GPU, and N to be a multiple of {wrapper.N_MULTIPLE}"
         return config.split_refusal(problem.k, 64)
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
-        if isinstance(config, adapter.Config):
+        if isinstance(config, wrapper.Config):
             return float(config.swapped != (problem.m <= 64))
         return 2  # cuBLAS's epilogue is a pass of its own
 
     def plain_kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
-        if isinstance(config, adapter.Config):
+        if isinstance(config, wrapper.Config):
             return [_cutlass_kernel(config, problem), dequantize.KERNEL]
         return [finish_sums.KERNEL, dequantize.KERNEL]
 
@@ -57,9 +57,9 @@ class Dense(Unfused[Config]):
             parts = same_weights.by_tokens(finish_sums.SCRATCH_BYTES // 4)
             for part in [same_weights] if whole else parts:
                 dense = replace(part, a=dequantize.decoded(steps, part.a, dtype), b=weights)
-                if isinstance(config, adapter.Config):
+                if isinstance(config, wrapper.Config):
                     readable = dense.aligned(steps, code_bytes=16, scale_bytes=1)
-                    adapter.launch(steps, _cutlass_kernel(config, problem), readable, config)
+                    wrapper.launch(steps, _cutlass_kernel(config, problem), readable, config)
                 else:
                     sums = steps.scratch(dense.out.shape, torch.float32)
                     steps.in_torch(_multiply_with_cublas, dense.a.data, dense.b.data, sums)
@@ -70,8 +70,8 @@ def _decoded_kind(problem: Problem) -> str:
     return "bf16" if problem.activations == "nvfp4" else problem.activations
 
 
-def _cutlass_kernel(config: adapter.Config, problem: Problem) -> Kernel:
-    return adapter.kernel("dense", config, problem.out_dtype, 2, _decoded_kind(problem))
+def _cutlass_kernel(config: wrapper.Config, problem: Problem) -> Kernel:
+    return wrapper.kernel("dense", config, problem.out_dtype, 2, _decoded_kind(problem))
 
 
 def _multiply_with_cublas(a: torch.Tensor, b: torch.Tensor, sums: torch.Tensor) -> None:

@@ -6,7 +6,7 @@ A name such as 2sm_256x192x128_c2x1_swapped_split2 gives the SMs that share an M
 
 import re
 
-from . import adapter, block_scaled_grouped
+from . import block_scaled_grouped, wrapper
 from .block_scaled import BlockScaled, check_rule, splits_in
 from .block_scaled_grouped import BlockScaledGrouped
 
@@ -25,13 +25,13 @@ def _tile(match: re.Match[str]) -> tuple[int, int, int, bool]:
     return (m, n, k, True) if match["swapped"] else (n, m, k, False)
 
 
-def _parse(name: str) -> adapter.Config | None:
+def _parse(name: str) -> wrapper.Config | None:
     if not (match := re.fullmatch(_PLAIN, name)):
         return None
     tile, cluster = _tile(match), (int(match["x"]), int(match["y"]))
     check_rule(name, set(cluster) <= {1, 2, 4}, "each side of the cluster must be 1, 2 or 4")
     check_rule(name, cluster[0] % int(match["sms"]) == 0, "with 2sm, the cluster's M must be even")
-    return adapter.Config(name, *tile, splits_in(name, match["split"]), cluster)
+    return wrapper.Config(name, *tile, splits_in(name, match["split"]), cluster)
 
 
 def _parse_grouped(name: str) -> block_scaled_grouped.Config | None:

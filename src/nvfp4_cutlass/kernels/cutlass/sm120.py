@@ -5,7 +5,7 @@ A name such as mma_128x128x256_split2 gives CUTLASS's tile and split-K.
 
 import re
 
-from . import adapter, block_scaled_grouped
+from . import block_scaled_grouped, wrapper
 from .block_scaled import BlockScaled, check_rule, splits_in
 from .block_scaled_grouped import BlockScaledGrouped
 
@@ -22,9 +22,9 @@ def _tile(match: re.Match[str]) -> tuple[int, int, int]:
     return n, m, k
 
 
-def _parse(name: str) -> adapter.Config | None:
+def _parse(name: str) -> wrapper.Config | None:
     match = re.fullmatch(_TILE + r"(?:_split(?P<split>\d{1,4}))?", name)
-    return match and adapter.Config(name, *_tile(match), splits=splits_in(name, match["split"]))
+    return match and wrapper.Config(name, *_tile(match), splits=splits_in(name, match["split"]))
 
 
 def _parse_grouped(name: str) -> block_scaled_grouped.Config | None:

@@ -63,7 +63,7 @@ def quantize_model(
     for index, each in enumerate(transformers_models(model).values()):
         _untie(each)
         if not index and getattr(each, "hf_quantizer", None) is None:
-            from ..integrations.quantizer import adopt
+            from ..integrations.transformers.quantizer import adopt
 
             adopt(each)
     return model

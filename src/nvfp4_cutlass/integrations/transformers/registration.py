@@ -10,10 +10,10 @@ from typing import Any
 
 from transformers import modeling_utils
 
-from ..checkpoint.files import Checkpoint
-from ..checkpoint.limits import check_counts
-from ..checkpoint.settings import OWN_METHOD, mentions_fp4
-from ..checkpoint.survey import FP4_KINDS, survey
+from ...checkpoint.files import Checkpoint
+from ...checkpoint.limits import check_counts
+from ...checkpoint.settings import OWN_METHOD, mentions_fp4
+from ...checkpoint.survey import FP4_KINDS, survey
 from .quantizer import Request, claim
 
 _METHODS = ("modelopt", "compressed-tensors", "mxfp4", "auto-round", "fp8", "fouroversix")

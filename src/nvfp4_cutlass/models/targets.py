@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.adapters import Parts
+from ..checkpoint.parsers import Parts
 from ..checkpoint.reader import linear_of
 from ..formats.scaling import largest_of
-from ..integrations import experts
 from ..integrations.sites import succeed
+from ..integrations.transformers import expert_modules
 from ..nn.checks import check_quantizable
 
 Side = tuple[torch.Tensor, torch.Tensor | None]  # a weight [..., N, K], and its bias
@@ -65,7 +65,7 @@ class Target:
         succeed(self.module, layer)
         for name in self.names:
             model.set_submodule(name, layer)
-            experts.adapt_block(model, name, self.module)
+            expert_modules.adapt_block(model, name, self.module)
 
 
 class LinearTarget(Target):
@@ -105,13 +105,13 @@ class ExpertsTarget(Target):
 
     def __init__(self, name: str, module: Any) -> None:
         super().__init__(name, module)
-        self.architecture = experts.architecture_of(module)
+        self.architecture = expert_modules.architecture_of(module)
 
     def parameter_names(self) -> list[str]:
-        return experts.parameter_names(self.architecture)
+        return expert_modules.parameter_names(self.architecture)
 
     def sides(self) -> dict[str, Side]:
-        return experts.float_sides(self.module, self.architecture)
+        return expert_modules.float_sides(self.module, self.architecture)
 
     def largest(self) -> dict[str, torch.Tensor]:
         largest = {
@@ -129,7 +129,7 @@ class ExpertsTarget(Target):
         self, arguments: list[Any], keep: torch.Tensor | None
     ) -> Iterator[tuple[str, int, torch.Tensor]]:
         first = [side for name, side in self.sides().items() if name != "down"]
-        activation = experts.OwnFunctions(self.module, self.architecture).activation
+        activation = expert_modules.OwnFunctions(self.module, self.architecture).activation
         for expert, x in enumerate(self._routed(arguments, keep)):
             if len(x):
                 x = x.to(first[0][0].dtype)
@@ -139,7 +139,7 @@ class ExpertsTarget(Target):
 
     def _routed(self, arguments: list[Any], keep: torch.Tensor | None) -> Iterator[torch.Tensor]:
         count = self.architecture.experts
-        if experts.is_llama4(self.module):  # each gets every token, as zeros if it was not chosen
+        if expert_modules.is_llama4(self.module):  # each gets every token; unchosen ones are zero
             each = (_rows(x, keep) for x in arguments[0].chunk(count))
             return (x[x.any(-1)] for x in each)
         x, ids = (_rows(tensor, keep) for tensor in arguments[:2])
@@ -148,7 +148,7 @@ class ExpertsTarget(Target):
     def check(self) -> None:
         if self.names[0].endswith(".base_layer"):
             raise ValueError("an adapter changes these experts' weights; merge it first")
-        experts.check_parameters(self.module)
+        expert_modules.check_parameters(self.module)
         super().check()
 
     def layer(self, sides: dict[str, Parts], activations: str) -> torch.nn.Module:
@@ -158,7 +158,7 @@ class ExpertsTarget(Target):
             side: parts._replace(bias=None if parts.bias is None else parts.bias.clone())
             for side, parts in sides.items()
         }
-        return experts.experts_of(self.module, self.architecture, copies, activations)
+        return expert_modules.experts_of(self.module, self.architecture, copies, activations)
 
 
 def _rows(x: torch.Tensor, keep: torch.Tensor | None) -> torch.Tensor:

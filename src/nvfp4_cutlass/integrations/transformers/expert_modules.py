@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.adapters import Parts, Stacking
-from ..checkpoint.experts import Architecture, Slot, StoredExperts
-from ..checkpoint.reader import Reader
-from ..checkpoint.refusals import Refusals
-from ..checkpoint.survey import Stored
-from ..errors import PerformanceWarning
-from ..formats.tensor import NVFP4Tensor
-from ..kernels.activation import NAMED, ClampedSwiGLU, as_options, from_options
-from ..nn import sharing
-from ..nn.experts import NVFP4Experts
-from ..nn.frozen import FrozenLayer
-from ..nn.unfused import UnfusedExperts
-from .sites import Site, mode_of
+from ...checkpoint.parsers import Parts, Stacking
+from ...checkpoint.reader import Reader
+from ...checkpoint.refusals import Refusals
+from ...checkpoint.stored_experts import Architecture, Slot, StoredExperts
+from ...checkpoint.survey import Stored
+from ...errors import PerformanceWarning
+from ...formats.tensor import NVFP4Tensor
+from ...kernels.activation import NAMED, ClampedSwiGLU, as_options, from_options
+from ...nn import sharing
+from ...nn.experts import NVFP4Experts
+from ...nn.frozen import FrozenLayer
+from ...nn.unfused_experts import UnfusedExperts
+from ..sites import Site, mode_of
 
 _INTERFACE = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 

@@ -17,7 +17,7 @@ from transformers.core_model_loading import (
 )
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from ..checkpoint.draft import DraftNames
+from ...checkpoint.draft import DraftNames
 
 DIVERTED = "nvfp4_cutlass.reads.this"
 _EXPERT_NAMES = (

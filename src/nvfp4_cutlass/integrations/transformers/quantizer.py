@@ -16,16 +16,16 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..checkpoint.files import Checkpoint
-from ..checkpoint.settings import OWN_METHOD, SECTIONS
-from ..formats.dtypes import activation_dtypes, check_dtype
-from ..nn.checks import FORMAT_VERSION, check_format_version
-from ..nn.experts import NVFP4Experts
-from ..nn.frozen import FrozenLayer
-from ..nn.unfused import GroupedLinear
+from ...checkpoint.files import Checkpoint
+from ...checkpoint.settings import OWN_METHOD, SECTIONS
+from ...formats.dtypes import activation_dtypes, check_dtype
+from ...nn.checks import FORMAT_VERSION, check_format_version
+from ...nn.experts import NVFP4Experts
+from ...nn.frozen import FrozenLayer
+from ...nn.unfused_experts import GroupedLinear
 from .extras import extras_of, note_extras
 from .names import StoredNames
-from .plan import Plan
+from .placement import Plan
 
 
 class Request(dict[str, Any]):

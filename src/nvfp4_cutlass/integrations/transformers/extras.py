@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..checkpoint import dialect, settings
-from ..checkpoint.declaration import Declaration
-from ..checkpoint.draft import DraftNames
-from ..checkpoint.files import Checkpoint
-from ..checkpoint.reader import Reader
-from ..checkpoint.statistics import is_cache_calibration
-from ..checkpoint.survey import survey
-from ..checkpoint.writer import Encoded, encode, why_unwritable
-from . import hub
+from ...checkpoint import dialect, settings
+from ...checkpoint.declaration import Declaration
+from ...checkpoint.draft import DraftNames
+from ...checkpoint.files import Checkpoint
+from ...checkpoint.reader import Reader
+from ...checkpoint.statistics import is_cache_calibration
+from ...checkpoint.survey import survey
+from ...checkpoint.writer import Encoded, encode, why_unwritable
+from .. import hub
 
 _NOTE = "nvfp4_extras"
 _FP8_CACHE = {

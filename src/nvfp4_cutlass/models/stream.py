@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from transformers.utils.logging import tqdm
 
-from ..checkpoint.adapters import Parts
 from ..checkpoint.declaration import Declaration
 from ..checkpoint.destination import Destination
 from ..checkpoint.files import Checkpoint, read_json
+from ..checkpoint.parsers import Parts
 from ..checkpoint.refusals import some_of
 from ..checkpoint.settings import SECTIONS, mentions_fp4
 from ..checkpoint.writer import Writer, encode
-from ..integrations.extras import cache_scales
-from ..integrations.floats import FloatWeights
 from ..integrations.hub import ModelFiles
-from ..integrations.names import StoredNames
-from ..integrations.pretrained import check_loadable, load_floats, skeleton
-from ..integrations.sources import View, open_source, with_fp8_decoded
+from ..integrations.transformers.extras import cache_scales
+from ..integrations.transformers.floats import FloatWeights
+from ..integrations.transformers.names import StoredNames
+from ..integrations.transformers.pretrained import check_loadable, load_floats, skeleton
+from ..integrations.transformers.sources import View, open_source, with_fp8_decoded
 from . import servers
 from .calibration import Observations, observe
 from .choice import Choice

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.adapters import Parts
-from ..integrations import experts
+from ..checkpoint.parsers import Parts
+from ..integrations.transformers import expert_modules
 from ..nn.experts import NVFP4Experts
 from ..nn.frozen import FrozenLayer
-from ..nn.unfused import GroupedLinear, UnfusedExperts
+from ..nn.unfused_experts import GroupedLinear, UnfusedExperts
 
 
 def quantized_layers(model: torch.nn.Module) -> dict[torch.nn.Module, list[str]]:
@@ -25,7 +25,7 @@ def quantized_layers(model: torch.nn.Module) -> dict[torch.nn.Module, list[str]]
 def sides_of(layer: Any) -> dict[str, Parts]:
     """The gate, up and down of experts. Any other layer's one weight is its side ""."""
     if isinstance(layer, NVFP4Experts | UnfusedExperts):
-        return experts.sides_of(layer)
+        return expert_modules.sides_of(layer)
     held = (getattr(layer, name, None) for name in ("input_scale", "pre_quant_scale", "bias"))
     parts = Parts(layer.weight, *held)  # type: ignore[arg-type]
     return {"": parts._replace(is_meant_to_quantize=layer.is_meant_to_quantize)}

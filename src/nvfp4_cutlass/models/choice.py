@@ -12,8 +12,8 @@ from ..checkpoint.fused import fused_sets
 from ..checkpoint.refusals import some_of
 from ..formats.dtypes import kind_of
 from ..integrations import is_peft, transformers_models
-from ..integrations.experts import is_experts
 from ..integrations.sites import NEVER_CALLED
+from ..integrations.transformers.expert_modules import is_experts
 from ..nn.frozen import FrozenLayer
 from . import servers
 from .targets import ExpertsTarget, LinearTarget, Target
@@ -84,7 +84,7 @@ def in_fused_sets(model: torch.nn.Module, names: Iterable[str]) -> list[list[str
     """Divides modules as a server will, which goes by the names in the checkpoint."""
     stored = {name: name.replace(".base_layer", "") for name in names}
     for path, inner in servers.outermost_models(model).items():
-        from ..integrations.names import StoredNames
+        from ..integrations.transformers.names import StoredNames
 
         prefix, own = f"{path}." if path else "", StoredNames(inner)
         for name, plain in stored.items():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..checkpoint.adapters import Parts
+from ..checkpoint.parsers import Parts
 from ..checkpoint.refusals import some_of
 from ..formats.gptq import quantize_gptq
 from ..formats.quantize import quantize

@@ -79,7 +79,7 @@ def _beside_the_language_model(model: Any) -> Iterator[str]:
 def converted_layers(model: torch.nn.Module) -> Iterator[str]:
     """Yields the Linear layers that are not stored as they are, nor as whole parts of them."""
     for path, inner in outermost_models(model).items():
-        from ..integrations.names import StoredNames
+        from ..integrations.transformers.names import StoredNames
 
         names = StoredNames(inner)
         for name, module in inner.named_modules():

@@ -8,10 +8,10 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import dot_natural_key
 
-from ..checkpoint.draft import DraftNames
-from ..checkpoint.files import Checkpoint, Entry
+from ...checkpoint.draft import DraftNames
+from ...checkpoint.files import Checkpoint, Entry
 from .names import Names
-from .plan import Plan
+from .placement import Plan
 from .sources import View, computed
 
 

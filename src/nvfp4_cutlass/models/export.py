@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..checkpoint.adapters import Parts
 from ..checkpoint.declaration import Declaration, experts_owner
 from ..checkpoint.draft import DraftNames
+from ..checkpoint.parsers import Parts
 from ..checkpoint.rows import select_rows
-from ..integrations.experts import is_experts
+from ..integrations.transformers.expert_modules import is_experts
 from . import servers
 
 if TYPE_CHECKING:
-    from ..integrations.names import StoredNames
+    from ..integrations.transformers.names import StoredNames
 
 
 def stored_layers(

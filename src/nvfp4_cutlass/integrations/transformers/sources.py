@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
-from ..checkpoint import settings
-from ..checkpoint.dialect import Dialect
-from ..checkpoint.files import Checkpoint, Entry
-from ..checkpoint.reader import Reader
-from ..checkpoint.survey import Stored, survey
-from .hub import ModelFiles
+from ...checkpoint import settings
+from ...checkpoint.dialect import Dialect
+from ...checkpoint.files import Checkpoint, Entry
+from ...checkpoint.reader import Reader
+from ...checkpoint.survey import Stored, survey
+from ..hub import ModelFiles
 
 _DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}
 

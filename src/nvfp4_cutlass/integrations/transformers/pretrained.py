@@ -9,15 +9,15 @@ import torch
 import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ..checkpoint import settings
-from ..checkpoint.files import Checkpoint, Entry, PathLike, read_json
-from ..checkpoint.layers import Device
-from ..checkpoint.limits import check_counts
-from ..checkpoint.refusals import Refusals
-from ..formats.dtypes import activation_dtypes, check_dtype
-from ..runtime.device import default_device
-from . import hub
-from .plan import Plan
+from ...checkpoint import settings
+from ...checkpoint.files import Checkpoint, Entry, PathLike, read_json
+from ...checkpoint.layers import Device
+from ...checkpoint.limits import check_counts
+from ...checkpoint.refusals import Refusals
+from ...formats.dtypes import activation_dtypes, check_dtype
+from ...runtime.device import default_device
+from .. import hub
+from .placement import Plan
 from .quantizer import Request, claim
 
 # Where `architectures` is of no use, the first of these that knows the config.

@@ -9,17 +9,17 @@ import torch
 from transformers.core_model_loading import dot_natural_key
 from transformers.utils.logging import tqdm
 
-from ..checkpoint import dialect, settings
-from ..checkpoint.experts import parse
-from ..checkpoint.files import Checkpoint
-from ..checkpoint.layers import why_no_fp4
-from ..checkpoint.reader import Reader
-from ..checkpoint.refusals import Refusals, some_of
-from ..checkpoint.statistics import is_calibration, warn_of_cache_calibration
-from ..checkpoint.survey import Stored, is_tripwire, survey
-from .experts import ExpertsSite, is_experts
+from ...checkpoint import dialect, settings
+from ...checkpoint.files import Checkpoint
+from ...checkpoint.layers import why_no_fp4
+from ...checkpoint.reader import Reader
+from ...checkpoint.refusals import Refusals, some_of
+from ...checkpoint.statistics import is_calibration, warn_of_cache_calibration
+from ...checkpoint.stored_experts import parse
+from ...checkpoint.survey import Stored, is_tripwire, survey
+from ..sites import DenseSite, Site
+from .expert_modules import ExpertsSite, is_experts
 from .names import DIVERTED, Diversion, Names, moves_whole_rows
-from .sites import DenseSite, Site
 
 # What transformers may do to experts as it loads them, and we do in our own way.
 _STACKING_STEPS = {"MergeModulelist", "Concatenate", "Transpose"}

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..checkpoint.adapters import Parts
 from ..checkpoint.declaration import Declaration
 from ..checkpoint.destination import Destination
 from ..checkpoint.files import PathLike
+from ..checkpoint.parsers import Parts
 from ..checkpoint.refusals import Refusals
 from ..checkpoint.survey import FP4_KINDS, survey
 from ..checkpoint.writer import Encoded, Writer, encode, why_unwritable
@@ -24,7 +24,7 @@ from .export import declare_rest, stored_layers
 from .layers import quantized_layers, sides_of
 
 if TYPE_CHECKING:
-    from ..integrations.names import StoredNames
+    from ..integrations.transformers.names import StoredNames
 
 
 def save_pretrained(
@@ -47,8 +47,8 @@ def save_pretrained(
     """
     model = unwrapped(model)
     layers = _checked_layers(model)
-    from ..integrations.extras import extras_of
-    from ..integrations.names import StoredNames
+    from ..integrations.transformers.extras import extras_of
+    from ..integrations.transformers.names import StoredNames
 
     names, state = StoredNames(model), _float_state(model)
     sides = {name: _as_declared(layer) for name, layer in layers.items()}
@@ -110,7 +110,7 @@ def _checked_layers(model: Any) -> dict[str, torch.nn.Module]:
 
 def _unquantized_source(model: Any) -> list[Path]:
     """Returns the files that the model was loaded from, if they hold more precise weights."""
-    from ..integrations.extras import source_of
+    from ..integrations.transformers.extras import source_of
 
     if (source := source_of(model)) is None:
         return [*Path(model.name_or_path).glob("pytorch_model*.bin")] if model.name_or_path else []

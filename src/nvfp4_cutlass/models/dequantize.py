@@ -6,8 +6,9 @@ import torch
 
 from ..checkpoint.refusals import Refusals
 from ..formats.dtypes import kind_of
-from ..integrations import experts, transformers_models
+from ..integrations import transformers_models
 from ..integrations.sites import pass_hook
+from ..integrations.transformers import expert_modules
 from ..nn.holder import WeightHolder
 from .layers import quantized_layers, sides_of
 
@@ -39,9 +40,9 @@ def dequantize_model(model: Model) -> Model:
         pass_hook(layer, module)
         for name in names:
             model.set_submodule(name, module)
-            experts.adapt_block(model, name, module, is_ours=False)
+            expert_modules.adapt_block(model, name, module, is_ours=False)
     for each in transformers_models(model).values():
-        from ..integrations.quantizer import disown
+        from ..integrations.transformers.quantizer import disown
 
         disown(each)
     return model
@@ -68,14 +69,14 @@ def _float_module(layer: Any, dtype: torch.dtype) -> torch.nn.Module:
         return module.to(weight.device)
     sides = sides_of(layer)
     down = sides["down"].weight
-    architecture = experts.architecture_of(module, down.shape)
-    for name in experts.parameter_names(architecture):
+    architecture = expert_modules.architecture_of(module, down.shape)
+    for name in expert_modules.parameter_names(architecture):
         n, k = architecture.shape(name.partition("_proj")[0])
         matrix = (k, n) if architecture.stacking.is_transposed else (n, k)
         shape = (architecture.experts, *((n,) if name.endswith("bias") else matrix))
         values = torch.empty(shape, dtype=dtype, device=down.device)
         module.register_parameter(name, torch.nn.Parameter(values))
-    for side, (floats, bias) in experts.float_sides(module, architecture).items():
+    for side, (floats, bias) in expert_modules.float_sides(module, architecture).items():
         for expert, own in enumerate(floats):
             own.copy_(sides[side].weight[expert].dequantize())
         if bias is not None and (stored := sides[side].bias) is not None:

@@ -9,7 +9,7 @@ from ..formats.fp8 import FP8Tensor
 from ..formats.joining import stack
 from ..formats.tensor import NVFP4Tensor
 from ..nn.holder import Weight
-from .adapters import Parts, Stacking
+from .parsers import Parts, Stacking
 from .reader import Reader
 from .refusals import some_of
 from .survey import Stored

@@ -1,0 +1,1 @@
+"""Loads checkpoints into transformers' models, and knows how it names and saves their layers."""
