@@ -222,9 +222,9 @@ def _fp8(source: Source) -> Parts:
     return Parts(weight, source.optional("input_scale"))
 
 
-Adapter = Callable[[Source], Parts]
-BY_KIND: dict[str, Adapter] = {"MXFP4": _mxfp4, "FP8": _fp8}
-BY_DATA_PART: dict[str, Adapter] = {
+Parser = Callable[[Source], Parts]
+BY_KIND: dict[str, Parser] = {"MXFP4": _mxfp4, "FP8": _fp8}
+BY_DATA_PART: dict[str, Parser] = {
     "weight": _modelopt_or_comfyui,
     "weight_packed": _compressed_tensors,
     "_weight_qdata": _torchao,

@@ -40,13 +40,13 @@ class Reader:
         shapes = tuple((part, entry.dtype, entry.shape) for part, entry in stored.entries.items())
         key = (shapes, stacking, self._description(stored))
         if key not in self._outlines:
-            self._outlines[key] = self._adapt(stored, stacking, lambda entry: entry.empty("meta"))
+            self._outlines[key] = self._parse(stored, stacking, lambda entry: entry.empty("meta"))
         return self._outlines[key]
 
     def read(self, stored: Stored, stacking: Stacking = _UNSTACKED) -> Parts:
         """On the CPU, with linear scales, and with its values checked."""
         try:
-            parts = _checked(self._adapt(stored, stacking, Entry.read))
+            parts = _checked(self._parse(stored, stacking, Entry.read))
         except ValueError as error:
             raise ValueError(f"{self._checkpoint.folder / stored.where}: {error}") from None
         self._rounding = max(self._rounding, parts.rounding)
@@ -80,7 +80,7 @@ class Reader:
             return four_over_six.encoding_of(stored, self._checkpoint, self._declared)
         return self._checkpoint.metadata.get(f"{stored.name}.weight".removeprefix("."))
 
-    def _adapt(
+    def _parse(
         self, stored: Stored, stacking: Stacking, get: Callable[[Entry], torch.Tensor]
     ) -> Parts:
         if stored.kind not in KINDS:

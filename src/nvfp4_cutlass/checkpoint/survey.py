@@ -67,7 +67,7 @@ class Stored:
 def survey(checkpoint: Checkpoint) -> list[Stored]:
     groups: dict[str, dict[str, str]] = defaultdict(dict)
     for key, entry in checkpoint.entries.items():
-        if not is_tripwire(entry) and not is_cache_calibration(key):
+        if not is_loader_guard(entry) and not is_cache_calibration(key):
             name, part = _split(key)
             groups[name][part] = key
     found = []
@@ -145,6 +145,6 @@ def _is_unknown_nvfp4(entries: dict[str, Entry]) -> bool:
     )
 
 
-def is_tripwire(entry: Entry) -> bool:
+def is_loader_guard(entry: Entry) -> bool:
     """What we save under a quantized weight's usual key, to stop a loader that is not ours."""
     return entry.dtype == "U8" and 0 in entry.shape

@@ -33,18 +33,18 @@ def mode_of(activations: str, *weights: Parts) -> str:
     return "nvfp4" if is_w4a4 else "16bit"
 
 
-def succeed(module: torch.nn.Module, layer: torch.nn.Module) -> None:
+def transfer_to_replacement(module: torch.nn.Module, layer: torch.nn.Module) -> None:
     """Gives `layer` what must outlive `module`, whose weights are gone."""
     # Such as a norm, which must move and be saved.
     for name, child in module.named_children():
         if [*child.parameters(), *child.buffers()]:
             layer.add_module(name, child)
-    pass_hook(module, layer)
+    move_accelerate_hook(module, layer)
     if not isinstance(layer, torch.nn.Linear):
         vars(layer)["predecessor"] = module  # for dequantize_model; not as a child
 
 
-def pass_hook(module: torch.nn.Module, layer: torch.nn.Module) -> None:
+def move_accelerate_hook(module: torch.nn.Module, layer: torch.nn.Module) -> None:
     if hook := getattr(module, "_hf_hook", None):  # it brings inputs to this GPU
         from accelerate.hooks import add_hook_to_module, remove_hook_from_module
 
@@ -69,13 +69,13 @@ class Site:
     ) -> torch.nn.Module:
         raise NotImplementedError
 
-    def vacate(self, reserves_room: bool) -> None:
+    def remove_float_weights(self, reserves_room: bool) -> None:
         for name in self.replaces:
             # It stays as an attribute, which a model's initializers look at and pass over.
-            ghost = self.module._parameters.pop(name).detach()
-            ghost._is_hf_initialized = True
-            setattr(self.module, name, ghost)
-        self.dtype = ghost.dtype
+            placeholder = self.module._parameters.pop(name).detach()
+            placeholder._is_hf_initialized = True
+            setattr(self.module, name, placeholder)
+        self.dtype = placeholder.dtype
         self.reserve(self.nbytes if reserves_room else 0)
 
     def reserve(self, nbytes: int) -> None:
@@ -87,7 +87,7 @@ class Site:
         for name in (_ROOM, *self.replaces):
             delattr(self.module, name)
         layer = self.build(reader, device, activations, shared).to(self.dtype).eval()
-        succeed(self.module, layer)  # after the cast, since a norm may be kept in fp32
+        transfer_to_replacement(self.module, layer)  # It follows the cast, as a norm may be fp32.
         self.model.set_submodule(self.name, layer)
 
 

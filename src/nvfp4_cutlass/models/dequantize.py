@@ -7,7 +7,7 @@ import torch
 from ..checkpoint.refusals import Refusals
 from ..formats.dtypes import kind_of
 from ..integrations import transformers_models
-from ..integrations.sites import pass_hook
+from ..integrations.sites import move_accelerate_hook
 from ..integrations.transformers import expert_modules
 from ..nn.holder import WeightHolder
 from .layers import quantized_layers, sides_of
@@ -37,14 +37,14 @@ def dequantize_model(model: Model) -> Model:
     while layers:
         layer, names = layers.popitem()
         module = _float_module(layer, dtype).train(layer.training)
-        pass_hook(layer, module)
+        move_accelerate_hook(layer, module)
         for name in names:
             model.set_submodule(name, module)
-            expert_modules.adapt_block(model, name, module, is_ours=False)
+            expert_modules.set_block_class(model, name, module, is_ours=False)
     for each in transformers_models(model).values():
-        from ..integrations.transformers.quantizer import disown
+        from ..integrations.transformers.quantizer import detach_quantizer
 
-        disown(each)
+        detach_quantizer(each)
     return model
 
 

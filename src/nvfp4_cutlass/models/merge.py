@@ -17,7 +17,7 @@ from ..formats.fp8 import FP8Tensor
 from ..formats.gptq import Moments, quantize_gptq
 from ..formats.scaling import largest_of
 from ..integrations import is_peft, transformers_models, unwrapped
-from ..integrations.sites import pass_hook
+from ..integrations.sites import move_accelerate_hook
 from ..nn.holder import Weight
 from ..nn.linear import NVFP4Linear
 from .choice import in_fused_sets
@@ -56,7 +56,7 @@ def merge_adapters(peft_model: torch.nn.Module, *, allow_loss: bool = False) -> 
         check_loss(model, trials | _float_trials(model))
 
     for name, layer in merged.items():  # nothing has changed until here
-        pass_hook(layers[name], layer)
+        move_accelerate_hook(layers[name], layer)
         model.set_submodule(name.removesuffix(".base_layer"), layer)
     _untie_adapted(model)
     for name, module in list(_peft_modules(model)):

@@ -63,9 +63,9 @@ def quantize_model(
     for index, each in enumerate(transformers_models(model).values()):
         _untie(each)
         if not index and getattr(each, "hf_quantizer", None) is None:
-            from ..integrations.transformers.quantizer import adopt
+            from ..integrations.transformers.quantizer import attach_quantizer
 
-            adopt(each)
+            attach_quantizer(each)
     return model
 
 

@@ -8,7 +8,7 @@ import torch
 from ..checkpoint.parsers import Parts
 from ..checkpoint.reader import linear_of
 from ..formats.scaling import largest_of
-from ..integrations.sites import succeed
+from ..integrations.sites import transfer_to_replacement
 from ..integrations.transformers import expert_modules
 from ..nn.checks import check_quantizable
 
@@ -62,10 +62,10 @@ class Target:
 
     def replace(self, model: torch.nn.Module, sides: dict[str, Parts], activations: str) -> None:
         layer = self.layer(sides, activations).train(self.module.training)
-        succeed(self.module, layer)
+        transfer_to_replacement(self.module, layer)
         for name in self.names:
             model.set_submodule(name, layer)
-            expert_modules.adapt_block(model, name, self.module)
+            expert_modules.set_block_class(model, name, self.module)
 
 
 class LinearTarget(Target):

@@ -72,7 +72,7 @@ def float_sides(
     return sides
 
 
-def adapt_block(model: Any, name: str, module: torch.nn.Module, is_ours: bool = True) -> None:
+def set_block_class(model: Any, name: str, module: torch.nn.Module, is_ours: bool = True) -> None:
     """Llama 4's block calls its own experts in another way than ours are called."""
     if is_llama4(module):
         from .llama4 import SparseLlama4Moe
@@ -126,9 +126,9 @@ class ExpertsSite(Site):
         except ValueError as error:
             refusals.add_layer(f"layer {self.name!r}", error)
 
-    def vacate(self, reserves_room: bool) -> None:
-        super().vacate(reserves_room)
-        adapt_block(self.model, self.name, self.module)
+    def remove_float_weights(self, reserves_room: bool) -> None:
+        super().remove_float_weights(reserves_room)
+        set_block_class(self.model, self.name, self.module)
 
     def fill(self, reader: Reader, activations: str, shared: dict[Any, Parts]) -> None:
         super().fill(reader, activations, shared)

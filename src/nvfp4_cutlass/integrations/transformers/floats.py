@@ -11,7 +11,7 @@ from transformers.core_model_loading import dot_natural_key
 from ...checkpoint.draft import DraftNames
 from ...checkpoint.files import Checkpoint, Entry
 from .names import Names
-from .placement import Plan
+from .placement import Placement
 from .sources import View, computed
 
 
@@ -26,7 +26,7 @@ class FloatWeights:
         squares = self._names.transposed_squares({k: v.shape for k, v in self.stored.items()})
         turned = {key: _turned(self.stored[key]) for key in squares}
         self.checkpoint = View(checkpoint.folder, self.stored | turned)
-        Plan(model, self.checkpoint, conversions, needs_fp4=False)
+        Placement(model, self.checkpoint, conversions, needs_fp4=False)
         model._weight_conversions = [rule for rule in conversions if rule.was_used()]
         self.sources: dict[str, list[str]] = defaultdict(list)  # stored keys, by the model's
         self.rearranged: set[str] = set()
@@ -45,15 +45,15 @@ class FloatWeights:
         """
         names, draft = self._names, DraftNames(self._model.config.get_text_config())
         targets = {key: names.targets(key)[0][0] for key in entries if not draft.head_of(key)}
-        homeless = {key: target for key, target in targets.items() if target not in names.tensors}
-        _, unexpected = names.worth_reporting(set(), set(homeless.values()))
+        unplaced = {key: target for key, target in targets.items() if target not in names.tensors}
+        _, unexpected = names.reportable_keys(set(), set(unplaced.values()))
 
         def is_unrelated(target: str) -> bool:
             path = target.split(".")[:-1]
             ends = [n for n, part in enumerate(path) if part.isdigit()] or [len(path)]
             return target in unexpected and not names.module(".".join(path[: ends[0]]))
 
-        return {key for key, target in homeless.items() if is_unrelated(target)}
+        return {key for key, target in unplaced.items() if is_unrelated(target)}
 
     def is_plain(self, name: str) -> bool:
         """Returns whether the model has this parameter, just as it is stored."""

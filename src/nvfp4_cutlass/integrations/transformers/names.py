@@ -19,7 +19,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ...checkpoint.draft import DraftNames
 
-DIVERTED = "nvfp4_cutlass.reads.this"
+SKIPPED_KEY = "nvfp4_cutlass.reads.this"
 _EXPERT_NAMES = (
     {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"},
     {"gate": "w1", "up": "w3", "down": "w2"},
@@ -41,16 +41,16 @@ def _only_joins(converter: WeightConverter) -> bool:
     return steps == ["Concatenate"] and moves_whole_rows(converter)
 
 
-class Diversion(WeightRenaming):
+class KeyFilter(WeightRenaming):
     """Keeps transformers from reading the keys that are ours, or that nothing needs."""
 
     def __init__(self, keys: Container[str], aliases: dict[str, str]) -> None:
-        super().__init__(DIVERTED, DIVERTED)
+        super().__init__(SKIPPED_KEY, SKIPPED_KEY)
         self._keys, self._aliases = keys, aliases
 
     def rename_source_key(self, source_key: str) -> tuple[str, None]:
         if source_key in self._keys:
-            return DIVERTED, None
+            return SKIPPED_KEY, None
         return self._aliases.get(source_key, source_key), None
 
 
@@ -147,7 +147,7 @@ class Names:
             if isinstance(rule, WeightRenaming) and ours.was_used():
                 rule._was_used = True
 
-    def worth_reporting(self, missing: set[str], unexpected: set[str]) -> tuple[set[str], set[str]]:
+    def reportable_keys(self, missing: set[str], unexpected: set[str]) -> tuple[set[str], set[str]]:
         """Less what the model's class says it can do without, and draft heads."""
         info = SimpleNamespace(missing_keys=missing, unexpected_keys=unexpected)
         self._model._adjust_missing_and_unexpected_keys(info)

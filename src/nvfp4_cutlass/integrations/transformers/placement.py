@@ -16,10 +16,10 @@ from ...checkpoint.reader import Reader
 from ...checkpoint.refusals import Refusals, some_of
 from ...checkpoint.statistics import is_calibration, warn_of_cache_calibration
 from ...checkpoint.stored_experts import parse
-from ...checkpoint.survey import Stored, is_tripwire, survey
+from ...checkpoint.survey import Stored, is_loader_guard, survey
 from ..sites import DenseSite, Site
 from .expert_modules import ExpertsSite, is_experts
-from .names import DIVERTED, Diversion, Names, moves_whole_rows
+from .names import SKIPPED_KEY, KeyFilter, Names, moves_whole_rows
 
 # What transformers may do to experts as it loads them, and we do in our own way.
 _STACKING_STEPS = {"MergeModulelist", "Concatenate", "Transpose"}
@@ -27,7 +27,7 @@ _STACKING_STEPS = {"MergeModulelist", "Concatenate", "Transpose"}
 _MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
-class Plan:
+class Placement:
     """Making one raises ValueError, with every cause, unless the whole model will be loaded."""
 
     def __init__(
@@ -36,7 +36,7 @@ class Plan:
         self._model, self._checkpoint = model, checkpoint
         self._names, self._refusals = Names(model, conversions), Refusals(checkpoint.folder)
         self._sites: dict[str, Site] = {}  # by module name
-        self._diverted: set[str] = set()  # stored keys
+        self._skipped: set[str] = set()  # stored keys
         self._aliases: dict[str, str] = {}
         self._provided: set[str] = set()  # the model's keys
         self._unplaced: dict[str, list[str]] = {}  # stored keys, by what they were renamed to
@@ -71,9 +71,9 @@ class Plan:
             if key in owners:
                 if key == owners[key].keys[owners[key].main_part]:
                     self._place_weight(owners[key])
-            elif is_tripwire(entries[key]) or not self._place_float(key):
+            elif is_loader_guard(entries[key]) or not self._place_float(key):
                 unused.append(key)
-        self._diverted.update(unused)
+        self._skipped.update(unused)
         warn_of_cache_calibration(self._checkpoint, unused)
 
     def _place_float(self, key: str) -> bool:
@@ -131,7 +131,7 @@ class Plan:
             )
         else:
             self._unplaced.setdefault(converted, []).extend(keys.values())
-        self._diverted.update(keys.values())
+        self._skipped.update(keys.values())
 
     def _dense_modules(self, key: str, name: str | None, converter: Any) -> list[str]:
         """Returns the modules whose weights take whole rows of this stored matrix, if any do."""
@@ -176,13 +176,13 @@ class Plan:
         covered, tied = ours | self._provided, self._model.all_tied_weights_keys
         covered |= {source for target, source in tied.items() if target in covered}
         covered |= {target for target, source in tied.items() if source in covered}
-        missing, unexpected = self._names.worth_reporting(
+        missing, unexpected = self._names.reportable_keys(
             self._names.tensors.keys() - covered, set(self._unplaced)
         )
         if type(self._model).__name__ not in (self._model.config.architectures or ()):
             # Another class was asked for, which may do without a head or a vision tower.
             unexpected = {key for key in unexpected if self._is_near_a_module(key)}
-        self._diverted.update(key for keys in self._unplaced.values() for key in keys)
+        self._skipped.update(key for keys in self._unplaced.values() for key in keys)
         for cause, keys in (
             ("has tensors whose shapes contradict config.json", self._mismatched),
             ("lacks tensors that the model needs", missing),
@@ -194,7 +194,7 @@ class Plan:
     def _check_float_experts(self) -> None:
         """Refuses square float experts that transformers should transpose, but will not."""
         entries = self._checkpoint.entries
-        shapes = {key: entry.shape for key, entry in entries.items() if key not in self._diverted}
+        shapes = {key: entry.shape for key, entry in entries.items() if key not in self._skipped}
         if misread := self._names.transposed_squares(shapes):
             self._refusals.add(
                 "it has square float experts that are stored transposed, and transformers would "
@@ -206,14 +206,14 @@ class Plan:
         stack = re.match(r"(.*?)\.\d+\.", key)
         return bool(self._names.module(stack[1] if stack else key.rpartition(".")[0]))
 
-    def diversion(self) -> Diversion:
+    def key_filter(self) -> KeyFilter:
         ignored = self._model._keys_to_ignore_on_load_unexpected or ()
-        self._model._keys_to_ignore_on_load_unexpected = {*ignored, re.escape(DIVERTED)}
-        return Diversion(self._diverted, self._aliases)
+        self._model._keys_to_ignore_on_load_unexpected = {*ignored, re.escape(SKIPPED_KEY)}
+        return KeyFilter(self._skipped, self._aliases)
 
-    def vacate(self, reserves_room: bool) -> None:
+    def remove_float_weights(self, reserves_room: bool) -> None:
         for site in self._sites.values():
-            site.vacate(reserves_room)
+            site.remove_float_weights(reserves_room)
 
     def release_room(self) -> None:
         for site in self._sites.values():

@@ -17,8 +17,8 @@ from ...checkpoint.refusals import Refusals
 from ...formats.dtypes import activation_dtypes, check_dtype
 from ...runtime.device import default_device
 from .. import hub
-from .placement import Plan
-from .quantizer import Request, claim
+from .placement import Placement
+from .quantizer import Request, set_quantization_config
 
 # Where `architectures` is of no use, the first of these that knows the config.
 _MAPPINGS = (
@@ -77,7 +77,7 @@ def load(
     if keywords.get("generation_config") is None:
         keywords["generation_config"] = _generation_config(files.folder, config)
     checkpoint = files.checkpoint(keywords.pop("variant", None))
-    claim(config, Request(checkpoint, device, activations, is_dtype_chosen=dtype is not None))
+    set_quantization_config(config, Request(checkpoint, device, activations, dtype is not None))
     stored_dtype = config.dtype if config.dtype in activation_dtypes(torch.device("cpu")) else None
     try:
         result = model_class.from_pretrained(
@@ -118,7 +118,7 @@ def _dtype(dtype: Any, device: torch.device) -> Any:
 def skeleton(folder: Path) -> Any:
     """The model of a folder's config.json, without weights."""
     model_class, config, _ = _architecture(folder, {})
-    claim(config, None)
+    set_quantization_config(config, None)
     del config.quantization_config
     with torch.device("meta"):
         try:
@@ -139,7 +139,7 @@ def load_floats(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
 def check_loadable(checkpoint: Checkpoint) -> str:
     """Raises what from_pretrained would before it reads a weight. Gives the class's name."""
     model = skeleton(checkpoint.folder)
-    Plan(model, checkpoint, get_model_conversion_mapping(model))
+    Placement(model, checkpoint, get_model_conversion_mapping(model))
     return type(model).__name__
 
 

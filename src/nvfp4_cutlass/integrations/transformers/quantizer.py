@@ -25,7 +25,7 @@ from ...nn.frozen import FrozenLayer
 from ...nn.unfused_experts import GroupedLinear
 from .extras import extras_of, note_extras
 from .names import StoredNames
-from .placement import Plan
+from .placement import Placement
 
 
 class Request(dict[str, Any]):
@@ -46,7 +46,7 @@ class Request(dict[str, Any]):
         return self
 
 
-def claim(config: Any, settings: object) -> None:
+def set_quantization_config(config: Any, settings: object) -> None:
     """Puts `settings` in place of the producer's."""
     for section in (config, config.get_text_config(decoder=True)):
         for name in SECTIONS:
@@ -82,7 +82,7 @@ class Quantizer(HfQuantizer):
         self._request = quantization_config.request
         self._device_map: Any = None
         self._unplanned: tuple[Any, Checkpoint] | None = None
-        self._plan: Plan | None = None
+        self._plan: Placement | None = None
         self._float_dtypes: dict[str, torch.dtype] = {}
 
     def validate_environment(self, *args: Any, device_map: Any = None, **keywords: Any) -> None:
@@ -131,10 +131,10 @@ class Quantizer(HfQuantizer):
         if self._unplanned is None:
             return weight_conversions
         (model, checkpoint), self._unplanned = self._unplanned, None
-        self._plan = Plan(model, checkpoint, weight_conversions)
+        self._plan = Placement(model, checkpoint, weight_conversions)
         note_extras(model, checkpoint)
-        self._plan.vacate(reserves_room=isinstance(self._device_map, str))
-        return [self._plan.diversion(), *weight_conversions]
+        self._plan.remove_float_weights(reserves_room=isinstance(self._device_map, str))
+        return [self._plan.key_filter(), *weight_conversions]
 
     def _process_model_after_weight_loading(self, model: Any, **keywords: Any) -> Any:
         assert self._plan is not None
@@ -151,7 +151,7 @@ class Quantizer(HfQuantizer):
                     tensor.data = tensor.data.clone()
         self._plan.fill(self._request.activations)
         self._plan = None
-        adopt(model)
+        attach_quantizer(model)
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
@@ -218,17 +218,17 @@ def _quantized_inputs(model: torch.nn.Module) -> dict[str, bool]:
     return {kind: answers.pop() for kind, answers in meant.items() if len(answers) == 1}
 
 
-def disown(model: Any) -> None:
-    """The reverse of adopt."""
+def detach_quantizer(model: Any) -> None:
+    """The reverse of attach_quantizer."""
     if isinstance(getattr(model, "hf_quantizer", None), Quantizer):
         vars(model.config).pop("quantization_config", None)
         for name in ("hf_quantizer", "is_quantized", "quantization_method", "num_parameters"):
             vars(model).pop(name, None)
 
 
-def adopt(model: Any) -> None:
+def attach_quantizer(model: Any) -> None:
     """Makes a model with our layers save itself in our format, and count its weights."""
-    claim(model.config, config := Config())
+    set_quantization_config(model.config, config := Config())
     model.hf_quantizer = Quantizer(config)
     # With this set, transformers forbids .half() and .float(), which our layers take in stride.
     model.is_quantized = False

@@ -14,7 +14,7 @@ from ...checkpoint.files import Checkpoint
 from ...checkpoint.limits import check_counts
 from ...checkpoint.settings import OWN_METHOD, mentions_fp4
 from ...checkpoint.survey import FP4_KINDS, survey
-from .quantizer import Request, claim
+from .quantizer import Request, set_quantization_config
 
 _METHODS = ("modelopt", "compressed-tensors", "mxfp4", "auto-round", "fp8", "fouroversix")
 
@@ -28,7 +28,7 @@ def register() -> None:
         # A caller who passes a quantization_config has asked for its handler.
         if quantization_config is None and _is_ours(config):
             check_counts(f"{config.name_or_path}'s config", config.to_dict())
-            claim(config, Request())
+            set_quantization_config(config, Request())
         return usual(config, quantization_config, *args, **keywords)
 
     modeling_utils.get_hf_quantizer = choose  # type: ignore[attr-defined]
