@@ -10,10 +10,11 @@ import torch
 from producers import encode, relative_error
 
 import nvfp4_cutlass as nv
+from nvfp4_cutlass.checkpoint import producers
 from nvfp4_cutlass.integrations.vllm import register, settings, weights
 
 ROOT = Path(__file__).parents[1]
-PRODUCERS = {"modelopt": weights.MODELOPT, "compressed-tensors": weights.COMPRESSED_TENSORS}
+PRODUCERS = {name: producers.BY_FORMAT[name] for name in ("modelopt", "compressed-tensors")}
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 
 
@@ -152,14 +153,14 @@ def test_the_ranks_experts_add_up_to_the_whole(device, kind):
 @pytest.mark.parametrize(("at", "part"), [(1, "weight_scale"), (2, "weight_scale_2")])
 def test_a_part_that_was_not_loaded(at, part):
     parts, _ = loaded("modelopt", [], [16, 16], 64)
-    parts[at][-1] = weights.unloaded(weights.MODELOPT, [32], 64, [2])[part][-1]
+    parts[at][-1] = weights.unloaded(producers.MODELOPT, [32], 64, [2])[part][-1]
     with pytest.raises(ValueError, match=f"a {part} is NaN or was not loaded"):
-        weights.fused(weights.MODELOPT, *parts, [16, 16])
+        weights.fused(producers.MODELOPT, *parts, [16, 16])
 
 
 def test_fused_shards_share_the_largest_input_scale():
     scales = torch.tensor([2.0, 8.0, 4.0])
-    assert weights.shared_input_scale(weights.MODELOPT, scales, [2, 1, 1]) == 8
-    assert weights.shared_input_scale(weights.COMPRESSED_TENSORS, scales, [2, 1, 1]) == 0.5
+    assert weights.shared_input_scale(producers.MODELOPT, scales, [2, 1, 1]) == 8
+    assert weights.shared_input_scale(producers.COMPRESSED_TENSORS, scales, [2, 1, 1]) == 0.5
     with pytest.raises(ValueError, match="16-bit activations need none"):
-        weights.shared_input_scale(weights.MODELOPT, torch.tensor([2.0, torch.nan]), [1, 1])
+        weights.shared_input_scale(producers.MODELOPT, torch.tensor([2.0, torch.nan]), [1, 1])

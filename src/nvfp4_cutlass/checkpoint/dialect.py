@@ -11,15 +11,10 @@ from typing import Any, NamedTuple
 from ..formats.codes import BLOCK
 from ..formats.scale_layout import tile_counts
 from .files import Checkpoint
+from .producers import BY_FORMAT
 from .settings import declared_values, is_by_modelopt
 from .survey import FP4_KINDS, Stored
 
-DATA_PARTS = {
-    "modelopt": "weight",
-    "compressed-tensors": "weight_packed",
-    "torchao": "_weight_qdata",
-    "comfyui": "weight",
-}
 _LAYOUTS = ("linear", "blocked")
 
 
@@ -56,7 +51,7 @@ def _setting(declared: Mapping[str, Any], name: str, meanings: Mapping[Any, Any]
 
 
 def check_choices(format: str, layout: str) -> None:
-    for name, value, choices in (("format", format, DATA_PARTS), ("layout", layout, _LAYOUTS)):
+    for name, value, choices in (("format", format, BY_FORMAT), ("layout", layout, _LAYOUTS)):
         if value not in ("auto", *choices):
             raise ValueError(f"{name} must be one of auto, {', '.join(choices)}; got {value!r}")
 

@@ -7,6 +7,7 @@ import torch
 
 from . import dialect, settings
 from .files import Checkpoint, PathLike
+from .producers import BY_FORMAT
 from .reader import Reader, linear_of
 from .refusals import Refusals, some_of
 from .statistics import warn_of_cache_calibration
@@ -57,11 +58,11 @@ def readable_layers(
     declared = settings.declarations(checkpoint.folder, checkpoint.metadata)
     matrices = [w for w in weights if w.kind in FP4_KINDS and not _is_stacked(w)]
     try:
-        spoken = dialect.detect(checkpoint, declared, matrices, format, layout)
+        reader = Reader(checkpoint, declared, matrices, format=format, layout=layout)
     except ValueError as error:
         refusals.add(*settings.unsupported(declared), str(error))
         refusals.raise_if_any()
-    reader, wanted, skipped = Reader(checkpoint, spoken, declared), [], []
+    wanted, skipped = [], []
     for stored in weights:
         try:
             _check_layer(stored, format)
@@ -108,7 +109,5 @@ def _check_layer(stored: Stored, format: str) -> None:
         raise ValueError("only from_pretrained loads stacked mixture-of-experts weights")
     if stored.kind not in FP4_KINDS or format == "auto":
         return
-    if stored.data_part not in (None, dialect.DATA_PARTS[format]):
-        raise ValueError(
-            f"it has a {stored.data_part}, where {format} has a {dialect.DATA_PARTS[format]}"
-        )
+    if stored.data_part not in (None, codes := BY_FORMAT[format].codes):
+        raise ValueError(f"it has a {stored.data_part}, where {format} has a {codes}")

@@ -15,6 +15,7 @@ from ..nn.checks import check_format_version
 from ..nn.holder import Weight
 from . import damage, four_over_six
 from .dialect import Dialect, scale_shape
+from .producers import COMPRESSED_TENSORS, MODELOPT, TORCHAO
 from .settings import unsupported
 
 
@@ -124,7 +125,7 @@ class Source:
 def _modelopt_or_comfyui(source: Source) -> Parts:
     if (named := source.comfyui_format()) not in (None, "nvfp4"):
         raise ValueError(f"comfy_quant says {named}, so its format is not NVFP4")
-    data, scales = source.codes_and_scales("weight", "weight_scale")
+    data, scales = source.codes_and_scales(MODELOPT.codes, MODELOPT.block_scales)
     scales = source.linear_scales(data, scales, source.dialect.layout)
     if data.ndim == 2:
         # Rows may be padded to 16, and only a bias tells how many there were.
@@ -133,29 +134,29 @@ def _modelopt_or_comfyui(source: Source) -> Parts:
             data, scales = data[:rows], scales[:rows]
     if source.dialect.swaps_nibbles:
         data = (data << 4) | (data >> 4)
-    weight = NVFP4Tensor(data, scales, source.global_scale("weight_scale_2", data))
-    return Parts(weight, source.optional("input_scale"), source.optional("pre_quant_scale"))
+    weight = NVFP4Tensor(data, scales, source.global_scale(MODELOPT.global_scale, data))
+    return Parts(weight, source.optional(MODELOPT.input_scale), source.optional("pre_quant_scale"))
 
 
 def _compressed_tensors(source: Source) -> Parts:
-    data, scales = source.codes_and_scales("weight_packed", "weight_scale")
+    names = COMPRESSED_TENSORS
+    data, scales = source.codes_and_scales(names.codes, names.block_scales)
     scales = source.linear_scales(data, scales, "linear")
-    weight = NVFP4Tensor(data, scales, 1 / source.global_scale("weight_global_scale", data))
-    divisor = source.optional("input_global_scale")
+    weight = NVFP4Tensor(data, scales, 1 / source.global_scale(names.global_scale, data))
+    divisor = source.optional(names.input_scale)
     return Parts(weight, None if divisor is None else 1 / divisor.float())
 
 
 def _torchao(source: Source) -> Parts:
-    data, scales = source.codes_and_scales("_weight_qdata", "_weight_scale")
+    data, scales = source.codes_and_scales(TORCHAO.codes, TORCHAO.block_scales)
     # torchao may do without a global scale, and then its metadata lists none.
-    has_none = (
-        isinstance(source.description, str) and '"per_tensor_scale"' not in source.description
-    )
-    global_scale = (source.optional if has_none else source.required)("_weight_per_tensor_scale")
+    metadata = source.description
+    has_none = isinstance(metadata, str) and '"per_tensor_scale"' not in metadata
+    global_scale = (source.optional if has_none else source.required)(TORCHAO.global_scale)
     # Its blocked shape never equals the linear one.
     is_linear = scales.shape == (*data.shape[:-1], data.shape[-1] // BLOCK_BYTES)
     weight = NVFP4Tensor(data, scales, global_scale, "linear" if is_linear else "blocked")
-    return Parts(weight, source.optional("_weight_act_per_tensor_scale"))
+    return Parts(weight, source.optional(TORCHAO.input_scale))
 
 
 def _four_over_six(source: Source) -> Parts:
@@ -225,9 +226,9 @@ def _fp8(source: Source) -> Parts:
 Parser = Callable[[Source], Parts]
 BY_KIND: dict[str, Parser] = {"MXFP4": _mxfp4, "FP8": _fp8}
 BY_DATA_PART: dict[str, Parser] = {
-    "weight": _modelopt_or_comfyui,
-    "weight_packed": _compressed_tensors,
-    "_weight_qdata": _torchao,
+    MODELOPT.codes: _modelopt_or_comfyui,
+    COMPRESSED_TENSORS.codes: _compressed_tensors,
+    TORCHAO.codes: _torchao,
     four_over_six.DATA_PART: _four_over_six,
     "weight_data": _state_dict,
 }

@@ -13,7 +13,7 @@ from ..nn import checks, sharing
 from ..nn.fp8 import FP8Linear
 from ..nn.linear import NVFP4Linear
 from . import damage, four_over_six
-from .dialect import Dialect
+from .dialect import detect
 from .files import Checkpoint, Entry
 from .parsers import BY_DATA_PART, BY_KIND, Description, Parts, Source, Stacking
 from .refusals import some_of
@@ -21,15 +21,17 @@ from .settings import quantized_inputs
 from .statistics import is_calibration
 from .survey import KINDS, Stored
 
+Declared = Mapping[str, Any]
 _UNSTACKED = Stacking()
 
 
 class Reader:
     def __init__(
-        self, checkpoint: Checkpoint, dialect: Dialect, declared: Mapping[str, Any]
+        self, checkpoint: Checkpoint, declared: Declared, weights: list[Stored], **choices: str
     ) -> None:
-        self._checkpoint, self._dialect, self._declared = checkpoint, dialect, declared
-        self._said = quantized_inputs(declared)
+        self._checkpoint, self._declared = checkpoint, declared
+        self._dialect = detect(checkpoint, declared, weights, **choices)
+        self._inputs = quantized_inputs(declared)
         self._outlines: dict[Any, Parts] = {}
         self._uncalibrated: list[str] = []
         self._rounding = 0.0
@@ -50,7 +52,7 @@ class Reader:
         except ValueError as error:
             raise ValueError(f"{self._checkpoint.folder / stored.where}: {error}") from None
         self._rounding = max(self._rounding, parts.rounding)
-        parts = parts._replace(is_meant_to_quantize=stored.is_meant_to_quantize(self._said))
+        parts = parts._replace(is_meant_to_quantize=stored.is_meant_to_quantize(self._inputs))
         if (scale := parts.input_scale) is None:
             return parts
         count, scale = parts.weight.shape[:-2].numel(), scale.float().flatten()

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .files import Checkpoint, Entry
+from .producers import BY_FORMAT
 from .statistics import is_cache_calibration, is_calibration
 
 FP4_KINDS = ("NVFP4", "MXFP4")
@@ -16,12 +17,10 @@ _DATA_PARTS = (
     "weight_data", "weight_fp8", "weight_packed", "_weight_qdata", "quantized_weight_values",
     "blocks", "weight",
 )  # fmt: skip
-_SCALE_PARTS = (
-    "weight_scale", "weight_scale_2", "weight_scale_inv", "weight_global_scale", "weight_scales",
-    "_weight_scale", "_weight_per_tensor_scale",
-)  # fmt: skip
-_INPUT_SCALE_PARTS = ("input_scale", "input_global_scale", "_weight_act_per_tensor_scale")
-_GLOBAL_SCALE_PARTS = ("weight_scale_2", "weight_global_scale", "_weight_per_tensor_scale")
+_INPUT_SCALE_PARTS = {each.input_scale for each in BY_FORMAT.values()}
+_GLOBAL_SCALE_PARTS = {each.global_scale for each in BY_FORMAT.values()}
+_BLOCK_SCALE_PARTS = {"weight_scales", *(each.block_scales for each in BY_FORMAT.values())}
+_SCALE_PARTS = {*_BLOCK_SCALE_PARTS, *_GLOBAL_SCALE_PARTS, "weight_scale_inv"}
 _KNOWN_PARTS = {
     *_DATA_PARTS, *_SCALE_PARTS, "bias", "pre_quant_scale", "comfy_quant", "format_version"
 }  # fmt: skip
@@ -130,11 +129,8 @@ def _is_unknown_nvfp4(entries: dict[str, Entry]) -> bool:
     """Returns whether the tensors have NVFP4's sizes, but names that no adapter reads."""
     if all(part in _KNOWN_PARTS or is_calibration(f".{part}") for part in entries):
         return False
-    is_complete = (
-        any(part in entries for part in _GLOBAL_SCALE_PARTS)
-        and any(part in entries for part in _DATA_PARTS)
-        and any(part in entries for part in ("weight_scale", "weight_scales", "_weight_scale"))
-    )
+    needed = (_DATA_PARTS, _BLOCK_SCALE_PARTS, _GLOBAL_SCALE_PARTS)
+    is_complete = all(entries.keys() & parts for parts in needed)
     codes = {e.nbytes for e in entries.values() if e.dtype in _CODE_DTYPES and len(e.shape) > 1}
     largest = max(codes, default=0)
     # A block has eight bytes of codes. Scales that are known to be e4m3 may also be padded.

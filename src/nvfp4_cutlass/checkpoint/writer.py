@@ -14,6 +14,7 @@ from ..formats.codes import BLOCK
 from ..formats.fp8 import FP8Tensor
 from ..formats.tensor import NVFP4Tensor
 from .parsers import Parts
+from .producers import COMPRESSED_TENSORS as NAMES
 
 SHARD_BYTES = 2 * 10**9
 _FLOATS = {"type": "float", "symmetric": True}
@@ -105,15 +106,15 @@ def _global_scales(weight: NVFP4Tensor) -> torch.Tensor:
 
 def _nvfp4(weight: NVFP4Tensor, parts: Parts) -> Encoded:
     tensors = {
-        "weight_packed": weight.data,
-        "weight_scale": weight.to_layout("linear").scales.view(torch.float8_e4m3fn),
-        "weight_global_scale": 1 / _global_scales(weight).flatten()[:1],
+        NAMES.codes: weight.data,
+        NAMES.block_scales: weight.to_layout("linear").scales.view(torch.float8_e4m3fn),
+        NAMES.global_scale: 1 / _global_scales(weight).flatten()[:1],
     }
     blocks = {"strategy": "tensor_group", "group_size": BLOCK, "scale_dtype": "torch.float8_e4m3fn"}
     kind, inputs = {"num_bits": 4, **_FLOATS, **blocks}, None
     # vLLM has no place for an input scale in a layer that is declared weight-only.
     if parts.is_meant_to_quantize and parts.input_scale is not None:
-        tensors["input_global_scale"] = 1 / parts.input_scale.cpu()
+        tensors[NAMES.input_scale] = 1 / parts.input_scale.cpu()
         inputs = kind | {"dynamic": "local"}
     return tensors, _scheme("nvfp4-pack-quantized", kind, inputs)
 

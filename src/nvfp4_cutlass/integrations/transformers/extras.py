@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...checkpoint import dialect, settings
+from ...checkpoint import settings
 from ...checkpoint.declaration import Declaration
 from ...checkpoint.draft import DraftNames
 from ...checkpoint.files import Checkpoint
@@ -146,7 +146,7 @@ def _read_draft(note: dict[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str
     weights, declared = survey(checkpoint), note["declared"]
     taken = {key for stored in weights for key in stored.keys.values()}
     floats = {key: entry.read() for key, entry in entries.items() if key not in taken}
-    reader = Reader(checkpoint, dialect.detect(checkpoint, declared, weights), declared)
+    reader = Reader(checkpoint, declared, weights)
     read = {stored: reader.read(stored) for stored in weights}
     if not any(len(parts.weight.shape) > 2 or why_unwritable(parts) for parts in read.values()):
         layers = {stored.name: encode(parts) for stored, parts in read.items()}

@@ -47,13 +47,8 @@ class FloatWeights:
         targets = {key: names.targets(key)[0][0] for key in entries if not draft.head_of(key)}
         unplaced = {key: target for key, target in targets.items() if target not in names.tensors}
         _, unexpected = names.reportable_keys(set(), set(unplaced.values()))
-
-        def is_unrelated(target: str) -> bool:
-            path = target.split(".")[:-1]
-            ends = [n for n, part in enumerate(path) if part.isdigit()] or [len(path)]
-            return target in unexpected and not names.module(".".join(path[: ends[0]]))
-
-        return {key for key, target in unplaced.items() if is_unrelated(target)}
+        unrelated = {target for target in unexpected if not names.is_near_a_module(target)}
+        return {key for key, target in unplaced.items() if target in unrelated}
 
     def is_plain(self, name: str) -> bool:
         """Returns whether the model has this parameter, just as it is stored."""

@@ -133,6 +133,11 @@ class Names:
         candidates = (name, prefix + name, name.removeprefix(prefix))
         return next((each for each in candidates if each in self.modules), None)
 
+    def is_near_a_module(self, key: str) -> bool:
+        """Whether it is a part of one of the model's modules, or of one of its stacks of layers."""
+        stack = re.match(r"(.*?)\.\d+\.", key)
+        return bool(self.module(stack[1] if stack else key.rpartition(".")[0]))
+
     def channels_near(self, key: str) -> set[int]:
         """Returns the sizes of the matrices in the innermost module that the key lies within."""
         name = None

@@ -9,7 +9,7 @@ import torch
 from transformers.core_model_loading import dot_natural_key
 from transformers.utils.logging import tqdm
 
-from ...checkpoint import dialect, settings
+from ...checkpoint import settings
 from ...checkpoint.files import Checkpoint
 from ...checkpoint.layers import why_no_fp4
 from ...checkpoint.reader import Reader
@@ -51,8 +51,7 @@ class Placement:
         self._share_tied_weights()
         try:
             placed = [stored for site in self._sites.values() for stored in site.weights]
-            spoken = dialect.detect(checkpoint, declared, placed)
-            self._reader = Reader(checkpoint, spoken, declared)
+            self._reader = Reader(checkpoint, declared, placed)
         except ValueError as error:
             self._refusals.add(str(error))
         else:
@@ -181,7 +180,7 @@ class Placement:
         )
         if type(self._model).__name__ not in (self._model.config.architectures or ()):
             # Another class was asked for, which may do without a head or a vision tower.
-            unexpected = {key for key in unexpected if self._is_near_a_module(key)}
+            unexpected = {key for key in unexpected if self._names.is_near_a_module(key)}
         self._skipped.update(key for keys in self._unplaced.values() for key in keys)
         for cause, keys in (
             ("has tensors whose shapes contradict config.json", self._mismatched),
@@ -200,11 +199,6 @@ class Placement:
                 "it has square float experts that are stored transposed, and transformers would "
                 f"not turn them. Store them as [experts, outputs, inputs]: {some_of(misread)}"
             )
-
-    def _is_near_a_module(self, key: str) -> bool:
-        """Whether it is a part of one of the model's modules, or of one of its stacks of layers."""
-        stack = re.match(r"(.*?)\.\d+\.", key)
-        return bool(self._names.module(stack[1] if stack else key.rpartition(".")[0]))
 
     def key_filter(self) -> KeyFilter:
         ignored = self._model._keys_to_ignore_on_load_unexpected or ()

@@ -75,6 +75,7 @@ class Config(QuantizationConfigMixin):
 @register_quantizer(OWN_METHOD)
 class Quantizer(HfQuantizer):
     requires_calibration = True  # it does not quantize as it loads
+    is_trainable = is_compileable = True
     quantization_config: Config
 
     def __init__(self, quantization_config: Config, **keywords: Any) -> None:
@@ -183,14 +184,6 @@ class Quantizer(HfQuantizer):
         return state | extras.tensors(), {OWN_METHOD: json.dumps(said | cache)}
 
     def is_serializable(self) -> bool:
-        return True
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
         return True
 
 

@@ -10,7 +10,6 @@ import torch
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
 from ...checkpoint import settings
-from ...checkpoint.dialect import Dialect
 from ...checkpoint.files import Checkpoint, Entry
 from ...checkpoint.reader import Reader
 from ...checkpoint.survey import Stored, survey
@@ -70,7 +69,7 @@ def with_fp8_decoded(checkpoint: Checkpoint, dtype: torch.dtype) -> Checkpoint:
     """Raises ValueError if the checkpoint has weights in any other quantized format."""
     entries = dict(checkpoint.entries)
     declared = settings.declarations(checkpoint.folder, checkpoint.metadata)
-    reader = Reader(checkpoint, Dialect(), declared)
+    reader = Reader(checkpoint, declared, [])
     for stored in survey(checkpoint):
         if stored.kind != "FP8":
             raise ValueError(

@@ -19,7 +19,8 @@ from vllm.model_executor.layers.quantization.compressed_tensors.utils import sho
 from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Static
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from . import moe, settings, weights
+from ...checkpoint import producers
+from . import moe, settings
 from .linear import NVFP4CutlassLinearMethod
 
 _logger = init_logger(f"vllm.{settings.NAME}")  # vLLM prints only the loggers under its own
@@ -62,7 +63,7 @@ def _for_modelopt_linear(stock: Any, prefix: str) -> Any:
     if not isinstance(stock, modelopt.ModelOptLinearMethod) or stock.spec.weight != kNvfp4Static:
         return stock
     quantizes = _quantizes_input("linear", prefix, stock.spec.activation is not None)
-    return NVFP4CutlassLinearMethod(weights.MODELOPT, prefix, quantizes)
+    return NVFP4CutlassLinearMethod(producers.MODELOPT, prefix, quantizes)
 
 
 class _OnOurGpus:
@@ -97,7 +98,7 @@ class CompressedTensorsConfig(_OnOurGpus, compressed_tensors.CompressedTensorsCo
             quantizes = _quantizes_input("moe", prefix, is_calibrated)
             return moe.NVFP4CutlassCompressedTensorsExpertsMethod(layer, quantizes)
         quantizes = _quantizes_input("linear", prefix, is_calibrated)
-        return NVFP4CutlassLinearMethod(weights.COMPRESSED_TENSORS, prefix, quantizes)
+        return NVFP4CutlassLinearMethod(producers.COMPRESSED_TENSORS, prefix, quantizes)
 
     def _schemes(self, layer: Any, prefix: str) -> list[Any]:
         """One for each projection in the layer; None where it is not quantized."""

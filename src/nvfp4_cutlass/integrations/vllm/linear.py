@@ -6,6 +6,7 @@ import torch
 from vllm.model_executor import parameter, utils
 from vllm.model_executor.layers import linear
 
+from ...checkpoint.producers import Producer
 from ...nn.linear import NVFP4Linear
 from ...ops.linear import LINEAR
 from . import settings, weights
@@ -15,7 +16,7 @@ from . import settings, weights
 class NVFP4CutlassLinearMethod(linear.LinearMethodBase):
     """The operands stay parameters of vLLM's layer, so that it can move and reload them."""
 
-    def __init__(self, producer: weights.Producer, prefix: str, quantizes: bool) -> None:
+    def __init__(self, producer: Producer, prefix: str, quantizes: bool) -> None:
         self.producer, self.prefix, self.quantizes = producer, prefix, quantizes
         self.layout = "linear"
 
@@ -45,7 +46,7 @@ class NVFP4CutlassLinearMethod(linear.LinearMethodBase):
             else:
                 held = parameter.PerTensorScaleParameter(data=part, weight_loader=loader)
             if part.is_floating_point():
-                held.dummy_weight_value = self.producer.dummy_scale(name)
+                held.dummy_weight_value = weights.dummy_scale(self.producer, name)
             layer.register_parameter(name, held)
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -58,7 +59,7 @@ class NVFP4CutlassLinearMethod(linear.LinearMethodBase):
         weights.warm_up(ours, self.dtype)
         self.layout = ours.weight.layout
         utils.move_parameter(layer, self.producer.codes, "weight")
-        utils.replace_parameter(layer, weights.BLOCK_SCALES, ours.weight.scales)
+        utils.replace_parameter(layer, self.producer.block_scales, ours.weight.scales)
         utils.replace_parameter(layer, "row_scales", ours.weight_global_scale)
         utils.replace_parameter(layer, "shared_input_scale", ours.input_scale)
         utils.retire_parameter(layer, self.producer.global_scale)

@@ -6,6 +6,7 @@ import torch
 from vllm.model_executor import utils
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
+from ...checkpoint.producers import COMPRESSED_TENSORS, MODELOPT, Producer
 from ...formats.tensor import NVFP4Tensor
 from ...nn.experts import NVFP4Experts
 from ...ops.moe import moe
@@ -15,7 +16,7 @@ from . import settings, weights
 class _ExpertsMethod(FusedMoEMethodBase):
     """vLLM's "w13" is the gate, if there is one, and then up. Its "w2" is down."""
 
-    producer: weights.Producer
+    producer: Producer
 
     def __init__(self, layer: Any, quantizes: bool) -> None:
         super().__init__(layer.moe_config)
@@ -56,8 +57,9 @@ class _ExpertsMethod(FusedMoEMethodBase):
                 held = torch.nn.Parameter(part, requires_grad=False)
                 loading = {"weight_loader": attributes["weight_loader"]}
                 if "scale" in name:
-                    loading["quant_method"] = "block" if name == weights.BLOCK_SCALES else "tensor"
-                    loading["dummy_weight_value"] = self.producer.dummy_scale(name)
+                    is_block = name == self.producer.block_scales
+                    loading["quant_method"] = "block" if is_block else "tensor"
+                    loading["dummy_weight_value"] = weights.dummy_scale(self.producer, name)
                 utils.set_weight_attrs(held, loading)
                 layer.register_parameter(f"{side}_{name}", held)
 
@@ -128,11 +130,11 @@ def _check_features(layer: Any) -> None:
 
 # vLLM's loader looks for "ModelOpt" in the name of the class.
 class NVFP4CutlassModelOptExpertsMethod(_ExpertsMethod):
-    producer = weights.MODELOPT
+    producer = MODELOPT
 
     def uses_weight_scale_2_pattern(self) -> bool:
         return True
 
 
 class NVFP4CutlassCompressedTensorsExpertsMethod(_ExpertsMethod):
-    producer = weights.COMPRESSED_TENSORS
+    producer = COMPRESSED_TENSORS

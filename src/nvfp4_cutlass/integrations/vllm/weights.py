@@ -5,11 +5,11 @@ checkpoint lacks a tensor.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
 from ...checkpoint import damage
+from ...checkpoint.producers import Producer
 from ...dispatch import known_answers
 from ...formats.codes import BLOCK
 from ...formats.tensor import NVFP4Tensor
@@ -17,33 +17,13 @@ from ...nn import checks
 from ...nn.warmup import warmup
 from ...tuning.models import KernelLayer, problems_of
 
-BLOCK_SCALES = "weight_scale"
 _NAN_BITS = 0x7F
 _warm: set[object] = set()
 
 
-class Producer(NamedTuple):
-    """Its names for the parts of a weight."""
-
-    codes: str
-    global_scale: str
-    input_scale: str
-    divides: bool
-
-    @property
-    def weight_parts(self) -> tuple[str, str, str]:
-        return self.codes, BLOCK_SCALES, self.global_scale
-
-    def multiplier(self, scale: torch.Tensor) -> torch.Tensor:
-        return 1 / scale if self.divides else scale
-
-    def dummy_scale(self, part: str) -> float:
-        """For `--load-format dummy`, whose random scales could be negative."""
-        return 1.0 if part == BLOCK_SCALES else 1e3 if self.divides else 1e-3
-
-
-MODELOPT = Producer("weight", "weight_scale_2", "input_scale", False)
-COMPRESSED_TENSORS = Producer("weight_packed", "weight_global_scale", "input_global_scale", True)
+def dummy_scale(producer: Producer, part: str) -> float:
+    """Returns a scale for `--load-format dummy`, whose own random ones could be negative."""
+    return 1.0 if part == producer.block_scales else 1e3 if producer.divides else 1e-3
 
 
 def unloaded(
@@ -55,7 +35,7 @@ def unloaded(
     bits = torch.full((*row_shape, k // BLOCK), _NAN_BITS, dtype=torch.uint8)
     return {
         producer.codes: torch.zeros(*row_shape, k // 2, dtype=torch.uint8),
-        BLOCK_SCALES: bits.view(torch.float8_e4m3fn),
+        producer.block_scales: bits.view(torch.float8_e4m3fn),
         producer.global_scale: torch.full(shard_shape, torch.nan, dtype=torch.float32),
         producer.input_scale: torch.full(shard_shape, torch.nan, dtype=torch.float32),
     }
@@ -72,7 +52,8 @@ def fused(
     by_row = _by_row(producer.multiplier(global_scales).view(*codes.shape[:-2], -1), widths)
     # A pruned weight has NaN scales too, but its global scale is zero.
     lacks_scales = (scales.view(torch.uint8).amin(-1) == _NAN_BITS) & (by_row != 0)
-    for part, is_absent in ((producer.global_scale, by_row.isnan()), (BLOCK_SCALES, lacks_scales)):
+    absent = {producer.global_scale: by_row.isnan(), producer.block_scales: lacks_scales}
+    for part, is_absent in absent.items():
         if is_absent.any():
             raise ValueError(
                 f"a {part} is NaN or was not loaded. If the checkpoint holds this layer in 16 "
