@@ -1,4 +1,4 @@
-"""Values that no producer writes. An interrupted download leaves zeros, at the right length."""
+"""Detects damaged weights, such as the zeros that an interrupted download leaves in a file."""
 
 import torch
 
@@ -7,14 +7,14 @@ from ..formats.mxfp4 import MX_BLOCK
 from ..formats.tensor import NVFP4Tensor
 
 _ADVICE = "the file is damaged, perhaps by an interrupted download"
-_RUN = 16  # blocks
-# The scales that producers give to a block of zeros, or to one that underflows.
+_RUN = 16  # This many blocks are judged together.
+# Producers give these scales to a block of zeros, or to one that underflows.
 _NVFP4_IDLE_SCALES = [*range(9), 0x20, 0x38]
 _MXFP4_IDLE_SCALES = [0, 1, 127]
 
 
 def checked_nvfp4(weight: NVFP4Tensor) -> NVFP4Tensor:
-    """Of a contiguous weight with linear scales, which it may change."""
+    """Checks a contiguous weight with linear scales, and repairs its all-zero rows in place."""
     data, bits = weight.data.view(torch.uint8), weight.scales.view(torch.uint8)
     check_not_blank(bits)
     scale = weight.global_scale
@@ -44,14 +44,14 @@ def check_not_blank(scales: torch.Tensor) -> None:
 
 
 def _runs(data: torch.Tensor, bits: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes, as 64-bit words, and the scales of each whole run of blocks."""
+    """Returns the codes, as 64-bit words, and the scales of each whole run of blocks."""
     count = bits.numel() // _RUN
     words = data.flatten()[: count * _RUN * size].view(torch.int64)
     return words.view(count, _RUN * size // 8), bits.flatten()[: count * _RUN].view(count, _RUN)
 
 
 def _check_runs(data: torch.Tensor, bits: torch.Tensor, size: int, idle: list[int]) -> None:
-    """Scales that vary were fitted to values, so their codes cannot all be zero."""
+    """Refuses a run of zero codes whose scales vary, since those were fitted to real values."""
     step = PIECE_VALUES // (_RUN * size)
     for codes, scales in zip(*(each.split(step) for each in _runs(data, bits, size)), strict=True):
         blank = scales[~codes.any(-1)]

@@ -1,4 +1,4 @@
-"""What a folder may hold already, so that a save leaves one whole model in it."""
+"""Checks what a folder holds already, so that a save leaves one whole model in it."""
 
 import contextlib
 import filecmp
@@ -11,13 +11,13 @@ from . import staging
 from .files import PathLike, indexed_files, read_json
 from .refusals import some_of
 
-# The weights, and the settings that describe them.
+# These are the weights, and the settings that describe them.
 MODEL_FILES = (
     "model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors",
     "pytorch_model*.bin", "pytorch_model.bin.index.json", "config.json", "generation_config.json",
     "hf_quant_config.json", "quantization_config.json", "quantize_config.json",
 )  # fmt: skip
-# What loaders read beside a model: its tokenizer, template, processor and pooling.
+# Loaders read these beside a model: its tokenizer, template, processor and pooling.
 TOKENIZER_FILES = (
     "tokenizer*.json", "tokenizer.model*", "special_tokens_map.json", "added_tokens.json",
     "vocab*.json", "vocab.txt", "merges.txt", "bpe.codes", "spiece.model", "sentencepiece*.model",

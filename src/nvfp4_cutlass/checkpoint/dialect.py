@@ -1,4 +1,4 @@
-"""How a checkpoint lays out NVFP4 where the tensors' names do not say.
+"""Works out how a checkpoint lays out NVFP4 where the tensors' names do not say.
 
 ModelOpt and ComfyUI use the same names, but differ in nibble order and scale layout. SGLang's tools
 write ModelOpt's names in either order and layout, and declare which in the config.
@@ -21,7 +21,7 @@ _LAYOUTS = ("linear", "blocked")
 class Dialect(NamedTuple):
     swaps_nibbles: bool = False
     layout: str = "linear"
-    block_sizes: tuple[int, ...] = (BLOCK,)  # How many values may share a scale, likeliest first.
+    block_sizes: tuple[int, ...] = (BLOCK,)  # The likeliest size comes first.
 
 
 def scale_shape(layout: str, rows: int, row_bytes: int, block: int = BLOCK) -> tuple[int, int]:
@@ -34,7 +34,7 @@ def scale_shape(layout: str, rows: int, row_bytes: int, block: int = BLOCK) -> t
 def declared_order(declared: Mapping[str, Any]) -> tuple[bool | None, str | None]:
     """Returns whether nibbles are swapped, and the scales' layout. Each is None if undeclared."""
     swaps = _setting(declared, "swap_weight_nibbles", {False: False, True: True})
-    if swaps is None:  # SGLang takes this setting for the default of that one.
+    if swaps is None:  # SGLang then falls back on the next setting.
         swaps = _setting(declared, "checkpoint_uses_packed_qkv", {False: None, True: True})
     layouts = {"linear": "linear", "swizzled": "blocked"}
     return swaps, _setting(declared, "checkpoint_weight_scale_layout", layouts)
@@ -118,6 +118,6 @@ def detect(
 
 def _fits(weight: Stored, layout: str, blocks: Sequence[int]) -> bool:
     if len(weight.shape) != 2 or "weight_scale" not in weight.entries:
-        return layout == "linear"  # These are stacked experts, or damage that the adapter names.
+        return layout == "linear"  # These are stacked experts, or damage that the parser names.
     (rows, row_bytes), shape = weight.shape, weight.entries["weight_scale"].shape
     return any(shape == scale_shape(layout, rows, row_bytes, block) for block in blocks)

@@ -1,4 +1,4 @@
-"""The files of a checkpoint: safetensors, an index of shards, and JSON settings."""
+"""Reads the files of a checkpoint: safetensors, an index of shards, and JSON settings."""
 
 import json
 import os
@@ -24,13 +24,13 @@ _DTYPES = {
 
 
 class Entry(NamedTuple):
-    """What a file's header says of one tensor."""
+    """Holds what a file's header says of one tensor."""
 
     file: Path
     start: int
     nbytes: int
-    dtype: str  # as safetensors names it: "U8", "BF16", "F8_E4M3"
-    shape: tuple[int, ...]  # as torch counts it
+    dtype: str  # This is safetensors' name, such as "U8" or "F8_E4M3".
+    shape: tuple[int, ...]  # A pair of F4 values counts as one element, as in torch.
 
     def empty(self, device: str) -> torch.Tensor:
         if self.dtype not in _DTYPES:
@@ -38,7 +38,7 @@ class Entry(NamedTuple):
         return torch.empty(self.shape, dtype=_DTYPES[self.dtype], device=device)
 
     def read(self) -> torch.Tensor:
-        """Not mapped, as safetensors would have it: that changes, or crashes, with its file."""
+        """Returns a copy on the CPU. A mapped tensor would change or crash if its file changed."""
         tensor = self.empty("cpu")
         with self.file.open("rb") as stream:
             stream.seek(self.start)
@@ -48,7 +48,7 @@ class Entry(NamedTuple):
 
 
 class Checkpoint:
-    """The headers of a file, a folder, an index or a list of files."""
+    """Holds the headers of a file, a folder, an index or a list of files."""
 
     def __init__(self, path: PathLike | Sequence[PathLike]) -> None:
         files: dict[Path, list[str]]
@@ -75,7 +75,7 @@ class Checkpoint:
                     "an index"
                 )
             shape = info["shape"]
-            if info["dtype"] == "F4":  # two to a byte
+            if info["dtype"] == "F4":  # A byte holds two values.
                 shape[-1] //= 2
             first, end = info["data_offsets"]
             self.entries[key] = Entry(file, start + first, end - first, info["dtype"], tuple(shape))
@@ -91,7 +91,7 @@ def _header(file: Path, holds: str) -> tuple[dict[str, Any], int]:
         if stream.peek().startswith(b"version https://git-lfs"):
             raise ValueError(f"{file}: is a Git LFS pointer, not the weights; run `git lfs pull`")
         try:
-            safe_open(file, "pt")  # checks the header against itself and the file's length
+            safe_open(file, "pt")  # This checks the header against itself and the file's length.
         except SafetensorError as error:
             raise ValueError(
                 f"{file}: truncated, damaged or not a safetensors file{holds}: {error}"
@@ -117,7 +117,7 @@ def _untagged(content: dict[str, Any]) -> object:
 
 
 def _files_of(path: Path) -> dict[Path, list[str]]:
-    """Each file, with the tensors that an index says it holds."""
+    """Returns each file, with the tensors that an index says it holds."""
     if not path.is_dir():
         return indexed_files(path) if path.suffix == ".json" else {path: []}
     if (path / "model.safetensors").is_file():  # transformers prefers it to an index too

@@ -1,4 +1,4 @@
-"""load_layers."""
+"""Loads a checkpoint's quantized linear layers by themselves, without a model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

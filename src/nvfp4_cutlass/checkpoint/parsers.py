@@ -1,4 +1,4 @@
-"""One adapter for each producer: from its tensors to a weight and its other scales."""
+"""Has a parser for each producer, which turns its tensors into a weight and its other scales."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -20,10 +20,10 @@ from .settings import unsupported
 
 
 class Stacking(NamedTuple):
-    """What the tensors of stacked experts do not tell of themselves."""
+    """Describes what the shapes of stacked experts do not show of their layout."""
 
-    is_transposed: bool = False  # needed for FP8 only: FP4's scales show it
-    is_interleaved: bool = False  # gate and up take turns, and do not lie in halves
+    is_transposed: bool = False  # Only FP8 needs this, since FP4's scales show it.
+    is_interleaved: bool = False  # The rows of gate and up alternate, and do not lie in halves.
 
 
 class Parts(NamedTuple):
@@ -31,18 +31,18 @@ class Parts(NamedTuple):
     input_scale: torch.Tensor | None = None
     pre_quant_scale: torch.Tensor | None = None
     bias: torch.Tensor | None = None
-    rounding: float = 0.0  # the largest change of a value
-    is_meant_to_quantize: bool = False  # its input
+    rounding: float = 0.0  # This is the most that parsing changed any value.
+    is_meant_to_quantize: bool = False  # The producer meant the layer's input to be quantized.
 
 
-# What the checkpoint says of one weight, besides its tensors.
+# This is what the checkpoint says of one weight, besides its tensors.
 Description = str | four_over_six.Encoding | None
 
 
 class Source:
-    """The tensors of one weight, by part. Notes which were taken, so that none is passed over.
+    """Hands one weight's tensors to a parser, and keeps those left over so that none is ignored.
 
-    With meta tensors, an adapter checks all that shapes and types can show.
+    With meta tensors, a parser checks all that shapes and types can show.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class Source:
         return self.left.pop(part, None)
 
     def required(self, *names: str) -> torch.Tensor:
-        """The part that has one of these names."""
+        """Takes out and returns the first part that has one of these names."""
         for name in names:
             if name in self.left:
                 return self.left.pop(name)
@@ -71,7 +71,7 @@ class Source:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         data, scales = self.required(data_part).view(torch.uint8), self.required(*scale_parts)
         if data.ndim == scales.ndim == 3 and data.shape[1] != scales.shape[1]:
-            return data.mT.contiguous(), scales.mT.contiguous()  # they were [E, K / 2, N]
+            return data.mT.contiguous(), scales.mT.contiguous()  # They were [E, K / 2, N].
         return data, scales
 
     def linear_scales(self, data: torch.Tensor, scales: torch.Tensor, layout: str) -> torch.Tensor:
@@ -116,7 +116,7 @@ class Source:
         scale = scale.reshape(count, -1)
         if scale.shape[1] != 2:
             return scale
-        # One for the gate, and one for up.
+        # The gate has one scale, and up has the other.
         if self.stacking.is_interleaved:
             return scale.repeat(1, rows // 2)
         return scale.repeat_interleave(rows // 2, 1)
@@ -181,7 +181,7 @@ def _state_dict(source: Source) -> Parts:
 
 
 def _mxfp4(source: Source) -> Parts:
-    if (blocks := source.optional("blocks")) is not None:  # gpt-oss's [E, N, K / 32, 16]
+    if (blocks := source.optional("blocks")) is not None:  # gpt-oss stores [E, N, K / 32, 16].
         data, scales = blocks.view(torch.uint8).flatten(-2), source.required("scales")
     else:
         data_part = "weight_packed" if "weight_packed" in source.left else "weight"

@@ -37,7 +37,7 @@ class Reader:
         self._rounding = 0.0
 
     def outline(self, stored: Stored, stacking: Stacking = _UNSTACKED) -> Parts:
-        """On the meta device. Raises ValueError for any fault that the headers show."""
+        """Returns the weight on the meta device, or raises ValueError if its headers are bad."""
         # A model may have a hundred thousand weights, but only a few shapes.
         shapes = tuple((part, entry.dtype, entry.shape) for part, entry in stored.entries.items())
         key = (shapes, stacking, self._description(stored))
@@ -46,7 +46,7 @@ class Reader:
         return self._outlines[key]
 
     def read(self, stored: Stored, stacking: Stacking = _UNSTACKED) -> Parts:
-        """On the CPU, with linear scales, and with its values checked."""
+        """Returns the weight on the CPU, with linear scales and with its values checked."""
         try:
             parts = _checked(self._parse(stored, stacking, Entry.read))
         except ValueError as error:
@@ -56,15 +56,15 @@ class Reader:
         if (scale := parts.input_scale) is None:
             return parts
         count, scale = parts.weight.shape[:-2].numel(), scale.float().flatten()
-        if len(scale) == 2 * count and parts.weight.data.ndim == 3:  # for the gate, and for up
+        if len(scale) == 2 * count and parts.weight.data.ndim == 3:  # Gate and up have one each.
             scale = scale.view(count, 2).amax(1)
         if len(scale) in (1, count) and (scale.isfinite() & (scale > 0)).all():
             return parts._replace(input_scale=scale.expand(count).clone())
-        self._uncalibrated.append(stored.name)  # calibration saw only zeros here, or never came
+        self._uncalibrated.append(stored.name)  # Calibration saw only zeros here, or nothing.
         return parts._replace(input_scale=None)
 
     def warn(self) -> None:
-        """Of what reading has met, once for all the weights."""
+        """Warns of any rounding or dropped input scales, once for all the weights read."""
         if self._rounding:
             warnings.warn(
                 f"{self._checkpoint.path}: {rounding_message(self._rounding)}", stacklevel=3

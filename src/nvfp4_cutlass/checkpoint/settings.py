@@ -1,4 +1,4 @@
-"""What a checkpoint's JSON says that its tensors cannot: who wrote it, and what else it needs."""
+"""Reads what a checkpoint's JSON says and its tensors cannot: who wrote it, and what it needs."""
 
 import json
 import re
@@ -9,12 +9,12 @@ from typing import Any
 from .files import read_json
 
 OWN_METHOD = "nvfp4_cutlass"
-SECTIONS = ("quantization_config", "compression_config")  # the second is the older name
+SECTIONS = ("quantization_config", "compression_config")  # The second is the older name.
 
 _ROTATION = re.compile(
     r"rotat|hadamard|spinquant|quarot|convrot|^online_r\d|transform_config", re.I
 )
-# A model's own settings, which may speak of rotation in another sense.
+# These are a model's own settings, which may speak of rotation in another sense.
 _UNRELATED = re.compile(r"(^|_)rope|rotary|rotate_half|label2id")
 _FOLDED = ("weight_input", "weight_output")
 _HOLDS_NAMES = re.compile(r"ignore|target|exclude|modules|path|dataset|recipe")
@@ -22,7 +22,7 @@ _SWITCHES = ("enable", "enabled")
 
 
 def declarations(folder: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
-    """The quantization settings in each place that a producer may put them, by file name."""
+    """Returns the quantization settings from each place that may hold them, by file name."""
     found: dict[str, Any] = {}
     if (file := folder / "config.json").is_file():
         found[file.name] = sections_of(file, read_json(file))
@@ -38,7 +38,7 @@ def declarations(folder: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
 
 
 def forget_layers(declared: dict[str, Any], names: Iterable[str]) -> None:
-    """ComfyUI has settings for each layer, and those of a layer that is left out do no harm."""
+    """Removes ComfyUI's settings for layers that are skipped, so that they cause no refusal."""
     table = declared["the header's _quantization_metadata"]
     if isinstance(table, dict) and isinstance(layers := table.get("layers"), dict):
         for name in names:
@@ -74,7 +74,7 @@ def _walk(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def unsupported(declared: Mapping[str, Any]) -> list[str]:
-    """The settings that would make the tensors mean something other than we take them to."""
+    """Returns a cause for each setting that changes the tensors' meaning in an unsupported way."""
     causes: dict[str, str] = {}
     for source, settings in declared.items():
         if rotations := [key for key, value in _walk(settings) if _is_rotation(key, value)]:
@@ -117,21 +117,21 @@ def is_by_modelopt(declared: Mapping[str, Any]) -> bool:
 
 
 def quantized_inputs(declared: Mapping[str, Any]) -> dict[str, bool]:
-    """Whether inputs are meant to be quantized, by layer or kind of weight, where it is said."""
+    """Returns what the settings say of quantizing inputs, by layer or by kind of weight."""
     said: dict[str, bool] = {}
     by_bits: dict[str, bool] = {}
     for key, value in _walk(declared):
         if not isinstance(value, dict):
             continue
-        if isinstance(value.get("weights"), dict):  # a group of compressed-tensors
+        if isinstance(value.get("weights"), dict):  # This is a group of compressed-tensors.
             bits, inputs = value["weights"].get("num_bits"), value.get("input_activations")
             is_alike = isinstance(inputs, dict) and inputs.get("num_bits") == bits
             by_bits[str(bits)] = by_bits.get(str(bits), False) or is_alike
-        if re.search(r"A16|W4A8|_WO$", str(value.get("quant_algo"))):  # ModelOpt's
+        if re.search(r"A16|W4A8|_WO$", str(value.get("quant_algo"))):  # These are ModelOpt's.
             said["NVFP4" if key in (*SECTIONS, "quantization") else key] = False
         if value.get("quant_method") == "fouroversix":  # It fits its input scales in each call.
             said["NVFP4"] = (value.get("activation_dtype") or value.get("dtype")) == "nvfp4"
-        if isinstance(value.get("quantized_inputs"), dict):  # ours
+        if isinstance(value.get("quantized_inputs"), dict):  # Our own saves write this.
             said |= value["quantized_inputs"]
     kinds = {"4": "NVFP4", "8": "FP8"}
     return {kind: False for bits, kind in kinds.items() if by_bits.get(bits) is False} | said

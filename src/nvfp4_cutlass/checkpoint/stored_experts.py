@@ -1,4 +1,4 @@
-"""The experts of one layer, from however many weights a checkpoint stores them as."""
+"""Assembles one layer's experts, whether a checkpoint stores them stacked or one by one."""
 
 import re
 from typing import NamedTuple
@@ -25,11 +25,11 @@ _NAME = re.compile(rf"(.*?)(?:\.(\d+))?\.({'|'.join(_ROLES)})(?:_projs?)?(?:\.(\
 
 class Slot(NamedTuple):
     role: str
-    expert: int | None  # None for all of them, stacked
+    expert: int | None  # None means that the weight is a stack of all the experts.
 
 
 def parse(name: str) -> tuple[str, Slot] | None:
-    """The owner and slot of `owner.3.up_proj`, `owner.up_proj.3` or `owner.up_proj`."""
+    """Returns the owner and slot of `owner.3.up_proj`, `owner.up_proj.3` or `owner.up_proj`."""
     if not (match := _NAME.fullmatch(name)):
         return None
     number = match[2] or match[4]
@@ -37,7 +37,7 @@ def parse(name: str) -> tuple[str, Slot] | None:
 
 
 class Architecture(NamedTuple):
-    """What the model expects of them."""
+    """Describes the sizes and the layout that the model expects of its experts."""
 
     experts: int
     hidden: int
@@ -52,7 +52,7 @@ class Architecture(NamedTuple):
         return self.inner * (2 if role == "gate_up" else 1), self.hidden
 
     def halves(self) -> dict[str, slice]:
-        """The rows of gate_up that are the gate's, and those that are up's."""
+        """Returns which rows of gate_up are the gate's, and which are up's."""
         if self.stacking.is_interleaved:
             return {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
         return {"gate": slice(self.inner), "up": slice(self.inner, None)}
@@ -64,7 +64,7 @@ class StoredExperts:
         self.weights: list[tuple[Slot, Stored]] = []
 
     def check(self, reader: Reader) -> int:
-        """From the headers, and once each weight is known to be sound. Gives their bytes."""
+        """Checks from the headers that the weights make up the layer, and returns their bytes."""
         wanted, by_role = self.architecture, self._by_role()
         first = ["gate_up"] if "gate_up" in by_role else ["gate", "up"]
         roles = [*(first if wanted.has_gate else ["up"]), "down"]
@@ -125,7 +125,7 @@ class StoredExperts:
         return by_role
 
     def read(self, reader: Reader, device: torch.device) -> dict[str, Parts]:
-        """By "gate", "up" and "down". Each is contiguous, and shares no memory with another."""
+        """Returns "gate", "up" and "down", each contiguous and in memory of its own."""
         sides: dict[str, Parts] = {}
         for role, given in self._by_role().items():
             pieces = [reader.read(stored, self.stacking(slot, stored)) for slot, stored in given]
@@ -162,7 +162,7 @@ def _stacked(pieces: list[Parts]) -> Parts:
     biases = [parts.bias for parts in pieces if parts.bias is not None]
     input_scale = None
     if known := [parts.input_scale for parts in pieces if parts.input_scale is not None]:
-        largest = torch.stack(known).amax(0)  # for an expert that calibration never reached
+        largest = torch.stack(known).amax(0)  # This serves experts that calibration never reached.
         input_scale = torch.cat(
             [largest if p.input_scale is None else p.input_scale for p in pieces]
         )

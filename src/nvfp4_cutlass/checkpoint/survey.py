@@ -1,4 +1,4 @@
-"""Which weights of a checkpoint are quantized, and how. The headers decide, not the config."""
+"""Finds a checkpoint's quantized weights and their formats, from the headers and not the config."""
 
 import re
 from collections import defaultdict
@@ -36,13 +36,13 @@ _OWN_STACKED = re.compile(
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """One quantized weight, and all that is stored with it."""
+    """Describes one quantized weight, and all the tensors that are stored with it."""
 
     name: str
-    kind: str  # one of KINDS, or words for another format
+    kind: str  # This is one of KINDS, or words that name another format.
     data_part: str | None
-    keys: dict[str, str]  # by part, such as "weight_scale"
-    entries: dict[str, Entry]  # likewise
+    keys: dict[str, str]  # Both dicts are indexed by part, such as "weight_scale".
+    entries: dict[str, Entry]
 
     @property
     def main_part(self) -> str:
@@ -56,11 +56,11 @@ class Stored:
     def where(self) -> str:
         return f"{self.entries[self.main_part].file.name}: layer {self.name!r}"
 
-    def is_meant_to_quantize(self, said: Mapping[str, bool]) -> bool:
-        """Its input. `said` is from the settings; where they are silent, a stored scale tells."""
+    def is_meant_to_quantize(self, declared: Mapping[str, bool]) -> bool:
+        """Returns whether the input is meant to be quantized, by the settings or by a scale."""
         has_scale = any(part in self.keys for part in _INPUT_SCALE_PARTS)
-        is_usual = has_scale or self.kind == "FP8"  # FP8's may be fitted in each call
-        return said.get(self.name, said.get(self.kind, is_usual))
+        is_usual = has_scale or self.kind == "FP8"  # FP8's may be fitted in each call.
+        return declared.get(self.name, declared.get(self.kind, is_usual))
 
 
 def survey(checkpoint: Checkpoint) -> list[Stored]:
@@ -105,7 +105,7 @@ def _kind(entries: dict[str, Entry], data_part: str | None) -> str | None:
     for part, kind in _FOREIGN_PARTS.items():
         if part in entries:
             return kind
-    if data is None:  # With scales it is damaged, and its adapter says so.
+    if data is None:  # With scales it is damaged, and its parser says so.
         return "NVFP4" if any(part in entries for part in _SCALE_PARTS) else None
     if data.dtype == "F8_E4M3" or data_part == "weight_fp8":
         return "FP8"
@@ -126,7 +126,7 @@ def _is_fp4_in_int8(data: Entry, scales: Entry | None) -> bool:
 
 
 def _is_unknown_nvfp4(entries: dict[str, Entry]) -> bool:
-    """Returns whether the tensors have NVFP4's sizes, but names that no adapter reads."""
+    """Returns whether the tensors have NVFP4's sizes, but names that no parser reads."""
     if all(part in _KNOWN_PARTS or is_calibration(f".{part}") for part in entries):
         return False
     needed = (_DATA_PARTS, _BLOCK_SCALE_PARTS, _GLOBAL_SCALE_PARTS)
@@ -142,5 +142,5 @@ def _is_unknown_nvfp4(entries: dict[str, Entry]) -> bool:
 
 
 def is_loader_guard(entry: Entry) -> bool:
-    """What we save under a quantized weight's usual key, to stop a loader that is not ours."""
+    """Recognizes the empty tensor that we save under a weight's usual key to stop other loaders."""
     return entry.dtype == "U8" and 0 in entry.shape

@@ -19,7 +19,7 @@ from .producers import COMPRESSED_TENSORS as NAMES
 SHARD_BYTES = 2 * 10**9
 _FLOATS = {"type": "float", "symmetric": True}
 
-# A layer's tensors by part, and the scheme that the config must declare for it.
+# This is a layer's tensors by part, and the scheme that the config must declare for it.
 Encoded = tuple[dict[str, torch.Tensor], dict[str, Any]]
 
 

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Exits with 1 if it cannot be loaded."""
+    """Prints the report, and returns 1 if the checkpoint cannot be loaded."""
     checkpoint = Checkpoint(arguments.path)
     weights = survey(checkpoint)
     _print_contents(checkpoint, weights)
@@ -35,10 +35,12 @@ def run(arguments: argparse.Namespace) -> int:
 def _print_contents(checkpoint: Checkpoint, weights: list[Stored]) -> None:
     entries = checkpoint.entries
     rows: dict[str, Counter[str]] = {}
-    said = settings.quantized_inputs(settings.declarations(checkpoint.folder, checkpoint.metadata))
+    quantized_inputs = settings.quantized_inputs(
+        settings.declarations(checkpoint.folder, checkpoint.metadata)
+    )
     for stored in weights:
         per_element = 2 if stored.kind in FP4_KINDS else stored.kind in KINDS
-        rows.setdefault(_label(stored, said), Counter()).update(
+        rows.setdefault(_label(stored, quantized_inputs), Counter()).update(
             count=1,
             values=per_element * math.prod(stored.shape),
             bytes=sum(entry.nbytes for entry in stored.entries.values()),
@@ -57,13 +59,13 @@ def _print_contents(checkpoint: Checkpoint, weights: list[Stored]) -> None:
         print(f"{label:<{width}}{row['count']:>8,}{values:>18}{row['bytes'] / 1e6:>12,.1f}")
 
 
-def _label(stored: Stored, said: dict[str, bool]) -> str:
+def _label(stored: Stored, quantized_inputs: dict[str, bool]) -> str:
     _, slot = parse(stored.name) or ("", None)
     is_expert = len(stored.shape) > 2 or (slot is not None and slot.expert is not None)
     label = stored.kind + " experts" * is_expert
     if stored.kind not in KINDS:
         return label
-    is_quantized = stored.is_meant_to_quantize(said)
+    is_quantized = stored.is_meant_to_quantize(quantized_inputs)
     bits = 8 if stored.kind == "FP8" else 4
     return f"{label}, W{bits}A{bits if is_quantized else 16}"
 

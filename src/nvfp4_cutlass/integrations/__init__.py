@@ -1,4 +1,4 @@
-"""Other libraries' interfaces. Those libraries are imported only on use."""
+"""Connects our layers to other libraries, which are imported only on use."""
 
 import importlib.util
 from typing import Any
@@ -50,7 +50,7 @@ def require_transformers(function: str) -> None:
 
 
 def transformers_models(model: torch.nn.Module) -> dict[str, Any]:
-    """By name, those within `model` or itself, outer ones first. Does not import transformers."""
+    """Returns the transformers models in `model` by name, outer ones first, without an import."""
     return {
         name: module
         for name, module in model.named_modules()
@@ -63,7 +63,7 @@ def is_peft(module: torch.nn.Module) -> bool:
 
 
 def unwrapped(model: Any) -> Any:
-    """Less what torch.compile and data parallelism put around a model."""
+    """Returns the model inside any wrappers of torch.compile and data parallelism."""
     while True:
         if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
             model = model.module

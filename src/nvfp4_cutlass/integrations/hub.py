@@ -23,7 +23,7 @@ _COMPANIONS = (
 
 
 class ModelFiles:
-    """Settings come at once and weights on request, so that a refusal costs no long download."""
+    """Downloads settings at once and weights on request, so that a refusal comes quickly."""
 
     def __init__(self, name: PathLike, subfolder: str, options: dict[str, Any]) -> None:
         self._name, self._subfolder, self._options = name, subfolder, options

@@ -1,7 +1,7 @@
-"""The modules that quantized weights go into.
+"""A site is a module of a model that a quantized layer will replace as a checkpoint is loaded.
 
-While transformers loads the floats, such a module stays in the model without its weight. A buffer
-stands for it: its size guides a device map, and where it ends up is where the weight belongs.
+While transformers loads the floats, the module stays in the model with a buffer in place of its
+weight. The buffer's size guides a device map, and its final device is where the weight belongs.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ from ..nn.embedding import QuantizedEmbedding
 from ..nn.linear import NVFP4Linear
 
 _ROOM = "quantized_weights"
-# Linear layers whose owner multiplies by their weight, and never calls them.
+# The owners of these Linear layers multiply by their weight, and never call them.
 NEVER_CALLED = {(f"{kind}MambaMixer", "dt_proj") for kind in ("", "Falcon", "Jamba")}
 # From the heights of stored matrices, this gives the order to join them in and the rows to take.
 RowOrder = Callable[[Mapping[Stored, int]], tuple[list[Stored], torch.Tensor | None]]
@@ -34,18 +34,18 @@ def mode_of(activations: str, *weights: Parts) -> str:
 
 
 def transfer_to_replacement(module: torch.nn.Module, layer: torch.nn.Module) -> None:
-    """Gives `layer` what must outlive `module`, whose weights are gone."""
-    # Such as a norm, which must move and be saved.
+    """Gives `layer` the children and the hook of the `module` that it replaces."""
+    # A child such as a norm must still move with the model and be saved.
     for name, child in module.named_children():
         if [*child.parameters(), *child.buffers()]:
             layer.add_module(name, child)
     move_accelerate_hook(module, layer)
     if not isinstance(layer, torch.nn.Linear):
-        vars(layer)["predecessor"] = module  # for dequantize_model; not as a child
+        vars(layer)["predecessor"] = module  # dequantize_model needs it, but it is no child.
 
 
 def move_accelerate_hook(module: torch.nn.Module, layer: torch.nn.Module) -> None:
-    if hook := getattr(module, "_hf_hook", None):  # it brings inputs to this GPU
+    if hook := getattr(module, "_hf_hook", None):  # It brings inputs to this GPU.
         from accelerate.hooks import add_hook_to_module, remove_hook_from_module
 
         remove_hook_from_module(module)
@@ -53,7 +53,7 @@ def move_accelerate_hook(module: torch.nn.Module, layer: torch.nn.Module) -> Non
 
 
 class Site:
-    replaces: list[str]  # the module's parameters that transformers must not load
+    replaces: list[str]  # transformers must not load these parameters of the module.
     weights: list[Stored]
 
     def __init__(self, model: Any, name: str) -> None:
@@ -61,7 +61,7 @@ class Site:
         self.nbytes = 0
 
     def check(self, reader: Reader, refusals: Refusals) -> None:
-        """From the headers. Sets nbytes."""
+        """Adds a refusal for each fault that the headers show, and sets `nbytes`."""
         raise NotImplementedError
 
     def build(
@@ -71,7 +71,7 @@ class Site:
 
     def remove_float_weights(self, reserves_room: bool) -> None:
         for name in self.replaces:
-            # It stays as an attribute, which a model's initializers look at and pass over.
+            # A model's initializers look for the attribute, and skip it if it is marked.
             placeholder = self.module._parameters.pop(name).detach()
             placeholder._is_hf_initialized = True
             setattr(self.module, name, placeholder)
@@ -92,7 +92,7 @@ class Site:
 
 
 class DenseSite(Site):
-    """A Linear or an Embedding, whose weight may be made of the rows of several stored ones."""
+    """The module is a Linear or an Embedding, whose weight may join several stored ones."""
 
     def __init__(self, model: Any, name: str, row_order: RowOrder | None = None) -> None:
         super().__init__(model, name)
@@ -163,7 +163,7 @@ class DenseSite(Site):
             shared[key] = parts  # A tied head takes the same weight.
             multiplier = torch.as_tensor(getattr(module, "embed_scale", 1.0))
             if isinstance(getattr(module, "embed_scale", None), torch.Tensor):
-                multiplier = multiplier.to(self.dtype)  # Gemma rounds it first
+                multiplier = multiplier.to(self.dtype)  # Gemma rounds it first.
             return QuantizedEmbedding(parts.weight, module.padding_idx, float(multiplier))
         if _is_block_diagonal(module):
             input_scale = None if parts.input_scale is None else parts.input_scale.to(device)

@@ -1,1 +1,1 @@
-"""Whole models: to 4 bits, back to floats, and into a checkpoint."""
+"""Quantizes, dequantizes, merges and saves whole models."""

@@ -1,4 +1,4 @@
-"""What each weight's inputs are like, from running the float model."""
+"""Runs the float model, and gathers statistics of each weight's inputs."""
 
 import contextlib
 import functools
@@ -24,12 +24,12 @@ _LEAST_TRIGRAMS = 16  # Counting different tokens instead would refuse DNA, whic
 
 @dataclass
 class Seen:
-    largest: torch.Tensor  # of all the experts together, so that it serves those never reached
+    largest: torch.Tensor  # It covers all the experts, so that it serves those never reached.
     moments: Moments | None
     rows: int = 0
 
 
-Observations = dict[str, dict[str, Seen]]  # by the target's first name, then by its input's
+Observations = dict[str, dict[str, Seen]]  # The keys are a target's first name and its input's.
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Which of a model's modules are quantized, and every reason why some cannot be."""
+"""Chooses which of a model's modules to quantize, and gives every reason why some cannot be."""
 
 import re
 from collections import defaultdict
@@ -105,7 +105,7 @@ def _test_for(pattern: object) -> Callable[[str], bool]:
         regex = re.compile(pattern.removeprefix("re:"))
     except re.error as error:
         raise ValueError(f"ignore: {pattern!r} is not a regular expression: {error}") from None
-    # From the start of the name, as in compressed-tensors; or of a module that it is within.
+    # As in compressed-tensors, it matches from the start. An enclosing module may match instead.
     return lambda name: any(regex.match(name[: end.start()]) for end in re.finditer(r"\.|$", name))
 
 
@@ -165,7 +165,7 @@ def _heads(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
         if isinstance(head := each.get_output_embeddings(), torch.nn.Module):
             yield head
     for each in servers.outermost_models(model).values():
-        # What a task's class adds around its backbone.
+        # A task's class adds these around its backbone.
         added = [child for child in each.children() if not transformers_models(child)]
         if len(added) < len(list(each.children())):
             for child in added:

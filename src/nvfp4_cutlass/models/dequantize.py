@@ -1,4 +1,4 @@
-"""dequantize_model."""
+"""Turns a model's quantized layers back into float ones."""
 
 from typing import Any, TypeVar
 
@@ -49,7 +49,7 @@ def dequantize_model(model: Model) -> Model:
 
 
 def float_linear(layer: Any, dtype: torch.dtype) -> torch.nn.Linear:
-    """It shares the layer's bias."""
+    """Returns a Linear with the layer's decoded weight, which shares the layer's bias."""
     parts = sides_of(layer)[""]
     weight = parts.weight.dequantize()
     if parts.pre_quant_scale is not None:

@@ -33,7 +33,7 @@ def warn_of_unreached(targets: Sequence[Target], observed: Observations) -> None
 def encode_set(
     targets: Sequence[Target], method: str, activations: str, observed: Observations
 ) -> list[dict[str, Parts]]:
-    """The sides of each target. Takes their entries out of `observed`, to free the memory."""
+    """Returns each target's quantized weights, and frees their entries in `observed`."""
     seen = [observed.pop(target.names[0], {}) for target in targets]
     largest = [target.largest() for target in targets]
     results: list[dict[str, Parts]] = []

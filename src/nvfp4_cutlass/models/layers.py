@@ -1,4 +1,4 @@
-"""The quantized layers of a model, whatever their kind."""
+"""Finds the quantized layers of a model and their weights, whatever their kind."""
 
 from collections import defaultdict
 from typing import Any
@@ -13,7 +13,7 @@ from ..nn.unfused_experts import GroupedLinear, UnfusedExperts
 
 
 def quantized_layers(model: torch.nn.Module) -> dict[torch.nn.Module, list[str]]:
-    """Each with all of its names."""
+    """Returns each quantized layer with all of its names in the model."""
     found = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         is_ours = isinstance(module, FrozenLayer | UnfusedExperts)
@@ -23,7 +23,7 @@ def quantized_layers(model: torch.nn.Module) -> dict[torch.nn.Module, list[str]]
 
 
 def sides_of(layer: Any) -> dict[str, Parts]:
-    """The gate, up and down of experts. Any other layer's one weight is its side ""."""
+    """Returns experts' "gate", "up" and "down", or any other layer's one weight under ""."""
     if isinstance(layer, NVFP4Experts | UnfusedExperts):
         return expert_modules.sides_of(layer)
     held = (getattr(layer, name, None) for name in ("input_scale", "pre_quant_scale", "bias"))

@@ -1,4 +1,4 @@
-"""merge_adapters."""
+"""Merges peft's adapters into a quantized model's weights."""
 
 import copy
 import functools
@@ -26,7 +26,7 @@ from .layers import quantized_layers, sides_of
 from .merge_loss import Trial, check_loss
 from .targets import LinearTarget
 
-_RANGE = LARGEST_CODE * LARGEST_SCALE * 1.001  # in global scales; with room for rounding
+_RANGE = LARGEST_CODE * LARGEST_SCALE * 1.001  # One global scale covers this, with rounding.
 
 
 @torch.no_grad()
@@ -55,7 +55,7 @@ def merge_adapters(peft_model: torch.nn.Module, *, allow_loss: bool = False) -> 
         }
         check_loss(model, trials | _float_trials(model))
 
-    for name, layer in merged.items():  # nothing has changed until here
+    for name, layer in merged.items():  # Nothing has changed until here.
         move_accelerate_hook(layers[name], layer)
         model.set_submodule(name.removesuffix(".base_layer"), layer)
     _untie_adapted(model)
@@ -100,7 +100,7 @@ def _is_adapted(name: str) -> bool:
 
 
 def _peft_modules(model: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The outermost of those that peft has put in place of the model's own."""
+    """Finds the outermost modules that peft has put in place of the model's own."""
     for name, child in model.named_children():
         if is_peft(child):
             yield prefix + name, child
@@ -124,7 +124,7 @@ def _check(model: torch.nn.Module, layers: dict[str, Any]) -> None:
 
 
 def _folded(tuner: Any) -> Any:
-    """peft's own merge, which knows each kind of adapter."""
+    """Merges with peft's own code, which knows each kind of adapter."""
     if set(tuner.active_adapters) - set(tuner.merged_adapters):
         tuner.merge(safe_merge=True)
     base = tuner.base_layer
@@ -183,7 +183,7 @@ def _requantized(old: Weight, floats: torch.Tensor, change: torch.Tensor, growth
     # calibration: errors then go where the adapter does not look.
     moments = Moments(1, floats.shape[1], LinearTarget.longest_span, floats.device)
     moments.add(change / largest_of(change).clamp(min=torch.finfo().tiny))
-    moments.tokens[0] = math.inf  # this is no sample, to be doubted
+    moments.tokens[0] = math.inf  # These rows are exact, and not a noisy sample.
     return quantize_gptq(floats, torch.as_tensor(old.global_scale) * growth, moments)
 
 

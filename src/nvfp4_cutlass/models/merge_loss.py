@@ -21,7 +21,7 @@ from .calibration import evaluating
 # This is the merged model's distance from the adapted one, over that of the model without its
 # adapters. The measurements are in docs/quantizing.md.
 MOST_LOSS = 0.5
-_PROBE_SHAPE = (16, 16)  # sequences and tokens
+_PROBE_SHAPE = (16, 16)  # These are the counts of sequences and of tokens.
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 

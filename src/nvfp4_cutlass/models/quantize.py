@@ -1,4 +1,4 @@
-"""quantize_model."""
+"""Quantizes a model that is in memory."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -53,7 +53,7 @@ def quantize_model(
         observed = observe(model, choice.targets, calibration, wants_moments=method == "search")
         warn_of_unreached(choice.targets, observed)
     sets = in_sets(model, choice.targets)[::-1]
-    del choice  # so that each float weight is freed as soon as it is replaced
+    del choice  # Now each float weight is freed as soon as it is replaced.
     while sets:
         targets = sets.pop()
         is_reached = calibration is None or any(t.names[0] in observed for t in targets)
@@ -70,7 +70,7 @@ def quantize_model(
 
 
 def _untie(model: Any) -> None:
-    """transformers would otherwise tie a quantized weight to a float one again."""
+    """Forgets the ties of quantized weights, which transformers would tie to floats again."""
     modules = model.named_modules(remove_duplicate=False)
     ours = {f"{name}.weight" for name, module in modules if isinstance(module, FrozenLayer)}
     tied = getattr(model, "all_tied_weights_keys", {})

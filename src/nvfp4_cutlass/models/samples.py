@@ -13,7 +13,7 @@ import torch
 
 SEQUENCE_TOKENS = 512
 _CHARACTERS_PER_TOKEN = 16  # This is more than text has, and keeps us from reading a huge file.
-_LONGEST_LINE = 1 << 24  # characters of JSON
+_LONGEST_LINE = 1 << 24  # A line of JSON may have this many characters.
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_START = re.compile(r'\s*([\[{]\s*$|\[?\s*\{\s*")')
 _OTHER_FORMATS = {

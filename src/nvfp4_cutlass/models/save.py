@@ -1,4 +1,4 @@
-"""save_pretrained."""
+"""Saves a quantized transformers model in the compressed-tensors format."""
 
 import copy
 import json

@@ -1,4 +1,4 @@
-"""From a 16-bit or FP8 checkpoint to a 4-bit one, with one set of layers in memory at a time."""
+"""Turns a 16-bit or FP8 checkpoint into a 4-bit one, with one set of layers in memory at a time."""
 
 import json
 import shlex
@@ -42,7 +42,7 @@ class Summary:
     layers: int = 0
     values: int = 0
     left_float: list[str] = field(default_factory=list)
-    # By layer: the sum of its squared errors, and of its squared weights.
+    # Each layer has the sum of its squared errors, and that of its squared weights.
     squares: dict[str, tuple[float, float]] = field(default_factory=dict)
 
 
@@ -120,9 +120,9 @@ class Job:
     def calibrate(self, batches: Iterable[torch.Tensor], method: str, device: torch.device) -> None:
         """Runs the batches through the model, which is the one step that holds all of it."""
         model = load_floats(self._weights.checkpoint, self._dtype, device)
-        twins = [type(t)(t.names[0], model.get_submodule(t.names[0])) for t in self._targets]
-        self._observed = observe(model, twins, batches, wants_moments=method == "search")
-        warn_of_unreached(twins, self._observed)
+        loaded = [type(t)(t.names[0], model.get_submodule(t.names[0])) for t in self._targets]
+        self._observed = observe(model, loaded, batches, wants_moments=method == "search")
+        warn_of_unreached(loaded, self._observed)
 
     def run(self, method: str, activations: str, device: torch.device, shard_bytes: int) -> Summary:
         summary, declaration = Summary(self._bytes_before), Declaration(self._cache.cache_scheme)

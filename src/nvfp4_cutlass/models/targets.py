@@ -1,4 +1,4 @@
-"""The float modules that can be quantized, and what takes their place."""
+"""A target is a float module that can be quantized. It builds the layer that takes its place."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,13 +12,13 @@ from ..integrations.sites import transfer_to_replacement
 from ..integrations.transformers import expert_modules
 from ..nn.checks import check_quantizable
 
-Side = tuple[torch.Tensor, torch.Tensor | None]  # a weight [..., N, K], and its bias
+Side = tuple[torch.Tensor, torch.Tensor | None]  # This is a weight [..., N, K] and its bias.
 
 
 class Target:
-    """A module, under each name that it has. A Linear's one weight is its side ""."""
+    """Its weights are its sides: "gate", "up" and "down" for experts, and "" for a Linear."""
 
-    longest_span: int  # of input channels whose correlations calibration keeps
+    longest_span: int  # Calibration keeps the correlations within this many input channels.
 
     def __init__(self, name: str, module: Any) -> None:
         self.names, self.module = [name], module
@@ -30,17 +30,17 @@ class Target:
         raise NotImplementedError
 
     def largest(self) -> dict[str, torch.Tensor]:
-        """What each side's global scale must cover."""
+        """Returns the largest magnitude that each side's global scale must cover."""
         raise NotImplementedError
 
     def input_of(self, side: str) -> str:
-        """A name that sides with the same input share."""
+        """Returns a name for the side's input, which sides that read the same one share."""
         return side
 
     def inputs(
         self, arguments: list[Any], keep: torch.Tensor | None
     ) -> Iterator[tuple[str, int, torch.Tensor]]:
-        """Of one call: the input's name, the index of the weight and its rows, less padding."""
+        """Yields each input of one call as its name, its expert's index and its unpadded rows."""
         raise NotImplementedError
 
     def layer(self, sides: dict[str, Parts], activations: str) -> torch.nn.Module:
@@ -54,7 +54,7 @@ class Target:
                 "it has hooks or a parametrization, such as weight_norm or pruning, which would be "
                 "lost; remove them first"
             )
-        forward = getattr(module, "_old_forward", module.forward)  # accelerate's hook is passed on
+        forward = getattr(module, "_old_forward", module.forward)  # accelerate's hook is kept.
         if getattr(forward, "__func__", None) is not type(module).forward:
             raise ValueError("its forward was replaced, which would be lost")
         for weight, _ in self.sides().values():
@@ -96,12 +96,12 @@ class LinearTarget(Target):
     def layer(self, sides: dict[str, Parts], activations: str) -> torch.nn.Module:
         parts, weight = sides[""], self.module.weight
         layer: Any = linear_of(parts, None, weight.device).to(weight.dtype)
-        layer.bias, layer.activations = self.module.bias, activations  # an optimizer may hold it
+        layer.bias, layer.activations = self.module.bias, activations  # An optimizer may hold it.
         return layer  # type: ignore[no-any-return]
 
 
 class ExpertsTarget(Target):
-    longest_span = 128  # each has few rows, and sees few tokens
+    longest_span = 128  # Each expert has few rows, and sees few tokens.
 
     def __init__(self, name: str, module: Any) -> None:
         super().__init__(name, module)
@@ -118,7 +118,7 @@ class ExpertsTarget(Target):
             side: torch.maximum(weight.amax((1, 2)), -weight.amin((1, 2))).float()[:, None]
             for side, (weight, _) in self.sides().items()
         }
-        if "gate" in largest:  # servers fuse them
+        if "gate" in largest:  # Servers fuse gate and up.
             largest["gate"] = largest["up"] = torch.maximum(largest["gate"], largest["up"])
         return largest
 
@@ -139,7 +139,7 @@ class ExpertsTarget(Target):
 
     def _routed(self, arguments: list[Any], keep: torch.Tensor | None) -> Iterator[torch.Tensor]:
         count = self.architecture.experts
-        if expert_modules.is_llama4(self.module):  # each gets every token; unchosen ones are zero
+        if expert_modules.is_llama4(self.module):  # Each gets all tokens; unchosen ones are zero.
             each = (_rows(x, keep) for x in arguments[0].chunk(count))
             return (x[x.any(-1)] for x in each)
         x, ids = (_rows(tensor, keep) for tensor in arguments[:2])

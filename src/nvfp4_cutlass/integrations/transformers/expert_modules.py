@@ -1,4 +1,4 @@
-"""Our experts in place of transformers', found by its experts interface."""
+"""Recognizes transformers' experts by their interface, and builds our layers to replace them."""
 
 import ctypes
 import sys
@@ -33,7 +33,7 @@ def is_experts(module: torch.nn.Module) -> bool:
 
 
 def architecture_of(module: Any, down_shape: torch.Size | None = None) -> Architecture:
-    """`down_shape` is for a module that has given up its weights."""
+    """Returns the experts' sizes and layout. Pass `down_shape` if their weights are gone."""
     has_gate, has_bias, is_transposed, is_concatenated = (
         (True, False, True, True) if is_llama4(module) else (getattr(module, n) for n in _INTERFACE)
     )
@@ -58,7 +58,7 @@ def check_parameters(module: torch.nn.Module) -> None:
 def float_sides(
     module: Any, architecture: Architecture
 ) -> dict[str, tuple[torch.Tensor, torch.Tensor | None]]:
-    """Views of the weight [E, N, K] and the bias of "gate", "up" and "down"."""
+    """Returns views of the weight [E, N, K] and the bias of "gate", "up" and "down"."""
     whole = slice(None)
     sources = {"up": ("up_proj", whole)}
     if architecture.has_gate:
@@ -73,7 +73,7 @@ def float_sides(
 
 
 def set_block_class(model: Any, name: str, module: torch.nn.Module, is_ours: bool = True) -> None:
-    """Llama 4's block calls its own experts in another way than ours are called."""
+    """Switches Llama 4's block between the class that calls our experts and its own."""
     if is_llama4(module):
         from .llama4 import SparseLlama4Moe
 
@@ -82,7 +82,7 @@ def set_block_class(model: Any, name: str, module: torch.nn.Module, is_ours: boo
 
 
 class OwnFunctions:
-    """What the replaced module does between and after its products."""
+    """Applies the activation and the norm of the transformers module that was replaced."""
 
     def __init__(self, module: Any, architecture: Architecture) -> None:
         self._module, self._is_interleaved = module, architecture.stacking.is_interleaved
@@ -147,7 +147,7 @@ class ExpertsSite(Site):
 def experts_of(
     module: Any, architecture: Architecture, sides: dict[str, Parts], activations: str
 ) -> torch.nn.Module:
-    """Our layer for `module`, which has given up its weights."""
+    """Returns our layer to replace `module`, whose float weights have been removed."""
     own, device = OwnFunctions(module, architecture), sides["up"].weight.device
     has_norm = getattr(module, "has_post_expert_norm", False)
     fp4 = {name: p.weight for name, p in sides.items() if isinstance(p.weight, NVFP4Tensor)}
@@ -178,13 +178,13 @@ def experts_of(
     for side, parts in sides.items():
         holder, prefix = _holder(layer, side)
         holder.is_meant_to_quantize = parts.is_meant_to_quantize
-        if parts.input_scale is not None:  # for saving: our kernels fit their own in each call
+        if parts.input_scale is not None:  # Only saving needs it: our kernels fit their own.
             holder.register_buffer(f"{prefix}input_scale", parts.input_scale.to(device, copy=True))
     return layer
 
 
 def sides_of(layer: NVFP4Experts | UnfusedExperts) -> dict[str, Parts]:
-    """The reverse of experts_of."""
+    """Returns the weights of "gate", "up" and "down", as experts_of takes them."""
     sides = {}
     for side in ("gate", "up", "down"):
         if getattr(layer, side, None) is not None:
@@ -199,7 +199,7 @@ def sides_of(layer: NVFP4Experts | UnfusedExperts) -> dict[str, Parts]:
 
 
 def _holder(layer: NVFP4Experts | UnfusedExperts, side: str) -> tuple[FrozenLayer, str]:
-    """The module that has a side's buffers, and how their names start."""
+    """Returns the module that holds one projection's buffers, and the prefix of their names."""
     return (layer, f"{side}_") if isinstance(layer, NVFP4Experts) else (getattr(layer, side), "")
 
 

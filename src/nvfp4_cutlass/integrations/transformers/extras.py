@@ -1,4 +1,4 @@
-"""What a checkpoint holds for servers and transformers never loads: draft heads and cache scales.
+"""Keeps the draft heads and cache scales that servers use and transformers never loads.
 
 A model carries a note of them, so that a save can write them again. The note is a plain dict, so
 a pickled model names nothing in this file. A draft head may be large, so it stays in its files

@@ -16,7 +16,7 @@ from .sources import View, computed
 
 
 class FloatWeights:
-    """Making one raises ValueError unless the checkpoint has all that the model needs."""
+    """Reads parameters by the model's names. Raises ValueError at once if any is missing."""
 
     def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
         conversions = get_model_conversion_mapping(model)
@@ -28,7 +28,7 @@ class FloatWeights:
         self.checkpoint = View(checkpoint.folder, self.stored | turned)
         Placement(model, self.checkpoint, conversions, needs_fp4=False)
         model._weight_conversions = [rule for rule in conversions if rule.was_used()]
-        self.sources: dict[str, list[str]] = defaultdict(list)  # stored keys, by the model's
+        self.sources: dict[str, list[str]] = defaultdict(list)  # It maps a parameter to its keys.
         self.rearranged: set[str] = set()
         for key in sorted(self.stored, key=dot_natural_key):
             targets, is_unchanged = self._names.targets(key)

@@ -1,4 +1,4 @@
-"""From a checkpoint's names to a transformers model's and back, by transformers' own rules."""
+"""Maps a checkpoint's names to a transformers model's and back, by transformers' own rules."""
 
 import copy
 import re
@@ -59,7 +59,7 @@ class Names:
         self._model, self._conversions = model, conversions
         self.tensors = model.state_dict()
         self.modules = dict(model.named_modules(remove_duplicate=False))
-        # Copies, since some have state.
+        # The rules are copied, since some have state.
         self._rules = copy.deepcopy(conversions)
         self._renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
@@ -69,13 +69,13 @@ class Names:
         return rename_source_key(key, self._renamings, [])[0]
 
     def converted(self, renamed: str) -> tuple[str, Any]:
-        """And the converter that will reshape the tensor, if any."""
+        """Returns the model's key for a renamed one, and any converter that reshapes its tensor."""
         prefix = self._model.base_model_prefix
         key, pattern = rename_source_key(renamed, [], self._converters, prefix, self.tensors)
         return key, self._by_pattern.get(pattern or "")
 
     def targets(self, key: str) -> tuple[list[str], bool]:
-        """What transformers would load a float tensor into, and whether it stays as it is."""
+        """Returns the keys that transformers loads a tensor into, and whether it is unchanged."""
         target, converter = self.converted(self.renamed(key))
         if target not in self.tensors and key in self.tensors:
             return [key], True
@@ -128,13 +128,13 @@ class Names:
         return [key for key, owner in square.items() if owner in turned]
 
     def module(self, name: str) -> str | None:
-        """Its name in the model, which may have a head that the stored one lacked, or lack one."""
+        """Returns the module's name in the model, adding or removing the base model's prefix."""
         prefix = f"{self._model.base_model_prefix}."
         candidates = (name, prefix + name, name.removeprefix(prefix))
         return next((each for each in candidates if each in self.modules), None)
 
     def is_near_a_module(self, key: str) -> bool:
-        """Whether it is a part of one of the model's modules, or of one of its stacks of layers."""
+        """Returns whether the key lies in one of the model's modules or stacks of layers."""
         stack = re.match(r"(.*?)\.\d+\.", key)
         return bool(self.module(stack[1] if stack else key.rpartition(".")[0]))
 
@@ -147,13 +147,13 @@ class Names:
         return {size for each in self.modules[name].parameters() for size in each.shape[-2:]}
 
     def note_renamings(self) -> None:
-        """Saving undoes only those that were used, and transformers never sees our keys."""
+        """Marks the renamings that our keys needed as used, since saving undoes only used ones."""
         for rule, ours in zip(self._conversions, self._rules, strict=True):
             if isinstance(rule, WeightRenaming) and ours.was_used():
                 rule._was_used = True
 
     def reportable_keys(self, missing: set[str], unexpected: set[str]) -> tuple[set[str], set[str]]:
-        """Less what the model's class says it can do without, and draft heads."""
+        """Returns both sets without draft heads and the keys that the model's class ignores."""
         info = SimpleNamespace(missing_keys=missing, unexpected_keys=unexpected)
         self._model._adjust_missing_and_unexpected_keys(info)
         draft = DraftNames(self._model.config.get_text_config())
@@ -161,12 +161,12 @@ class Names:
 
 
 class StoredNames:
-    """The names that a model's layers have in a checkpoint, which is where servers look."""
+    """Gives the names that a model's layers have in a checkpoint, which is where servers look."""
 
     def __init__(self, model: Any) -> None:
         known = get_model_conversion_mapping(model, add_legacy=False)
         used = getattr(model, "_weight_conversions", None)
-        if used is None:  # it was never loaded, and transformers would save it like this
+        if used is None:  # It was never loaded, and transformers would save it like this.
             used = [rule for rule in known if not isinstance(rule, PrefixChange)]
         self._model, self._used = model, used
         self._renamings: list[Any] = [

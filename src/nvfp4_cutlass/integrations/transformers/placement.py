@@ -1,4 +1,4 @@
-"""Where each tensor of a checkpoint goes in a model, worked out from the headers alone."""
+"""Works out where each tensor of a checkpoint goes in a model, from the headers alone."""
 
 import functools
 import re
@@ -21,25 +21,25 @@ from ..sites import DenseSite, Site
 from .expert_modules import ExpertsSite, is_experts
 from .names import SKIPPED_KEY, KeyFilter, Names, moves_whole_rows
 
-# What transformers may do to experts as it loads them, and we do in our own way.
+# transformers may apply these steps to experts as it loads them, and we do the same ourselves.
 _STACKING_STEPS = {"MergeModulelist", "Concatenate", "Transpose"}
 # llm-compressor gives Mixtral's experts the names that other models' have.
 _MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 class Placement:
-    """Making one raises ValueError, with every cause, unless the whole model will be loaded."""
+    """Assigns each tensor to a module, or raises ValueError with every reason why it cannot."""
 
     def __init__(
         self, model: Any, checkpoint: Checkpoint, conversions: list[Any], needs_fp4: bool = True
     ) -> None:
         self._model, self._checkpoint = model, checkpoint
         self._names, self._refusals = Names(model, conversions), Refusals(checkpoint.folder)
-        self._sites: dict[str, Site] = {}  # by module name
-        self._skipped: set[str] = set()  # stored keys
+        self._sites: dict[str, Site] = {}  # The keys are modules' names.
+        self._skipped: set[str] = set()  # transformers must not read these stored keys.
         self._aliases: dict[str, str] = {}
-        self._provided: set[str] = set()  # the model's keys
-        self._unplaced: dict[str, list[str]] = {}  # stored keys, by what they were renamed to
+        self._provided: set[str] = set()  # transformers will fill these keys of the model.
+        self._unplaced: dict[str, list[str]] = {}  # It maps a renamed key to the stored ones.
         self._mismatched: list[str] = []
 
         declared = settings.declarations(checkpoint.folder, checkpoint.metadata)
@@ -66,7 +66,7 @@ class Placement:
     def _place_all(self, weights: list[Stored]) -> None:
         owners = {key: stored for stored in weights for key in stored.keys.values()}
         entries, unused = self._checkpoint.entries, []
-        for key in sorted(entries, key=dot_natural_key):  # the order that some renamings rely on
+        for key in sorted(entries, key=dot_natural_key):  # Some renamings rely on this order.
             if key in owners:
                 if key == owners[key].keys[owners[key].main_part]:
                     self._place_weight(owners[key])
@@ -99,7 +99,7 @@ class Placement:
         usual_key = _float_key(stored)
         renamed = names.renamed(usual_key)
         converted, converter = names.converted(renamed)
-        if stored.data_part in ("weight_data", "weight_fp8"):  # we save them as they are
+        if stored.data_part in ("weight_data", "weight_fp8"):  # Our own saves convert nothing.
             converted, converter = renamed, None
         steps = {type(step).__name__ for step in converter.operations} if converter else set()
         path = renamed.removesuffix(".weight")
@@ -118,10 +118,10 @@ class Placement:
                 order = functools.partial(self._row_order, f"{each}.weight") if converter else None
                 site = self._sites.setdefault(each, DenseSite(self._model, each, order))
                 site.weights.append(stored)
-            if "bias" in keys:  # transformers casts and places it as any other
+            if "bias" in keys:  # transformers casts and places it like any float tensor.
                 self._place_float(keys.pop("bias"))
         elif converted in names.tensors or name:
-            self._provided.update(names.targets(usual_key)[0])  # one cause is enough
+            self._provided.update(names.targets(usual_key)[0])  # Do not report it as missing too.
             reason = f"transformers rearranges it ({', '.join(sorted(steps))})"
             self._refusals.add_layer(
                 stored.where,
@@ -153,7 +153,7 @@ class Placement:
         return [by_key[key] for key in keys], rows
 
     def _share_tied_weights(self) -> None:
-        """Of a tied pair, one that is not stored takes the other's quantized weight."""
+        """Gives the member of a tied pair that is not stored the other's quantized weight."""
         tied = self._model.all_tied_weights_keys
         for pair in list(tied.items()):
             modules = [key.removesuffix(".weight") for key in pair]
@@ -216,7 +216,7 @@ class Placement:
     @torch.no_grad()
     def fill(self, activations: str) -> None:
         shared: dict[Any, Any] = {}
-        # Embeddings first, so that a tied head finds its weight already read.
+        # Embeddings come first, so that a tied head finds its weight already read.
         sites = sorted(
             self._sites.values(), key=lambda s: not isinstance(s.module, torch.nn.Embedding)
         )

@@ -1,4 +1,4 @@
-"""from_pretrained: chooses the files and the class, then calls transformers' loader."""
+"""Chooses the files and the class for from_pretrained, then calls transformers' loader."""
 
 import copy
 import os
@@ -20,7 +20,7 @@ from .. import hub
 from .placement import Placement
 from .quantizer import Request, set_quantization_config
 
-# Where `architectures` is of no use, the first of these that knows the config.
+# Where `architectures` is of no use, the first of these that knows the config gives the class.
 _MAPPINGS = (
     "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
     "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
@@ -31,7 +31,7 @@ _FOREIGN_KEYWORDS = ("quantization_config", "state_dict", "gguf_file", "proxies"
 
 
 class _Unread(NamedTuple):
-    """A tensor for transformers to read when it needs it, as it does a safetensors slice."""
+    """Lets transformers read a tensor only when it needs it, as it does a safetensors slice."""
 
     entry: Entry
 
@@ -58,7 +58,7 @@ def load(
         device = default_device() if device is None else torch.device(device)
     elif device is not None:
         raise ValueError("pass device or device_map, not both")
-    keywords.pop("ignore_mismatched_sizes", None)  # it would leave random weights
+    keywords.pop("ignore_mismatched_sizes", None)  # It would leave random weights.
     older_dtype = keywords.pop("torch_dtype", None)
     dtype = _dtype(dtype or older_dtype, device or torch.device("cpu"))
 
@@ -116,7 +116,7 @@ def _dtype(dtype: Any, device: torch.device) -> Any:
 
 
 def skeleton(folder: Path) -> Any:
-    """The model of a folder's config.json, without weights."""
+    """Returns the model that a folder's config.json describes, without weights."""
     model_class, config, _ = _architecture(folder, {})
     set_quantization_config(config, None)
     del config.quantization_config
@@ -137,7 +137,7 @@ def load_floats(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
 
 
 def check_loadable(checkpoint: Checkpoint) -> str:
-    """Raises what from_pretrained would before it reads a weight. Gives the class's name."""
+    """Raises what from_pretrained would before it reads a weight, or returns the class's name."""
     model = skeleton(checkpoint.folder)
     Placement(model, checkpoint, get_model_conversion_mapping(model))
     return type(model).__name__
@@ -150,7 +150,7 @@ def _bad_setting(folder: Path, model_class: type, error: Exception) -> ValueErro
 
 
 def _architecture(folder: Path, keywords: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
-    """The model's class, its config, and the keywords that were not for the config."""
+    """Returns the model's class, its config, and the keywords that were not for the config."""
     file, config = folder / "config.json", keywords.pop("config", None)
     if isinstance(config, transformers.PreTrainedConfig):
         check_counts("config", config.to_dict())
@@ -167,7 +167,7 @@ def _architecture(folder: Path, keywords: dict[str, Any]) -> tuple[Any, Any, dic
         config, rest = _config_class(model_class, content).from_dict(
             content, return_unused_kwargs=True, **keywords
         )
-    except Exception as error:  # its validation raises many unrelated types
+    except Exception as error:  # Its validation raises many unrelated types.
         raise ValueError(f"{file}: {error}") from error
     return model_class, config, rest
 

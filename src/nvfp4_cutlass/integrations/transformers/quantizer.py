@@ -1,4 +1,4 @@
-"""The HfQuantizer. transformers builds and places the model and loads its floats; we do the rest.
+"""Loads the quantized weights, after transformers has placed the model and loaded its floats.
 
 Importing this module registers our own method's name, which no other checkpoint has.
 """
@@ -29,7 +29,7 @@ from .placement import Placement
 
 
 class Request(dict[str, Any]):
-    """Our quantization_config, with the choices of one load, which no file can set."""
+    """Carries the arguments of one load in the quantization_config, where no file can set them."""
 
     def __init__(
         self,
@@ -40,14 +40,14 @@ class Request(dict[str, Any]):
     ) -> None:
         super().__init__(quant_method=OWN_METHOD, format_version=FORMAT_VERSION)
         self.checkpoint, self.device, self.activations = checkpoint, device, activations
-        self.is_dtype_chosen = is_dtype_chosen  # None if we cannot know
+        self.is_dtype_chosen = is_dtype_chosen  # It is None if we cannot know.
 
     def __deepcopy__(self, memo: object) -> "Request":
         return self
 
 
 def set_quantization_config(config: Any, settings: object) -> None:
-    """Puts `settings` in place of the producer's."""
+    """Replaces the producer's quantization settings in `config` with `settings`."""
     for section in (config, config.get_text_config(decoder=True)):
         for name in SECTIONS:
             vars(section).pop(name, None)
@@ -74,7 +74,7 @@ class Config(QuantizationConfigMixin):
 
 @register_quantizer(OWN_METHOD)
 class Quantizer(HfQuantizer):
-    requires_calibration = True  # it does not quantize as it loads
+    requires_calibration = True  # This says that it does not quantize as it loads.
     is_trainable = is_compileable = True
     quantization_config: Config
 
@@ -87,7 +87,7 @@ class Quantizer(HfQuantizer):
         self._float_dtypes: dict[str, torch.dtype] = {}
 
     def validate_environment(self, *args: Any, device_map: Any = None, **keywords: Any) -> None:
-        """Called with the user's device_map, and again with one that transformers has inferred."""
+        """Refuses offloading. transformers passes the user's device_map, then an inferred one."""
         self._device_map = device_map
         if not isinstance(device_map, dict):
             return
@@ -128,7 +128,7 @@ class Quantizer(HfQuantizer):
         self._float_dtypes = _float_dtypes(model)
 
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any) -> list[Any]:
-        """The first hook that knows how stored names become the model's."""
+        """Places the weights, since this is the first hook that knows how keys are renamed."""
         if self._unplanned is None:
             return weight_conversions
         (model, checkpoint), self._unplanned = self._unplanned, None
@@ -156,7 +156,7 @@ class Quantizer(HfQuantizer):
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
-        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
+        if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is saved.
             return None, {}
         state, seen = model.state_dict(), set()
         modules = model.named_modules(remove_duplicate=False)
@@ -179,16 +179,16 @@ class Quantizer(HfQuantizer):
                 (1,) * (rank - 1) + (0,), dtype=torch.uint8, device="cpu"
             )
         extras = extras_of(model)
-        said = {"quantized_inputs": _quantized_inputs(model)}
+        declared = {"quantized_inputs": _quantized_inputs(model)}
         cache = {"kv_cache_scheme": extras.cache_scheme} if extras.cache_scheme else {}
-        return state | extras.tensors(), {OWN_METHOD: json.dumps(said | cache)}
+        return state | extras.tensors(), {OWN_METHOD: json.dumps(declared | cache)}
 
     def is_serializable(self) -> bool:
         return True
 
 
 def _float_dtypes(model: Any) -> dict[str, torch.dtype]:
-    """Of a model that is built but not loaded: what transformers gives an unquantized one."""
+    """Returns the dtype that transformers would give each float tensor of an unquantized model."""
     kept = model._get_dtype_plan(model.config.dtype)
     return {
         name: next(
@@ -201,7 +201,7 @@ def _float_dtypes(model: Any) -> dict[str, torch.dtype]:
 
 
 def _quantized_inputs(model: torch.nn.Module) -> dict[str, bool]:
-    """By kind of weight, where its layers agree. Elsewhere an input scale tells."""
+    """Returns whether inputs are quantized, for each kind of weight whose layers all agree."""
     meant: dict[str, set[bool]] = {"NVFP4": set(), "FP8": set()}
     for layer in model.modules():
         if isinstance(layer, FrozenLayer) and not isinstance(layer, torch.nn.Embedding):
@@ -212,7 +212,7 @@ def _quantized_inputs(model: torch.nn.Module) -> dict[str, bool]:
 
 
 def detach_quantizer(model: Any) -> None:
-    """The reverse of attach_quantizer."""
+    """Makes a model that has no quantized layer left an ordinary transformers model again."""
     if isinstance(getattr(model, "hf_quantizer", None), Quantizer):
         vars(model.config).pop("quantization_config", None)
         for name in ("hf_quantizer", "is_quantized", "quantization_method", "num_parameters"):
@@ -237,7 +237,7 @@ def _num_parameters(
     total: int = type(model).num_parameters(model, only_trainable, exclude_embeddings)
     if only_trainable:
         return total
-    counts = {}  # by address, so that a tied weight counts once
+    counts = {}  # The keys are addresses, so that a tied weight counts once.
     for module in model.modules():
         if isinstance(module, FrozenLayer):
             for name, buffer in module.named_buffers(recurse=False):

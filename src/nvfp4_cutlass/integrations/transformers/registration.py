@@ -1,4 +1,4 @@
-"""register_transformers.
+"""Makes transformers' own loaders send FP4 checkpoints to us.
 
 transformers' registry refuses a second handler for a method such as compressed-tensors, of which
 only the FP4 checkpoints are ours. So we step in just before it looks the method up.
@@ -64,7 +64,7 @@ def _is_ours(config: Any) -> bool:
     )
     if not isinstance(settings, dict):
         return False
-    method = str(settings.get("quant_method", "modelopt"))  # its older exports name none
+    method = str(settings.get("quant_method", "modelopt"))  # ModelOpt's older exports name none.
     if method == OWN_METHOD or not method.startswith(_METHODS):
         return False
     if method == "fouroversix":  # Its other formats have the same tensors as its NVFP4.

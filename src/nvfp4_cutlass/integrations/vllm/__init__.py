@@ -10,7 +10,7 @@ import warnings
 def register() -> None:
     try:
         from . import entry  # noqa: F401
-    except Exception as error:  # vLLM would not start if this were raised
+    except Exception as error:  # vLLM would not start if this were raised.
         from .settings import NAME, VLLM_VERSION
 
         warnings.warn(

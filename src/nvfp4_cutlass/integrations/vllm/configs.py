@@ -1,4 +1,4 @@
-"""vLLM's own configs, but with our methods for the NVFP4 layers.
+"""Subclasses vLLM's own configs, to use our methods for the NVFP4 layers.
 
 They keep their names, so that exclusions, other formats, the cache's scales and each model's
 special cases work as they do without us.
@@ -23,7 +23,7 @@ from ...checkpoint import producers
 from . import moe, settings
 from .linear import NVFP4CutlassLinearMethod
 
-_logger = init_logger(f"vllm.{settings.NAME}")  # vLLM prints only the loggers under its own
+_logger = init_logger(f"vllm.{settings.NAME}")  # vLLM prints only the loggers under its own.
 _STACKED_NAMES = {("gate_proj", "up_proj"): "gate_up_proj", ("w1", "w3"): "w13"}
 
 
@@ -41,7 +41,7 @@ def _check_options(config: Any, kind: str, prefix: str) -> None:
 
 
 def _quantizes_input(kind: str, prefix: str, is_calibrated: bool) -> bool:
-    """For a layer that we take over. `kind` is "linear" or "moe"."""
+    """Returns whether a layer that we serve quantizes its input. `kind` is "linear" or "moe"."""
     config = get_current_vllm_config()
     _check_options(config, kind, prefix)
     follows = settings.follows_checkpoint(config.additional_config)
@@ -59,7 +59,7 @@ def _for_modelopt_experts(layer: Any, algorithm: str) -> Any:
 
 
 def _for_modelopt_linear(stock: Any, prefix: str) -> Any:
-    """A stock method chooses its kernel only with its weights, so it is cheap to make and drop."""
+    """Replaces vLLM's method if it is for NVFP4. It has no kernel yet, so nothing is wasted."""
     if not isinstance(stock, modelopt.ModelOptLinearMethod) or stock.spec.weight != kNvfp4Static:
         return stock
     quantizes = _quantizes_input("linear", prefix, stock.spec.activation is not None)
@@ -101,7 +101,7 @@ class CompressedTensorsConfig(_OnOurGpus, compressed_tensors.CompressedTensorsCo
         return NVFP4CutlassLinearMethod(producers.COMPRESSED_TENSORS, prefix, quantizes)
 
     def _schemes(self, layer: Any, prefix: str) -> list[Any]:
-        """One for each projection in the layer; None where it is not quantized."""
+        """Returns a scheme for each projection in the layer, or None where it is not quantized."""
         if isinstance(layer, LinearBase | ParallelLMHead):
             return [self.get_scheme_dict(layer, prefix)]
         if not isinstance(layer, RoutedExperts):

@@ -1,4 +1,4 @@
-"""What vLLM finds under our name. It hands over to the config of the checkpoint's producer."""
+"""Registers our name with vLLM, and hands over to the config of the checkpoint's producer."""
 
 from typing import Any, NoReturn
 

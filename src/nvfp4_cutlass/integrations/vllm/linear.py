@@ -1,4 +1,4 @@
-"""vLLM's linear layers and heads on our kernels."""
+"""Runs vLLM's linear layers and heads on our kernels."""
 
 from typing import Any
 
@@ -70,7 +70,7 @@ class NVFP4CutlassLinearMethod(linear.LinearMethodBase):
         names = (*producer.weight_parts, producer.input_scale)
         codes, scales, global_scales, input_scales = (getattr(layer, name).data for name in names)
         if isinstance(layer, linear.MergedColumnParallelLinear) and layer.padding_size:
-            scales[-layer.padding_size :] = 0  # a last shard, which no checkpoint has
+            scales[-layer.padding_size :] = 0  # No checkpoint has this last shard.
             global_scales[-1], input_scales[-1] = global_scales[0], input_scales[0]
         weight = weights.fused(producer, codes, scales, global_scales, widths)
         if not self.quantizes:
@@ -80,7 +80,7 @@ class NVFP4CutlassLinearMethod(linear.LinearMethodBase):
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         codes, scales = layer.weight, layer.weight_scale
-        if not torch.compiler.is_compiling():  # vLLM's subclasses would need torch's dispatcher
+        if not torch.compiler.is_compiling():  # vLLM's subclasses would need torch's dispatcher.
             codes, scales = codes.data, scales.data
         tensors = (x, codes, scales, layer.row_scales, bias, layer.shared_input_scale)
         result: torch.Tensor = LINEAR.call(tensors, None, (self.layout, self.quantizes, None))

@@ -1,4 +1,4 @@
-"""vLLM's routed experts on our kernels. vLLM routes, runs shared experts and sums over ranks."""
+"""Runs vLLM's routed experts on our kernels. vLLM routes, runs shared ones and sums over ranks."""
 
 from typing import Any
 
@@ -83,7 +83,7 @@ class _ExpertsMethod(FusedMoEMethodBase):
     def _operands(
         self, layer: Any
     ) -> tuple[NVFP4Tensor | None, NVFP4Tensor, NVFP4Tensor, dict[str, Any]]:
-        """Views, made for each call, because offloading swaps the parameters' memory."""
+        """Returns new views for each call, because offloading swaps the parameters' memory."""
         keywords: dict[str, Any] = {"activation": self.activation, "activations": self.activations}
         *gate, up = weights.shards(layer.w13_weight, layer.w13_weight_scale, layer.w13_by_shard)
         (down,) = weights.shards(layer.w2_weight, layer.w2_weight_scale, layer.w2_by_shard)
@@ -94,7 +94,7 @@ class _ExpertsMethod(FusedMoEMethodBase):
         return gate[0] if gate else None, up, down, keywords
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
-        """Only vLLM's own kernels read one."""
+        """Returns no config, since only vLLM's own kernels read one."""
 
     def apply(
         self,

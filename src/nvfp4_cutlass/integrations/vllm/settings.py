@@ -1,4 +1,4 @@
-"""What the plug-in accepts: of vLLM, of a checkpoint's config and of its user. Needs no vLLM."""
+"""Checks vLLM's version, a checkpoint's config and the user's options, without importing vLLM."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +25,7 @@ def refusal(cause: object, subject: str = "this checkpoint") -> ValueError:
 
 
 def check_version(version: str) -> None:
-    """vLLM's interfaces to quantization change in most releases, and some do so in silence."""
+    """Refuses any other release of vLLM, whose interfaces often change without an error."""
     if version.split(".")[:2] != VLLM_VERSION.split("."):
         raise ValueError(
             f"--quantization {NAME} needs vLLM {VLLM_VERSION}, but this is {version}. Run "
@@ -34,7 +34,7 @@ def check_version(version: str) -> None:
 
 
 def kind_of_checkpoint(config: Mapping[str, Any]) -> str:
-    """vLLM's own name for a `quantization_config` that we can serve."""
+    """Returns vLLM's own name for a `quantization_config` that we can serve."""
     method = str(config.get("quant_method"))
     if method == OWN_METHOD:
         raise refusal(
@@ -88,7 +88,7 @@ def _algorithm(config: Mapping[str, Any]) -> str:
 
 
 def follows_checkpoint(additional_config: object) -> bool:
-    """Whether the user wants NVFP4 activations wherever the checkpoint was calibrated for them."""
+    """Returns whether the user wants NVFP4 activations where the checkpoint has scales for them."""
     given = additional_config.get(NAME, {}) if isinstance(additional_config, Mapping) else {}
     if given not in ({}, *({"activations": mode} for mode in _MODES)):
         choices = " or ".join(f'{{"activations": "{mode}"}}' for mode in _MODES)

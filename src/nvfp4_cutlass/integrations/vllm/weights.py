@@ -1,4 +1,4 @@
-"""From the tensors that vLLM's loaders fill to the operands of our kernels. Needs no vLLM.
+"""Turns the tensors that vLLM's loaders fill into our kernels' operands, without importing vLLM.
 
 Scales start as NaN and codes as zero, because by default vLLM does not notice that a quantized
 checkpoint lacks a tensor.
@@ -29,7 +29,7 @@ def dummy_scale(producer: Producer, part: str) -> float:
 def unloaded(
     producer: Producer, row_shape: Sequence[int], k: int, shard_shape: Sequence[int]
 ) -> dict[str, torch.Tensor]:
-    """The parts by name, with a global scale and an input scale for each shard."""
+    """Returns empty parts by name, with a global scale and an input scale for each shard."""
     if k % BLOCK:
         raise ValueError(f"each rank gets {k} of its input features, which is no multiple of 16")
     bits = torch.full((*row_shape, k // BLOCK), _NAN_BITS, dtype=torch.uint8)
@@ -48,7 +48,7 @@ def fused(
     global_scales: torch.Tensor,
     widths: Sequence[int],
 ) -> NVFP4Tensor:
-    """Shards of these widths, checked, and each with its own global scale. Shares their memory."""
+    """Checks shards of these widths and returns one view of them, keeping each global scale."""
     by_row = _by_row(producer.multiplier(global_scales).view(*codes.shape[:-2], -1), widths)
     # A pruned weight has NaN scales too, but its global scale is zero.
     lacks_scales = (scales.view(torch.uint8).amin(-1) == _NAN_BITS) & (by_row != 0)
@@ -63,12 +63,12 @@ def fused(
 
 
 def shard_scales(weight: NVFP4Tensor, count: int) -> torch.Tensor:
-    """[E, count], of fused experts with that many shards of one width."""
+    """Returns the global scales [E, count] of fused experts that have `count` equal shards."""
     return torch.as_tensor(weight.global_scale)[:, :: weight.shape[1] // count].clone()
 
 
 def shards(codes: torch.Tensor, scales: torch.Tensor, by_shard: torch.Tensor) -> list[NVFP4Tensor]:
-    """Views of the experts' gate and up, or of their only shard."""
+    """Returns views of the experts' gate and up, or of their only shard."""
     parts = (part.chunk(by_shard.shape[1], 1) for part in (codes, scales, by_shard))
     return [NVFP4Tensor(*own) for own in zip(*parts, strict=True)]
 
@@ -76,7 +76,7 @@ def shards(codes: torch.Tensor, scales: torch.Tensor, by_shard: torch.Tensor) ->
 def shared_input_scale(
     producer: Producer, scales: torch.Tensor, widths: Sequence[int]
 ) -> torch.Tensor:
-    """The largest of the shards' saturates for none of them."""
+    """Returns the largest of the shards' input scales, which saturates for none of them."""
     scale = _by_row(producer.multiplier(scales), widths).max().view(1)
     try:
         checks.check_input_scale(scale)
@@ -90,12 +90,12 @@ def _by_row(by_shard: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
 
 
 def local_ids(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.Tensor:
-    """-1 for an expert on another rank, and for padding, which must not index from the end."""
+    """Returns this rank's ids, with -1 for padding and for an expert on another rank."""
     return topk_ids if expert_map is None else torch.where(topk_ids < 0, -1, expert_map[topk_ids])
 
 
 def warm_up(layer: KernelLayer, dtype: torch.dtype) -> None:
-    """Builds the layer's kernels before vLLM captures graphs; once for each kind of layer."""
+    """Builds the layer's kernels before vLLM captures graphs, once for each kind of layer."""
     # warmup takes the input's type from a model's parameters.
     model = torch.nn.ModuleList([layer, torch.nn.ParameterList([torch.empty(0, dtype=dtype)])])
     samples = frozenset(map(known_answers.sample_like, problems_of(model)))
