@@ -1,4 +1,4 @@
-"""Lets pickles open that name a class by the module which held it in an earlier release."""
+"""Keeps pickles from earlier releases loadable, where they name a module that has since moved."""
 
 import importlib
 import sys

@@ -87,9 +87,7 @@ class Declaration:
         }
 
     def _spelled(self, names: Iterable[str]) -> list[str]:
-        return list(
-            dict.fromkeys(n for name in names for n in (name, self.aliases.get(name, name)))
-        )
+        return [*dict.fromkeys(n for name in names for n in (name, self.aliases.get(name, name)))]
 
 
 def experts_owner(name: str) -> str | None:

@@ -83,9 +83,7 @@ class StoredExperts:
                     else f"it has {len(given)} {role} weights for the {wanted.experts} experts of "
                     "config.json"
                 )
-            outlines = [
-                reader.outline(stored, self.stacking(slot, stored)) for slot, stored in given
-            ]
+            outlines = [reader.outline(each, self.stacking(slot, each)) for slot, each in given]
             lead = [wanted.experts] if numbers == [None] else []
             self._check_alike(role, outlines, [*lead, *wanted.shape(role)])
             total += sum(parts.weight.nbytes for parts in outlines)
@@ -163,9 +161,8 @@ def _stacked(pieces: list[Parts]) -> Parts:
     input_scale = None
     if known := [parts.input_scale for parts in pieces if parts.input_scale is not None]:
         largest = torch.stack(known).amax(0)  # This serves experts that calibration never reached.
-        input_scale = torch.cat(
-            [largest if p.input_scale is None else p.input_scale for p in pieces]
-        )
+        scales = [largest if p.input_scale is None else p.input_scale for p in pieces]
+        input_scale = torch.cat(scales)
     return Parts(
         weight,
         input_scale,

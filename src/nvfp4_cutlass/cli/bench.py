@@ -112,13 +112,8 @@ def _run_products(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _run_experts(arguments: argparse.Namespace) -> dict[str, Any]:
-    allowed = {
-        "activations": "bf16",
-        "layout": "linear",
-        "backend": "auto",
-        "config": None,
-        "plot": None,
-    }
+    allowed: dict[str, Any] = {"activations": "bf16", "layout": "linear", "backend": "auto"}
+    allowed |= dict.fromkeys(("config", "plot"))
     for name, value in allowed.items():
         if (given := getattr(arguments, name)) not in (None, value):
             raise ValueError(f"expert layers cannot be measured with --{name} {given}")

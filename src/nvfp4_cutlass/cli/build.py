@@ -41,12 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
         gpus = [present]
     else:
         raise ValueError("there is no GPU here, so name an architecture, such as --arch sm_90")
-    problems = every_kind(
-        samples_for(
-            arguments.activations or GPU_ACTIVATIONS,
-            [DTYPES[name] for name in arguments.out_dtype or DTYPES],
-        )
-    )
+    out_dtypes = [DTYPES[name] for name in arguments.out_dtype or DTYPES]
+    problems = every_kind(samples_for(arguments.activations or GPU_ACTIVATIONS, out_dtypes))
     specs = {}
     for gpu in gpus:
         check_named_configs(arguments.config, problems, gpu)

@@ -35,9 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _print_contents(checkpoint: Checkpoint, weights: list[Stored]) -> None:
     entries = checkpoint.entries
     rows: dict[str, Counter[str]] = {}
-    quantized_inputs = settings.quantized_inputs(
-        settings.declarations(checkpoint.folder, checkpoint.metadata)
-    )
+    declared = settings.declarations(checkpoint.folder, checkpoint.metadata)
+    quantized_inputs = settings.quantized_inputs(declared)
     for stored in weights:
         per_element = 2 if stored.kind in FP4_KINDS else stored.kind in KINDS
         rows.setdefault(_label(stored, quantized_inputs), Counter()).update(

@@ -85,14 +85,8 @@ def run(arguments: argparse.Namespace) -> int:
                 f"--tokens must be from {LEAST_TOKENS} to {_MOST_TOKENS}, got {arguments.tokens}"
             )
         samples = read_samples(arguments.calibration, arguments.tokens)
-    job = Job(
-        arguments.model,
-        arguments.out,
-        arguments.ignore,
-        arguments.overwrite,
-        arguments.revision,
-        arguments.for_servers,
-    )
+    choices = (arguments.ignore, arguments.overwrite, arguments.revision, arguments.for_servers)
+    job = Job(arguments.model, arguments.out, *choices)
     if samples:
         batches = _batches(job, samples, arguments.tokens)
         check_enough(batches, str(arguments.calibration))

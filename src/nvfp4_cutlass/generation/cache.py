@@ -52,9 +52,8 @@ class FixedCache:
 
     def share_with(self, cache: Any, end: int) -> None:
         """Fills `cache` with views of the first `end` tokens, as its own update would leave it."""
-        for layer, keys, values in zip(
-            _layers(cache), self.tensors[::2], self.tensors[1::2], strict=True
-        ):
+        pairs = zip(self.tensors[::2], self.tensors[1::2], strict=True)
+        for layer, (keys, values) in zip(_layers(cache), pairs, strict=True):
             start = 0
             if layer.is_sliding:
                 layer.cumulative_length = end

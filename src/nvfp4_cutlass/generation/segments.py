@@ -63,9 +63,8 @@ def _extract_segment(graph: Graph, nodes: list[Node]) -> None:
 
 
 def _top_by_sorting(values: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
-    return tuple(
-        each[..., :count].contiguous() for each in values.sort(descending=True, stable=True)
-    )
+    values_and_indices = values.sort(descending=True, stable=True)
+    return tuple(each[..., :count].contiguous() for each in values_and_indices)
 
 
 def _sort_in_place_of_topk(graph: Graph) -> None:

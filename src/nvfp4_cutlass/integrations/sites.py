@@ -72,10 +72,10 @@ class Site:
     def remove_float_weights(self, reserves_room: bool) -> None:
         for name in self.replaces:
             # A model's initializers look for the attribute, and skip it if it is marked.
-            placeholder = self.module._parameters.pop(name).detach()
-            placeholder._is_hf_initialized = True
-            setattr(self.module, name, placeholder)
-        self.dtype = placeholder.dtype
+            meta_weight = self.module._parameters.pop(name).detach()
+            meta_weight._is_hf_initialized = True
+            setattr(self.module, name, meta_weight)
+        self.dtype = meta_weight.dtype
         self.reserve(self.nbytes if reserves_room else 0)
 
     def reserve(self, nbytes: int) -> None:
@@ -129,9 +129,8 @@ class DenseSite(Site):
     def _check_shape(self, outlines: dict[Stored, Parts]) -> None:
         pieces = list(outlines.values())
         check_joinable(pieces)
-        if pieces[0].pre_quant_scale is not None and (
-            _is_block_diagonal(self.module) or _is_plain_embedding(self.module)
-        ):
+        takes_no_scale = _is_block_diagonal(self.module) or _is_plain_embedding(self.module)
+        if takes_no_scale and pieces[0].pre_quant_scale is not None:
             raise ValueError(f"a {type(self.module).__name__} cannot take a pre_quant_scale")
         heights = {stored: parts.weight.shape[0] for stored, parts in outlines.items()}
         if self.row_order is not None:

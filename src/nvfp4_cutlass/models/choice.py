@@ -152,12 +152,8 @@ def _adapters(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 
 def _heads(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    tables = {
-        id(m._parameters.get("weight"))
-        for m in model.modules()
-        if isinstance(m, torch.nn.Embedding)
-    }
-    tables.discard(id(None))
+    embeddings = (module for module in model.modules() if isinstance(module, torch.nn.Embedding))
+    tables = {id(module._parameters.get("weight")) for module in embeddings} - {id(None)}
     for name, module in model.named_modules(remove_duplicate=False):
         if name.rpartition(".")[2] == "lm_head" or id(module._parameters.get("weight")) in tables:
             yield module

@@ -25,7 +25,18 @@ def quantized_layers(model: torch.nn.Module) -> dict[torch.nn.Module, list[str]]
 def sides_of(layer: Any) -> dict[str, Parts]:
     """Returns experts' "gate", "up" and "down", or any other layer's one weight under ""."""
     if isinstance(layer, NVFP4Experts | UnfusedExperts):
-        return expert_modules.sides_of(layer)
+        present = [s for s in ("gate", "up", "down") if getattr(layer, s, None) is not None]
+        return {side: _side_of(layer, side) for side in present}
     held = (getattr(layer, name, None) for name in ("input_scale", "pre_quant_scale", "bias"))
     parts = Parts(layer.weight, *held)  # type: ignore[arg-type]
     return {"": parts._replace(is_meant_to_quantize=layer.is_meant_to_quantize)}
+
+
+def _side_of(layer: NVFP4Experts | UnfusedExperts, side: str) -> Parts:
+    holder, prefix = expert_modules.holder_of(layer, side)
+    return Parts(
+        getattr(holder, side if holder is layer else "weight"),
+        getattr(holder, f"{prefix}input_scale", None),
+        bias=getattr(holder, f"{prefix}bias"),
+        is_meant_to_quantize=holder.is_meant_to_quantize,
+    )

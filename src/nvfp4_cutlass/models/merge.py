@@ -116,9 +116,8 @@ def _check(model: torch.nn.Module, layers: dict[str, Any]) -> None:
         if not all(p.isfinite().all() for p in module.parameters()):
             refusals.add_layer(f"layer {name!r}", "it holds NaN or infinity")
     for name, layer in layers.items():
-        if _is_adapted(name) and (
-            not isinstance(layer, torch.nn.Linear) or getattr(layer, "is_shard", False)
-        ):
+        is_whole = isinstance(layer, torch.nn.Linear) and not getattr(layer, "is_shard", False)
+        if _is_adapted(name) and not is_whole:
             refusals.add_layer(f"layer {name!r}", "it is quantized, but is not a whole Linear")
     refusals.raise_if_any()
 

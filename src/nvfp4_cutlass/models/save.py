@@ -64,9 +64,8 @@ def save_pretrained(
 
     def encoded() -> Iterator[tuple[str, Encoded]]:
         for name in layers:
-            yield from (
-                (own, encode(parts)) for own, parts in stored_layers(names, name, sides[name])
-            )
+            for stored_name, parts in stored_layers(names, name, sides[name]):
+                yield stored_name, encode(parts)
         yield from extras.layers.items()
 
     declaration = Declaration(extras.cache_scheme)
@@ -122,10 +121,8 @@ def _unquantized_source(model: Any) -> list[Path]:
 def _as_declared(layer: Any) -> dict[str, Parts]:
     """Inputs are declared quantized if they are now, or were meant to be and have their scales."""
     sides = sides_of(layer)
-    has_scales = all(
-        parts.input_scale is not None or not isinstance(parts.weight, NVFP4Tensor)
-        for parts in sides.values()
-    )
+    fp4 = [parts for parts in sides.values() if isinstance(parts.weight, NVFP4Tensor)]
+    has_scales = all(parts.input_scale is not None for parts in fp4)
     is_now = getattr(layer, "activations", None) == "nvfp4"
     return {
         side: p._replace(is_meant_to_quantize=is_now or (p.is_meant_to_quantize and has_scales))

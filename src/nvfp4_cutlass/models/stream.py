@@ -150,11 +150,8 @@ class Job:
                 check_loadable(Checkpoint(folder))
         quantized = {target.names[0] for target in self._targets}
         summary.bytes_after = writer.nbytes
-        summary.left_float = [
-            name
-            for name, module in self._model.named_modules()
-            if isinstance(module, torch.nn.Linear) and name not in quantized
-        ]
+        linears = (n for n, m in self._model.named_modules() if isinstance(m, torch.nn.Linear))
+        summary.left_float = [name for name in linears if name not in quantized]
         return summary
 
     def _quantize(

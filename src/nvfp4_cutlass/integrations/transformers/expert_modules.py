@@ -176,29 +176,14 @@ def experts_of(
         pairs = {name: (parts.weight, parts.bias) for name, parts in sides.items()}
         layer = UnfusedExperts(pairs, own.activation, own.norm if has_norm else None)
     for side, parts in sides.items():
-        holder, prefix = _holder(layer, side)
+        holder, prefix = holder_of(layer, side)
         holder.is_meant_to_quantize = parts.is_meant_to_quantize
         if parts.input_scale is not None:  # Only saving needs it: our kernels fit their own.
             holder.register_buffer(f"{prefix}input_scale", parts.input_scale.to(device, copy=True))
     return layer
 
 
-def sides_of(layer: NVFP4Experts | UnfusedExperts) -> dict[str, Parts]:
-    """Returns the weights of "gate", "up" and "down", as experts_of takes them."""
-    sides = {}
-    for side in ("gate", "up", "down"):
-        if getattr(layer, side, None) is not None:
-            holder, prefix = _holder(layer, side)
-            sides[side] = Parts(
-                getattr(holder, side if holder is layer else "weight"),
-                getattr(holder, f"{prefix}input_scale", None),
-                bias=getattr(holder, f"{prefix}bias"),
-                is_meant_to_quantize=holder.is_meant_to_quantize,
-            )
-    return sides
-
-
-def _holder(layer: NVFP4Experts | UnfusedExperts, side: str) -> tuple[FrozenLayer, str]:
+def holder_of(layer: NVFP4Experts | UnfusedExperts, side: str) -> tuple[FrozenLayer, str]:
     """Returns the module that holds one projection's buffers, and the prefix of their names."""
     return (layer, f"{side}_") if isinstance(layer, NVFP4Experts) else (getattr(layer, side), "")
 

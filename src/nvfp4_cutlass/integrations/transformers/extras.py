@@ -62,16 +62,12 @@ def note_extras(model: Any, checkpoint: Checkpoint) -> None:
 def cache_scales(model: Any, checkpoint: Checkpoint) -> tuple[set[str], Extras]:
     """Returns the keys of the checkpoint's cache scales, and what to write in their place."""
     endings = {_ending(key) for key in model.state_dict()}
-    scales = {
-        key: entry.read()
-        for key, entry in checkpoint.entries.items()
-        if is_cache_calibration(key) and _ending(key) not in endings
-    }
+    stored = {key: entry for key, entry in checkpoint.entries.items() if is_cache_calibration(key)}
+    scales = {key: entry.read() for key, entry in stored.items() if _ending(key) not in endings}
     declared = settings.declarations(checkpoint.folder, checkpoint.metadata) if scales else {}
     scheme = _cache_scheme(declared)
-    return set(scales), Extras(
-        dict(_as_compressed_tensors(scales)) if scheme else scales, {}, scheme
-    )
+    renamed = dict(_as_compressed_tensors(scales)) if scheme else scales
+    return set(scales), Extras(renamed, {}, scheme)
 
 
 def extras_of(model: Any, draft_head: bool = True) -> Extras:

@@ -30,10 +30,8 @@ _ROW_STEPS = ("Concatenate", "Chunk", "Split", "Interleave", "PermuteForRope")
 
 
 def moves_whole_rows(converter: WeightConverter) -> bool:
-    return all(
-        type(step).__name__ in _ROW_STEPS and getattr(step, "dim", 0) == 0
-        for step in converter.operations
-    )
+    steps = converter.operations
+    return all(type(s).__name__ in _ROW_STEPS and getattr(s, "dim", 0) == 0 for s in steps)
 
 
 def _only_joins(converter: WeightConverter) -> bool:
@@ -169,9 +167,8 @@ class StoredNames:
         if used is None:  # It was never loaded, and transformers would save it like this.
             used = [rule for rule in known if not isinstance(rule, PrefixChange)]
         self._model, self._used = model, used
-        self._renamings: list[Any] = [
-            r.reverse_transform() for r in used[::-1] if isinstance(r, WeightRenaming)
-        ]
+        renamings = [rule for rule in used if isinstance(rule, WeightRenaming)]
+        self._renamings: list[Any] = [rule.reverse_transform() for rule in reversed(renamings)]
         self._converters = [rule for rule in known if isinstance(rule, WeightConverter)]
         sources = " ".join(p for rule in self._converters for p in rule.source_patterns)
         spelled = (own for own in _EXPERT_NAMES if re.search(rf"\*\\?\.{own['down']}\b", sources))

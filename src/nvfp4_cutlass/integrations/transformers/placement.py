@@ -25,6 +25,7 @@ from .names import SKIPPED_KEY, KeyFilter, Names, moves_whole_rows
 _STACKING_STEPS = {"MergeModulelist", "Concatenate", "Transpose"}
 # llm-compressor gives Mixtral's experts the names that other models' have.
 _MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_EXPERT_SIDE = re.compile(r"(?<=\d\.)\w+(?=\.weight$)")
 
 
 class Placement:
@@ -82,9 +83,7 @@ class Placement:
         if targets[0] not in names.tensors:
             if is_calibration(key) and is_calibration(key, shape, names.channels_near(targets[0])):
                 return False
-            alias = re.sub(
-                r"(?<=\d\.)\w+(?=\.weight$)", lambda m: _MIXTRAL_NAMES.get(m[0], m[0]), key
-            )
+            alias = _EXPERT_SIDE.sub(lambda side: _MIXTRAL_NAMES.get(side[0], side[0]), key)
             if alias == key or names.targets(alias)[0][0] not in names.tensors:
                 self._unplaced.setdefault(targets[0], []).append(key)
                 return True
@@ -175,9 +174,8 @@ class Placement:
         covered, tied = ours | self._provided, self._model.all_tied_weights_keys
         covered |= {source for target, source in tied.items() if target in covered}
         covered |= {target for target, source in tied.items() if source in covered}
-        missing, unexpected = self._names.reportable_keys(
-            self._names.tensors.keys() - covered, set(self._unplaced)
-        )
+        uncovered = self._names.tensors.keys() - covered
+        missing, unexpected = self._names.reportable_keys(uncovered, set(self._unplaced))
         if type(self._model).__name__ not in (self._model.config.architectures or ()):
             # Another class was asked for, which may do without a head or a vision tower.
             unexpected = {key for key in unexpected if self._names.is_near_a_module(key)}
@@ -217,9 +215,8 @@ class Placement:
     def fill(self, activations: str) -> None:
         shared: dict[Any, Any] = {}
         # Embeddings come first, so that a tied head finds its weight already read.
-        sites = sorted(
-            self._sites.values(), key=lambda s: not isinstance(s.module, torch.nn.Embedding)
-        )
+        sites = [*self._sites.values()]
+        sites.sort(key=lambda site: not isinstance(site.module, torch.nn.Embedding))
         for site in tqdm(sites, desc="Loading quantized layers"):
             site.fill(self._reader, activations, shared)
         self._reader.warn()

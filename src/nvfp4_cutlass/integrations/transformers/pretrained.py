@@ -174,9 +174,8 @@ def _architecture(folder: Path, keywords: dict[str, Any]) -> tuple[Any, Any, dic
 
 def _model_class(file: Path, content: dict[str, Any]) -> Any:
     names, kind = content.get("architectures"), content.get("model_type")
-    named = (
-        getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
-    )
+    first = str(names[0]) if isinstance(names, list) and names else ""
+    named: Any = getattr(transformers, first, None)
     if hasattr(named, "config_class"):
         return named
     if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:

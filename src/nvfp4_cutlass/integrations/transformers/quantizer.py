@@ -63,9 +63,8 @@ class Config(QuantizationConfigMixin):
     @classmethod
     def from_dict(cls, config_dict: Any, *args: Any, **keywords: Any) -> "Config":
         version = config_dict.get("format_version")
-        check_format_version(
-            torch.tensor(version if isinstance(version, int) else -1, device="cpu")
-        )
+        version = version if isinstance(version, int) else -1
+        check_format_version(torch.tensor(version, device="cpu"))
         return cls(config_dict if isinstance(config_dict, Request) else None)
 
     def to_dict(self) -> dict[str, Any]:
@@ -174,10 +173,8 @@ class Quantizer(HfQuantizer):
             if isinstance(module, NVFP4Experts | GroupedLinear):
                 owner = name if isinstance(module, NVFP4Experts) else name.rpartition(".")[0]
                 usual_key = f"{owner}.down_proj"
-            rank = 2 if usual_key.endswith(".weight") else 3
-            state[usual_key] = torch.empty(
-                (1,) * (rank - 1) + (0,), dtype=torch.uint8, device="cpu"
-            )
+            shape = (1, 0) if usual_key.endswith(".weight") else (1, 1, 0)
+            state[usual_key] = torch.empty(shape, dtype=torch.uint8, device="cpu")
         extras = extras_of(model)
         declared = {"quantized_inputs": _quantized_inputs(model)}
         cache = {"kv_cache_scheme": extras.cache_scheme} if extras.cache_scheme else {}

@@ -59,9 +59,8 @@ def _guard_plain_loads() -> None:
 
 def _is_ours(config: Any) -> bool:
     sections = (config, config.get_text_config(decoder=True))
-    settings: Any = next(
-        filter(None, (getattr(s, "quantization_config", None) for s in sections)), {}
-    )
+    declared = (getattr(section, "quantization_config", None) for section in sections)
+    settings: Any = next(filter(None, declared), {})
     if not isinstance(settings, dict):
         return False
     method = str(settings.get("quant_method", "modelopt"))  # ModelOpt's older exports name none.
