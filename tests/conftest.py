@@ -19,6 +19,7 @@ from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.base.call import GPU_ACTIVATIONS, Problem
 from nvfp4_cutlass.runtime import planner
 from nvfp4_cutlass.runtime.device import default_device, gpu_of, named_gpu
+from nvfp4_cutlass.runtime.steps import Steps
 
 PORTABLE_BACKENDS = ("gemv", "small_batch")
 # What runs on a pretend GPU, and on which: each way in which a backend makes its steps.
@@ -210,6 +211,19 @@ def fresh(tmp_path, monkeypatch):
     planner.forget_plans()
     yield tmp_path
     planner.forget_plans()
+
+
+@pytest.fixture
+def planned(fresh, monkeypatch):
+    """Lists the families of the kernels that new plans launch."""
+    families, launch = [], Steps.launch
+
+    def record(steps, kernel, args):
+        families.append(kernel.name.partition("-")[0])
+        launch(steps, kernel, args)
+
+    monkeypatch.setattr(Steps, "launch", record)
+    return families
 
 
 @pytest.fixture

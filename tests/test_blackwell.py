@@ -6,47 +6,33 @@ from pathlib import Path
 
 import pytest
 import torch
+from expert_layer import Case
 from oracle import assert_product, random_operand
 from producers import logits_of, relative_error
 from safetensors.torch import load_file
-from test_experts import Case
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.dispatch import first_use
 from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.base.call import Problem
 from nvfp4_cutlass.runtime.device import gpu_of
-from nvfp4_cutlass.runtime.steps import Steps
 
 pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
 
 MODELS = Path(__file__).parent / "data" / "models"
 
 
-@pytest.fixture
-def launched(fresh, monkeypatch):
-    """The families of the kernels that new plans launch."""
-    families, launch = set(), Steps.launch
-
-    def record(steps, kernel, args):
-        families.add(kernel.name.partition("-")[0])
-        launch(steps, kernel, args)
-
-    monkeypatch.setattr(Steps, "launch", record)
-    return families
-
-
 @pytest.mark.gpu
-def test_a_large_product_is_within_the_bound(cuda, launched, layout):
+def test_a_large_product_is_within_the_bound(cuda, planned, layout):
     a, b = (random_operand("nvfp4", (rows, 16384), cuda, layout) for rows in (128, 7168))
     assert_product(nv.gemm(a.given, b.given), a.values, b.values)
     if gpu_of(cuda).has_cutlass_fp4:
-        assert f"sm{gpu_of(cuda).arch // 10 * 10}" in launched
+        assert f"sm{gpu_of(cuda).arch // 10 * 10}" in planned
 
 
 @pytest.mark.parametrize("activations", ["16bit", "nvfp4"])
 @pytest.mark.parametrize("name", ["llama-ct-nvfp4", "qwen3moe-ct-nvfp4", "qwen3moe-modelopt-nvfp4"])
-def test_each_layer_of_a_sample_model_agrees_with_pytorch(device, launched, name, activations):
+def test_each_layer_of_a_sample_model_agrees_with_pytorch(device, planned, name, activations):
     """Logits alone would show little in W4A4, where one tipped code moves all that follows it."""
     pytest.importorskip("transformers")
     expected = load_file(MODELS / f"{name}.expected.safetensors")
@@ -62,7 +48,7 @@ def test_each_layer_of_a_sample_model_agrees_with_pytorch(device, launched, name
     gpu = gpu_of(device)
     if gpu and gpu.has_cutlass_fp4 and activations == "nvfp4":
         family = f"sm{gpu.arch // 10 * 10}"
-        assert family in launched and (f"{family}_grouped" in launched) == ("moe" in name)
+        assert family in planned and (f"{family}_grouped" in planned) == ("moe" in name)
     assert calls
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr("nvfp4_cutlass.runtime.device._describe", lambda _: None)

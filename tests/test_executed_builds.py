@@ -8,8 +8,8 @@ import itertools
 import pretend_gpu
 import pytest
 import torch
+from groups import assert_grouped, ends_of, tokens
 from oracle import assert_product, poisoned, random_operand, unit_weights
-from test_grouped import assert_grouped, ends_of, tokens
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats.matrix import Matrix

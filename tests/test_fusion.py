@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from gates import ACTIVATIONS, tokens
 from oracle import (
     DTYPES,
     activated,
@@ -20,20 +21,6 @@ import nvfp4_cutlass as nv
 from nvfp4_cutlass.kernels import BACKENDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
-
-ACTIVATIONS = [
-    "silu",
-    "gelu",
-    "gelu_tanh",
-    "relu2",
-    nv.ClampedSwiGLU(limit=1.5),
-    nv.ClampedSwiGLU(1.0, 1.5, up_offset=0),
-]
-
-
-def tokens(kind, shape, device, layout="linear"):
-    scale = torch.rand(shape[:-1], device=device) / 3 + 0.1
-    return random_operand(kind, shape, device, layout, scale, (0x30, 0x40))
 
 
 def assert_gated(result, activation, a, gate, up, gate_bias=None, up_bias=None):

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from gates import ACTIVATIONS, tokens
 from oracle import assert_product, filled, unit_weights, values_of
-from test_fusion import ACTIVATIONS, tokens
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.kernels.elementwise import finish_sums

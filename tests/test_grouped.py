@@ -1,35 +1,14 @@
 """grouped_gemm, element by element, against the float64 reference."""
 
-import itertools
-
 import pytest
 import torch
-from oracle import DTYPES, assert_product, filled, poisoned, random_operand, unit_weights
+from groups import assert_grouped, ends_of, tokens
+from oracle import DTYPES, filled, poisoned, unit_weights
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.kernels import BACKENDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::nvfp4_cutlass.PerformanceWarning")
-
-
-def tokens(kind, rows, k, device, layout="linear"):
-    scale = torch.rand(rows, device=device) + 0.5
-    return random_operand(kind, (rows, k), device, layout, scale, (0x30, 0x40))
-
-
-def ends_of(counts, device):
-    return torch.tensor(list(itertools.accumulate(counts)), dtype=torch.int32, device=device)
-
-
-def assert_grouped(result, a, b, counts, alpha=1.0, bias=None):
-    start = 0
-    for group, count in enumerate(counts):
-        rows, start = slice(start, start + count), start + count
-        if count:
-            assert_product(
-                result[rows], a[rows], b[group], alpha, None if bias is None else bias[group]
-            )
-    assert (result[start:] == 0).all()
 
 
 @pytest.mark.parametrize("out_dtype", DTYPES.values(), ids=DTYPES)

@@ -6,7 +6,6 @@ from oracle import assert_product, filled, random_operand
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.runtime.kernel import Kernel
-from nvfp4_cutlass.runtime.steps import Steps
 
 SCALE = 2.0**-7 * 1.37
 
@@ -19,19 +18,6 @@ def hopper(request, pretend):
         return request.getfixturevalue("cuda")
     pretend(90)
     return torch.device("cpu")
-
-
-@pytest.fixture
-def planned(fresh, monkeypatch):
-    """The families of the kernels that new plans launch."""
-    families, launch = [], Steps.launch
-
-    def record(steps, kernel, args):
-        families.append(kernel.name.partition("-")[0])
-        launch(steps, kernel, args)
-
-    monkeypatch.setattr(Steps, "launch", record)
-    return families
 
 
 def compare(x, weight, planned):
