@@ -21,11 +21,11 @@ test: $(VENV)/.nvfp4-test
 # These compile whole families, and record those that pass. Commit the record with the change.
 test-changed test-all: $(VENV)/.nvfp4-test
 	$(BIN)/python -m pytest --kernels=$(@:test-%=%)
-	$(BIN)/python tests/kernel_builds.py record
+	$(BIN)/python -m tests.support.kernel_builds record
 
 # This runs on a Hopper GPU if there is one, and otherwise on the CPU.
-BLACKWELL_TESTS = $(patsubst %,tests/test_%.py,products fusion grouped experts gate_and_quantize \
-	gpumode blackwell faults dispatch)
+BLACKWELL_TESTS = $(patsubst %,tests/ops/test_%.py,products fusion grouped experts gate_and_quantize) \
+	tests/test_gpumode.py tests/kernels/test_blackwell.py tests/kernels/test_faults.py
 test-blackwell: $(VENV)/.nvfp4-test
 	$(BIN)/python -m pytest --emulate=sm_100 -n auto --maxprocesses=8 $(BLACKWELL_TESTS) $(ARGS)
 	$(BIN)/python -m pytest --emulate=sm_120 -n auto --maxprocesses=8 $(BLACKWELL_TESTS) $(ARGS)

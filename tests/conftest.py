@@ -5,12 +5,8 @@ import signal
 import subprocess
 import sys
 
-import emulation
-import kernel_builds
 import pytest
 import torch
-from emulator.builds import why_unavailable
-from pretend_gpu import PretendGpu
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.dispatch import builds, first_use, selection, tables
@@ -20,6 +16,10 @@ from nvfp4_cutlass.kernels.base.call import GPU_ACTIVATIONS, Problem
 from nvfp4_cutlass.runtime import planner
 from nvfp4_cutlass.runtime.device import default_device, gpu_of, named_gpu
 from nvfp4_cutlass.runtime.steps import Steps
+from tests.support import emulation, kernel_builds
+from tests.support.emulator.builds import why_unavailable
+from tests.support.paths import ROOT
+from tests.support.pretend_gpu import PretendGpu
 
 PORTABLE_BACKENDS = ("gemv", "small_batch")
 # What runs on a pretend GPU, and on which: each way in which a backend makes its steps.
@@ -118,9 +118,9 @@ def build_meanwhile(request):
     if len(names) < 10 or why_unavailable():
         yield
         return
-    command = [sys.executable, kernel_builds.__file__, "build", *names]
+    command = [sys.executable, "-m", kernel_builds.__name__, "build", *names]
     # A failure shows in the test that needs that kernel.
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as builder:
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.DEVNULL) as builder:
         yield
         builder.send_signal(signal.SIGINT)
 

@@ -5,15 +5,14 @@ import runpy
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import nvfp4_cutlass as nv
+from tests.support.paths import MODELS, ROOT
 
-ROOT = Path(__file__).parents[1]
-CHECKPOINT = ROOT / "tests" / "data" / "models" / "llama-ct-nvfp4a16"
+CHECKPOINT = MODELS / "llama-ct-nvfp4a16"
 
 
 def output_of(*arguments):

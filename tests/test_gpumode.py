@@ -2,9 +2,9 @@ import math
 
 import pytest
 import torch
-from oracle import NAN_SCALE, assert_product, block, poisoned, random_bytes, values_of
 
 from nvfp4_cutlass.gpumode import custom_kernel
+from tests.support.oracle import NAN_SCALE, assert_product, block, poisoned, random_bytes, values_of
 
 GEMV_MKL = [
     (128, 256, 1), (128, 1536, 1), (128, 3072, 1), (256, 7168, 1), (2432, 4608, 2),

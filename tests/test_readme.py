@@ -1,14 +1,13 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.cli import main
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "third_party" / "README.md"])
 
 

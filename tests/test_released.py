@@ -6,19 +6,19 @@ The files in data/released/0.1.0 were written by that release. Never write them 
 import importlib
 import json
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
-from oracle import filled
 from safetensors.torch import load_file
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.dispatch import selection, tables
 from nvfp4_cutlass.kernels.base.call import Problem
 from nvfp4_cutlass.runtime.device import Gpu
+from tests.support.oracle import filled
+from tests.support.paths import DATA
 
-FILES = Path(__file__).parent / "data" / "released" / "0.1.0"
+FILES = DATA / "released" / "0.1.0"
 EXPECTED = load_file(FILES / "expected.safetensors")
 
 

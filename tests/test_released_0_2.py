@@ -7,11 +7,9 @@ import io
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from oracle import filled
 from safetensors.torch import load_file
 
 import nvfp4_cutlass as nv
@@ -21,8 +19,10 @@ from nvfp4_cutlass.kernels.base.call import Problem
 from nvfp4_cutlass.nn.embedding import QuantizedEmbedding
 from nvfp4_cutlass.nn.fp8 import FP8Linear
 from nvfp4_cutlass.runtime.device import Gpu
+from tests.support.oracle import filled
+from tests.support.paths import DATA
 
-FILES = Path(__file__).parent / "data" / "released" / "0.2.0"
+FILES = DATA / "released" / "0.2.0"
 EXPECTED = load_file(FILES / "expected.safetensors")
 INPUTS = {
     "linear": ["x"],

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 HERE = Path(__file__).parent
-sys.path.append(str(HERE.parent))
+sys.path.insert(0, str(HERE.parents[1]))  # This finds tests.support.
 # vLLM reads these as it is imported, and its child processes inherit them.
 os.environ |= {
     # Nothing but loopback.

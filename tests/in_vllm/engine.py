@@ -7,9 +7,10 @@ from pathlib import Path
 
 import torch
 import vllm
-from producers import relative_error
 from safetensors.torch import load_file, save_file
 from vllm.distributed import cleanup_dist_env_and_memory
+
+from tests.support.producers import relative_error
 
 MODELS = Path(__file__).parents[1] / "data" / "models"
 ON_THE_CPU = {

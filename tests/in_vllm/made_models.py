@@ -1,6 +1,6 @@
 """Models that no sample is like. Each comes with the number of layers that we should serve."""
 
-from producers import Made
+from tests.support.producers import Made
 
 
 def declared(made, kind, ignore=("lm_head",), targets=("Linear",)):

@@ -21,12 +21,12 @@ from made_models import (
     with_biases_and_a_head,
     with_stacked_experts,
 )
-from pretend_gpu import PretendGpu
-from producers import TOKENS, Made, logits_of, relative_error
 from safetensors.torch import load_file
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.integrations.vllm import weights
+from tests.support.pretend_gpu import PretendGpu
+from tests.support.producers import TOKENS, Made, logits_of, relative_error
 
 DENSE = ["llama-ct-nvfp4", "llama-ct-nvfp4a16", "llama-modelopt-nvfp4"]
 EXPERTS = ["qwen3moe-ct-nvfp4", "qwen3moe-ct-nvfp4-unfused", "qwen3moe-modelopt-nvfp4"]

@@ -14,9 +14,6 @@ import pytest
 import torch
 import transformers
 from engine import config_of
-from exports import LATENT, MULTIMODAL, add_tensors, built, quantize, tensors_of
-from oracle import values_of
-from producers import SIZES, Made, relative_error
 from safetensors.torch import save_file
 from vllm import distributed
 from vllm.config import set_current_vllm_config
@@ -24,6 +21,9 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
 
 import nvfp4_cutlass as nv
+from tests.support.exports import LATENT, MULTIMODAL, add_tensors, built, quantize, tensors_of
+from tests.support.oracle import values_of
+from tests.support.producers import SIZES, Made, relative_error
 
 # Quantizing normally distributed weights by their largest values changes them by 9.5%.
 ROUNDING = 0.12

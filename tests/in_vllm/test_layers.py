@@ -5,13 +5,14 @@ import functools
 import pytest
 import torch
 from engine import config_of
-from producers import encode, relative_error
 from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import activation, linear
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+
+from tests.support.producers import encode, relative_error
 
 SAMPLES = {"modelopt": "qwen3moe-modelopt-nvfp4", "compressed-tensors": "qwen3moe-ct-nvfp4"}
 EXPERTS, INNER, HIDDEN = 4, 32, 64

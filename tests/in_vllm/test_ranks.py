@@ -13,7 +13,8 @@ import pytest
 import torch
 from engine import BOUNDS, MODELS, ON_THE_CPU, centred, error_of, expected_of, serving
 from made_models import with_biases_and_a_head
-from producers import TOKENS, logits_of, relative_error
+
+from tests.support.producers import TOKENS, logits_of, relative_error
 
 
 def test_tensor_parallelism(tmp_path):
