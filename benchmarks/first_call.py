@@ -17,8 +17,14 @@ torch.cuda.synchronize()
 print(f"{time.perf_counter() - start:.3f} s")
 """
 
-with tempfile.TemporaryDirectory() as cache:
-    for state in ("empty", "filled"):
-        environment = os.environ | {"NVFP4_CUTLASS_CACHE": cache}
-        took = subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=environment)
-        print(f"first call, {state} cache: {took.decode().strip()}")
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("empty", "filled"):
+            environment = os.environ | {"NVFP4_CUTLASS_CACHE": cache}
+            took = subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=environment)
+            print(f"first call, {state} cache: {took.decode().strip()}")
+
+
+if __name__ == "__main__":
+    main()

@@ -15,11 +15,21 @@ import nvfp4_cutlass as nv
 from nvfp4_cutlass.dispatch import selection, tables
 from nvfp4_cutlass.kernels.base.call import Problem
 from nvfp4_cutlass.runtime.device import Gpu
+from nvfp4_cutlass.tuning.autotune import Tuned
 from tests.support.oracle import filled
 from tests.support.paths import DATA
 
 FILES = DATA / "released" / "0.1.0"
 EXPECTED = load_file(FILES / "expected.safetensors")
+
+
+def test_a_pickled_result_of_tune():
+    pickled = (
+        b"ccopy_reg\n_reconstructor\n(cnvfp4_cutlass.autotune\nTuned\nc__builtin__\nobject\nNtR"
+        b"(dVm\nI1\nsVn\nI32\nsVk\nI64\nsVactivations\nVbf16\nsVbackend\nVgemv\nsVconfig\nV4x1\n"
+        b"sVmicroseconds\nF2.0\nsVuntuned_microseconds\nF3.0\nsb."
+    )
+    assert pickle.loads(pickled) == Tuned(1, 32, 64, "bf16", "gemv", "4x1", 2.0, 3.0)
 
 
 def test_tensors():

@@ -12,6 +12,7 @@ import torch
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.runtime import torch_private
+from tests.support.paths import ROOT
 
 PACKAGE = Path(nv.__file__).parent
 SOURCES = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE]
@@ -41,6 +42,13 @@ def test_imports_point_one_way():
     assert ("ops", "dispatch") in seen
     assert [(by, of) for by, of in seen if LAYERS.index(of) > LAYERS.index(by)] == []
     assert not any(re.search(r"(?m)^\s*(from|import) nvfp4", p.read_text()) for p in SOURCES)
+
+
+def test_no_test_module_imports_another():
+    pattern = re.compile(r"(?m)^\s*(from|import) [\w.]*\b(test_\w+|conftest)\b")
+    modules = list((ROOT / "tests").rglob("*.py"))
+    assert Path(__file__) in modules
+    assert [path.name for path in modules if pattern.search(path.read_text())] == []
 
 
 def test_private_names_of_torch_stay_in_one_module():

@@ -8,6 +8,7 @@ from nvfp4_cutlass.models import samples
 from nvfp4_cutlass.models.samples import as_sequences, read_samples
 
 transformers = pytest.importorskip("transformers")
+from tests.support.exports import byte_tokenizer  # noqa: E402
 
 WORDS = '你好，世界。\n"Привет"\\\u2028'  # noqa: RUF001
 TEMPLATE = (
@@ -22,17 +23,7 @@ RENDERED = f"<s>[user]{WORDS}[assistant]Hi"
 
 @pytest.fixture
 def tokenizer():
-    """It has a token for each byte, and starts a text with <s>."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-
-    alphabet = ["<s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    inner = Tokenizer(models.BPE({token: i for i, token in enumerate(alphabet)}, []))
-    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    inner.decoder = decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, bos_token="<s>", chat_template=TEMPLATE
-    )
+    return byte_tokenizer(chat_template=TEMPLATE)
 
 
 @pytest.fixture

@@ -1,0 +1,119 @@
+"""The scripts in benchmarks/ still run, at a tiny size on the CPU. Nothing here is timed."""
+
+import importlib
+import re
+import sys
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from nvfp4_cutlass.tuning import timer
+from tests.support.paths import ROOT
+
+transformers = pytest.importorskip("transformers")
+from tests.support.exports import byte_tokenizer  # noqa: E402
+
+FOLDER = ROOT / "benchmarks"
+NAMES = sorted(file.stem for file in FOLDER.glob("*.py"))
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """script(name, **constants) imports a benchmark as its command would, with other constants."""
+    monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.setattr(sys, "argv", ["benchmark"])
+
+    def imported(name, **constants):
+        module = importlib.import_module(name)
+        for constant, value in constants.items():
+            monkeypatch.setattr(module, constant, value)
+        return module
+
+    yield imported
+    for name in NAMES:
+        sys.modules.pop(name, None)
+
+
+@pytest.fixture
+def tiny_model(script, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    tokenizer = byte_tokenizer()
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    texts = script("texts", MODEL=str(tmp_path), LICENCE=ROOT / "LICENSE", LENGTH=32)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(texts, "topics", dict(sorted(texts.topics.items())[:4]))
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        yield
+
+
+@pytest.fixture
+def results(monkeypatch):
+    """Calls each contender once in place of timing it, and lists what they return."""
+    returned = []
+
+    def time_calls(contenders, count):
+        returned.extend(call(count - 1) for call in contenders.values())
+        return dict.fromkeys(contenders, 1.0)
+
+    monkeypatch.setattr(timer, "time_calls", time_calls)
+    monkeypatch.setattr(timer, "copies_for", lambda size: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device=None: "no GPU")
+    return returned
+
+
+def on_the_cpu():
+    return torch.device("cpu")
+
+
+@pytest.mark.parametrize("name", sorted({*NAMES} - {"texts"}))
+def test_importing_runs_nothing(script, capsys, monkeypatch, name):
+    for part in ("", ".modifiers.gptq", ".modifiers.quantization"):  # It is no dependency of ours.
+        monkeypatch.setitem(sys.modules, f"llmcompressor{part}", Mock())
+    if name == "merging":
+        pytest.importorskip("peft")
+    assert callable(script(name).main) and not capsys.readouterr().out
+
+
+def test_perplexity(script, tiny_model, capsys):
+    script("perplexity").main()
+    _, floats, *rows = [line.split(" | ")[1:-1] for line in capsys.readouterr().out.splitlines()]
+    assert floats[0] == "16-bit" and float(floats[-1]) == 0
+    assert len(rows) == 6 and all(0 < float(row[-1]) < 0.05 for row in rows)
+
+
+def test_calibration_size(script, tiny_model, capsys):
+    script("calibration_size", COUNTS=(1, 128)).main()
+    assert len(re.findall(r": KL \d\.\d+", capsys.readouterr().out)) == 5
+
+
+def test_merging(script, tiny_model, capsys, monkeypatch):
+    pytest.importorskip("peft")
+    merging = script("merging", STOPS=(2,), LENGTH=8)
+    monkeypatch.setattr(merging.merge_loss, "MOST_LOSS", 0.5)  # The script overwrites this.
+    merging.main()
+    rows = capsys.readouterr().out.splitlines()[1:]
+    assert len(rows) == 2 and all(len(re.findall(r"\| \d+%", row)) == 4 for row in rows)
+
+
+def test_fp8(script, results):
+    script("fp8", required_gpu=on_the_cpu, LAYERS=[(128, 256)], BANDS=[(3,)]).main()
+    assert [result.shape for result in results] == [(3, 128)] * 3
+
+
+def test_layer_modes(script, results):
+    script("layer_modes", required_gpu=on_the_cpu, SIZE=64, TOKENS=[3]).main()
+    assert [result.shape for result in results] == [(3, 64)] * 3
+
+
+def test_conversions(script, results):
+    script("conversions", required_gpu=on_the_cpu, SCALES=(128, 4), SIZE=128).main()
+    assert len(results) == 16 and torch.equal(results[0].sort()[0], results[2].flatten().sort()[0])
+
+
+def test_gpumode(script, results):
+    dual, group = {((130,), 128, 256): 1.0}, {((40, 130), 128, 256): 1.0}
+    script("gpumode", required_gpu=on_the_cpu, DUAL=dual, GROUP=group).main()
+    assert results[0].shape == (130, 128, 1) and len(results[1]) == 2
