@@ -173,7 +173,9 @@ def warm():
 def cuda(request, monkeypatch, tmp_path_factory):
     """The GPU, or under --emulate, the device that passes for it."""
     if arch := request.config.getoption("emulate"):
-        verdicts = tmp_path_factory.getbasetemp() / "verdicts"
+        # Parallel workers share the run's folder, so that each kernel is checked only once.
+        own = tmp_path_factory.getbasetemp()
+        verdicts = (own.parent if hasattr(request.config, "workerinput") else own) / "verdicts"
         with emulation.blackwell(named_gpu(arch).arch, monkeypatch, verdicts) as device:
             yield device
     else:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nvfp4_cutlass import jit
-from nvfp4_cutlass.dispatch import first_use
+from nvfp4_cutlass.dispatch import first_use, known_answers
 from nvfp4_cutlass.runtime import device
 from tests.support.emulator import hopper
 from tests.support.pretend_gpu import PretendGpu
@@ -50,6 +50,8 @@ def blackwell(arch, monkeypatch, verdicts):
         monkeypatch.setattr(jit, "ensure_built", lambda specs: list(map(hopper.build, specs)))
     else:
         where = PretendGpu(monkeypatch, arch, _SMS_ON_THE_CPU).device
+        # At its full length, the first-use check would take most of the CPU's time.
+        monkeypatch.setattr(known_answers, "_K", 7 * 256 + 96)
     monkeypatch.setattr(first_use, "TESTED_ARCHS", tested)
     monkeypatch.setattr(first_use, "_folder", lambda: verdicts)
     try:
