@@ -1,4 +1,4 @@
-"""The quantization_config of a compressed-tensors checkpoint: which layer has which format."""
+"""Builds the quantization_config that says which layer of a saved checkpoint has which format."""
 
 import json
 import re

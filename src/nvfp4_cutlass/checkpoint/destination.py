@@ -31,7 +31,7 @@ _IDENTITY = (
 
 
 class Destination:
-    """The folder of a save. Making one raises all the refusals that need no written file.
+    """Guards the folder of a save. Making one raises each refusal that needs no written file.
 
     Args:
         sources: files that the save must not replace.

@@ -1,4 +1,4 @@
-"""Draft (MTP) heads, which servers use to speculate and transformers does not load."""
+"""Recognizes draft (MTP) heads, which servers use to speculate and transformers does not load."""
 
 import re
 from collections.abc import Iterable

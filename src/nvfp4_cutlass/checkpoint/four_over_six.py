@@ -1,4 +1,4 @@
-"""What a Four Over Six checkpoint says of a weight outside its codes and scales."""
+"""Reads what a Four Over Six checkpoint says of a weight outside its codes and scales."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

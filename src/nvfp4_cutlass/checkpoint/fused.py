@@ -1,4 +1,4 @@
-"""The layers that vLLM and SGLang run as one, with one global scale and one input scale."""
+"""Lists the layers that vLLM and SGLang run as one, with one global scale and one input scale."""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""What several commands share."""
+"""Holds the options that several commands share."""
 
 import argparse
 import re
@@ -8,7 +8,7 @@ from ..formats.codes import BLOCK
 
 
 def sizes(form: str, counts: tuple[int, ...], **in_blocks: int) -> Callable[[str], tuple[int, ...]]:
-    """An argparse type for text such as 128x4096x4096.
+    """Returns an argparse type for text such as 128x4096x4096.
 
     `in_blocks` gives the positions of the sizes that must be multiples of 16.
     """

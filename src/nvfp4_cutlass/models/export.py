@@ -1,4 +1,4 @@
-"""How a transformers model's layers are named and declared in a compressed-tensors checkpoint."""
+"""Names and declares a transformers model's layers for a compressed-tensors checkpoint."""
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""What vLLM and SGLang can read of a quantized transformers model."""
+"""Knows what vLLM and SGLang can read of a quantized transformers model."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping

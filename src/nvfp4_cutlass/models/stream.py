@@ -47,7 +47,7 @@ class Summary:
 
 
 class Job:
-    """Making one downloads the model, and refuses all that its settings and headers show."""
+    """Quantizes one checkpoint. Making a job downloads it, and checks its settings and headers."""
 
     def __init__(
         self,

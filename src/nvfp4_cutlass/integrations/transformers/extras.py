@@ -30,7 +30,7 @@ _FP8_CACHE = {
 
 
 class Extras(NamedTuple):
-    """These are on the CPU, and have the names and formats of compressed-tensors."""
+    """Holds the extra tensors on the CPU, with the names and formats of compressed-tensors."""
 
     floats: dict[str, torch.Tensor]
     layers: dict[str, Encoded]

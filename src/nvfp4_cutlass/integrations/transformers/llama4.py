@@ -1,4 +1,4 @@
-"""Llama 4's block, which has no experts interface and weights an expert's input."""
+"""Calls our experts from Llama 4's block, which applies the routing weight to their input."""
 
 import torch
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe

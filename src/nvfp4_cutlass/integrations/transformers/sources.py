@@ -19,7 +19,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}
 
 
 class Computed(Entry):
-    """An entry whose values come from a function, and not straight from its file."""
+    """This entry's values come from a function, and not straight from its file."""
 
     compute: Callable[[], torch.Tensor]
 
@@ -34,7 +34,7 @@ def computed(entry: Entry, compute: Callable[[], torch.Tensor], **changes: Any) 
 
 
 class View(Checkpoint):
-    """A checkpoint with entries of our choosing."""
+    """Presents any entries as a checkpoint."""
 
     def __init__(self, folder: Path, entries: dict[str, Entry]) -> None:
         self.path = self.folder = folder
