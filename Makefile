@@ -8,7 +8,7 @@ VLLM_VENV ?= .venv-vllm
 NVCC_EXTRA := $(shell command -v nvidia-smi >/dev/null && ! command -v nvcc >/dev/null \
 	&& ! test -x "$$CUDA_HOME/bin/nvcc" && echo nvcc)
 COMMA := ,
-SOURCES_CPP = $(shell find cpp tests -name '*.h' -o -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
+SOURCES_CPP = $(shell find cpp examples tests -name '*.h' -o -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
 
 .PHONY: demo test test-changed test-all test-blackwell test-vllm report lint format
 

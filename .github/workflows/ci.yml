@@ -21,7 +21,7 @@ jobs:
       # The runner has no GPU, and no room for torch's CUDA libraries.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
-      - run: apt-get update && apt-get install --yes git make python3-dev python3-venv
+      - run: apt-get update && apt-get install --yes cmake git make python3-dev python3-venv
       - uses: actions/checkout@v7
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: .ci/run
