@@ -1,14 +1,10 @@
 // The stream-K reduction: one CTA collects a tile's partial sums from CTAs with lower indices.
 //
 // The sums pass from warp to warp through mailboxes in the workspace. A CTA sends before it waits
-// for anything, and only to later CTAs. The GPU starts CTAs in the order of their index, so the
-// grid need not be resident all at once.
-//
-// The workspace is never cleared. A flag is set while it equals a 64-bit key made from its own
-// address, which other data matches by a chance of 2^-64, and its reader clears it again. All lanes
-// write it, because after a branch on the lane ptxas uses no uniform registers in the mainloop.
+// for anything, and only to later CTAs, so the grid need not be resident all at once.
 #pragma once
 
+#include "common/flag.cuh"
 #include "common/schedule.cuh"
 #include "common/sums.cuh"
 
@@ -39,12 +35,10 @@ struct StreamedSums {
     // The fence takes a microsecond or more, so an assistant sets all its flags at the end.
     const unsigned assistants = params.schedule.assistants;
     if (assistants && mailbox + assistants < params.schedule.tiles) return;
-    __syncwarp();
-    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    publish_stores();
 #pragma unroll 1
     for (unsigned each = blockIdx.x; each <= mailbox; each += max(assistants, 1u)) {
-      uint64_t* flag = flag_of(params.args, each);
-      asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(key(flag)) : "memory");
+      set_flag(flag_of(params.args, each));
     }
   }
 
@@ -62,19 +56,12 @@ struct StreamedSums {
     // The first mailbox was filled at the start of its CTA's share, so it is ready the soonest.
 #pragma unroll 1
     do {
-      uint64_t *flag = flag_of(params.args, mailbox), seen;
-      do {
-        asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
-      } while (__any_sync(~0u, seen != key(flag)));
-      *flag = 0;
+      take_flag(flag_of(params.args, mailbox));
       add_vectors(sums, sums_of(params.args, mailbox), C::kTeamThreads);
     } while (!schedule.assistants && ++mailbox < blockIdx.x);
   }
 
  private:
-  __device__ static uint64_t key(const uint64_t* flag) {
-    return 0x9D2C5680F3A7B1E5 ^ reinterpret_cast<uintptr_t>(flag);
-  }
   __device__ static uint64_t* flag_of(const GemmArgs& args, unsigned mailbox) {
     return static_cast<uint64_t*>(args.workspace) + mailbox * 16 + threadIdx.x / 32;
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/barrier.cuh"
-#include "common/decode.cuh"
+#include "common/rounding.cuh"
 
 namespace nvfp4 {
 
@@ -49,22 +49,6 @@ template <class Out>
 __host__ __device__ inline bool has_aligned_pairs(const Output& out, int columns) {
   return out.column_stride == 1 && (columns | out.row_stride | out.batch_stride) % 2 == 0 &&
          uintptr_t(out.data) % (2 * sizeof(Out)) == 0;
-}
-
-// These return the bits of one output element, or of two neighbours.
-template <class Out>
-__device__ inline auto rounded_bits(float value) {
-  return bit_cast<std::conditional_t<sizeof(Out) == 2, uint16_t, uint32_t>>(Out(value));
-}
-template <class Out>
-__device__ inline auto rounded_bits(float first, float second) {
-  if constexpr (sizeof(Out) == 4) {
-    return float2{first, second};
-  } else if constexpr (kIsHalf<Out>) {
-    return bit_cast<uint32_t>(__floats2half2_rn(first, second));
-  } else {
-    return bit_cast<uint32_t>(__floats2bfloat162_rn(first, second));
-  }
 }
 
 // These stores are predicated by hand. The compiler would branch around each, and serialize them.
