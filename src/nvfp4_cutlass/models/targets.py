@@ -152,13 +152,15 @@ class ExpertsTarget(Target):
         super().check()
 
     def layer(self, sides: dict[str, Parts], activations: str) -> torch.nn.Module:
+        dtype = self.module.down_proj.dtype
         for name in self.parameter_names():
             delattr(self.module, name)
         copies = {
             side: parts._replace(bias=None if parts.bias is None else parts.bias.clone())
             for side, parts in sides.items()
         }
-        return expert_modules.experts_of(self.module, self.architecture, copies, activations)
+        layer = expert_modules.experts_of(self.module, self.architecture, copies, activations)
+        return layer.to(dtype)
 
 
 def _rows(x: torch.Tensor, keep: torch.Tensor | None) -> torch.Tensor:
