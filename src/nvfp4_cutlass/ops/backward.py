@@ -57,14 +57,15 @@ def register_opaque(
     gradients: Callable[[Table, torch.Tensor], list[torch.Tensor]],
     reached: Sequence[str],
 ) -> None:
-    """Registers gradients that read the routing on the host, and so are hidden from a tracer."""
+    """Registers gradients that choose their steps by size, and so are hidden from a tracer."""
 
     def like(args: tuple[Any, ...]) -> list[torch.Tensor | None]:
         tensors = (getattr(operator.from_schema(args), name) for name in reached)
         return [t if t is not None and t.is_floating_point() else None for t in tensors]
 
     def real(grad: torch.Tensor, *args: Any) -> list[torch.Tensor]:
-        pairs = zip(like(args), gradients(operator.from_schema(args), grad), strict=True)
+        with torch.no_grad(), torch.autocast(grad.device.type, enabled=False):
+            pairs = zip(like(args), gradients(operator.from_schema(args), grad), strict=True)
         return [grad.new_empty(0) if t is None else g.to(t.dtype).contiguous() for t, g in pairs]
 
     def fake(grad: torch.Tensor, *args: Any) -> list[torch.Tensor]:

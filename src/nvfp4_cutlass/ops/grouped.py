@@ -9,12 +9,11 @@ from ..dispatch import calls
 from ..formats.dtypes import kind_of
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.base.call import Call, Groups
-from ..kernels.fallback.reference import group_spans
 from ..runtime.operator import Operator
 from ..runtime.plan import Result
 from ..runtime.planner import Bytes
 from ..runtime.steps import Steps
-from . import arguments, backward, product, weights
+from . import arguments, backward, float_groups, grouped_backward, product, weights
 from .arguments import Activations, Geometry
 from .folding import Folding
 
@@ -111,12 +110,9 @@ def _add_steps(steps: Steps, p: Grouped, out: torch.Tensor) -> None:
 def _gradients(p: Grouped, grad: torch.Tensor) -> list[torch.Tensor]:
     b, dtype = _operands(p)[1], p.a.dtype if p.a_scales is None else grad.dtype
     multiplier = p.host_alpha if p.alpha is None else p.host_alpha * p.alpha.reshape(()).float()
-    to_a = grad.new_zeros(len(grad), b.shape[2], dtype=dtype)
-    to_bias = grad.new_zeros(b.shape[:2], dtype=torch.float32)
-    for group, rows in group_spans(p.offsets, len(grad)):
-        to_a[rows] = grad[rows].to(dtype) @ backward.decoded(b[group], multiplier, dtype)
-        to_bias[group] = grad[rows].float().sum(0)
-    return [to_a, to_bias]
+    ends = p.offsets.clamp(0, len(grad)).cummax(0).values  # This is how the kernels read them.
+    to_a = grouped_backward.to_rows(grad.to(dtype), b, ends, multiplier)
+    return [to_a, grad.new_empty(0) if p.bias is None else float_groups.group_sums(grad, ends)]
 
 
 _GROUPED = Operator("grouped_gemm", Grouped, _describe, _add_steps)

@@ -1,6 +1,6 @@
 """Defines moe, which computes a whole expert layer as one operator."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -12,12 +12,13 @@ from ..kernels import activation as activations_
 from ..kernels.activation import Activation, ClampedSwiGLU
 from ..kernels.base.call import Call, Epilogue, Experts
 from ..kernels.elementwise.prologues import Quantize
-from ..kernels.experts.torch_experts import pairs_by_expert
 from ..runtime.operator import Operator
 from ..runtime.plan import Result
 from ..runtime.planner import Bytes, Constant
 from ..runtime.steps import Steps
-from . import arguments, backward, weights
+from . import arguments, backward, gating, grouped_backward, weights
+from .grouped import grouped_gemm
+from .pairs import SortedPairs
 
 
 def moe(
@@ -182,29 +183,32 @@ def _add_steps(steps: Steps, p: Moe, out: torch.Tensor) -> None:
 
 
 def _gradients(p: Moe, grad: torch.Tensor) -> list[torch.Tensor]:
-    """Returns the gradients, one expert at a time, as if no activation had been quantized."""
-    sides, activation, dtype = _sides(p), _activation(p), p.x.dtype
-    to_x = torch.zeros_like(p.x, dtype=torch.float32)
-    to_weights = torch.zeros_like(p.topk_weights, dtype=torch.float32)
-    for expert, tokens, slots in pairs_by_expert(p.topk_ids, len(p.up)):
-        *first, (down, down_bias) = [
-            (
-                backward.decoded(w[expert], number, dtype),
-                0 if bias is None else bias[expert].float(),
-            )
-            for w, bias, number in sides.values()
-        ]
-        products = [(p.x[tokens] @ w.T).float() + bias for w, bias in first]
-        to_output = grad[tokens]
-        to_inner = (to_output @ down).float()
-        to_weights[tokens, slots] = (to_inner * activation(*products)).sum(-1) + (
-            to_output.float() * down_bias
-        ).sum(-1)
-        to_inner *= p.topk_weights[tokens, slots, None].float()
-        slopes: Any = activation.slopes(*products)
-        for (w, _), slope in zip(first, slopes, strict=False):
-            to_x.index_put_((tokens,), ((to_inner * slope).to(dtype) @ w).float(), accumulate=True)
-    return [to_x, to_weights]
+    """Computes the first products again, as if no activation had been quantized, and goes back."""
+    if not (p.x.numel() and p.topk_ids.numel() and len(p.up)):
+        return [torch.zeros_like(p.x), torch.zeros_like(p.topk_weights)]
+    *first, down = _sides(p).values()
+    activation = (p.activation, p.activation_alpha, p.activation_limit)
+    pairs = SortedPairs(p.topk_ids, len(p.up))
+
+    def back(side: _Side, to_product: torch.Tensor) -> torch.Tensor:
+        return grouped_backward.to_rows(to_product, side.weights, pairs.ends, side.number)
+
+    rows = pairs.of_tokens(p.x)
+    products = [grouped_gemm(rows, w, pairs.ends, bias=b, alpha=number) for w, b, number in first]
+    del rows
+    to_inner = back(down, pairs.of_tokens(grad))
+    to_shares = (to_inner.float() * gating.activated(activation, *products)).sum(-1)
+    to_weights = pairs.unsorted(to_shares)
+    if down.bias is not None:
+        known = torch.where(pairs.is_known, p.topk_ids, 0).long()
+        to_weights += (grad.float() @ down.bias.float().T).gather(1, known)
+    to_inner *= pairs.of_slots(p.topk_weights.float())[:, None]
+    to_products = gating.gradients(activation, products, to_inner)
+    del products, to_inner
+    to_rows = back(first[0], to_products[0])
+    if len(first) > 1:
+        to_rows += back(first[1], to_products[1])
+    return [pairs.unsorted(to_rows).sum(1), torch.where(pairs.is_known, to_weights, 0)]
 
 
 MOE = Operator("moe", Moe, _describe, _add_steps)
