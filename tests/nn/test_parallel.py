@@ -139,6 +139,18 @@ def misuse_is_refused(mesh, rank):
         shard(torch.ones(32))
 
 
+def adapters_on_shards_are_refused(mesh, rank):
+    # These have the name and the attribute of peft's, whose import would take each rank seconds.
+    wrapper = type("Linear", (torch.nn.Module,), {"__module__": "peft.tuners.lora.layer"})()
+    for style in (nv.ColwiseParallel(), nv.RowwiseParallel()):
+        shard = sharded(random_layer(32, 32), mesh, style)
+        with pytest.raises(TypeError, match="peft cannot adapt a tensor-parallel shard"):
+            wrapper.base_layer = shard
+    wrapper.base_layer = random_layer(32, 32)
+    with pytest.raises(TypeError, match="merge_adapters first"):
+        parallelize_module(wrapper, mesh, nv.RowwiseParallel())
+
+
 CHECKS = [
     column_shards,
     row_shards,
@@ -151,6 +163,7 @@ CHECKS = [
     the_first_rank_supplies_the_weights,
     blackwell_shards_keep_blocked_scales,
     misuse_is_refused,
+    adapters_on_shards_are_refused,
 ]
 
 

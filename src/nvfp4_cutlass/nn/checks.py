@@ -74,6 +74,21 @@ def check_state(given: Mapping[str, object], held: Mapping[str, torch.Tensor]) -
         check_finite("pre_quant_scale", tensors["pre_quant_scale"])
 
 
+def stray_adapter(state_dict: Mapping[str, object], prefix: str) -> str | None:
+    """Returns an error if the keys hold LoRA weights for a layer that has nowhere to put them.
+
+    peft loads with strict=False, and so would drop them without a word.
+    """
+    for key in state_dict:
+        if key.startswith(prefix) and ".lora_" in f".{key.removeprefix(prefix)}":
+            return (
+                f"layer {prefix[:-1]!r}: the adapter's {key} would be dropped, because its config "
+                "puts no such adapter on this quantized layer. Check its target_modules and "
+                "target_parameters, or call nvfp4_cutlass.dequantize_model first"
+            )
+    return None
+
+
 def _check_weight(tensors: Mapping[str, torch.Tensor], names: list[str]) -> None:
     absent = [name for name in names if name not in tensors]
     if len(absent) == len(names):

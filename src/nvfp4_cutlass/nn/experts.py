@@ -1,5 +1,8 @@
 """NVFP4Experts: the frozen experts of one mixture-of-experts layer."""
 
+import functools
+from collections.abc import Sequence
+
 import torch
 
 from ..dispatch.selection import scale_layout_for
@@ -7,12 +10,14 @@ from ..formats.dtypes import FLOAT_TYPES, HALF_DTYPES
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.activation import ClampedSwiGLU, as_options
 from ..kernels.base.call import Problem
-from ..ops import arguments
+from ..ops import arguments, expert_steps, gating
+from ..ops.expert_steps import LowRank
 from ..ops.moe import MOE, check_experts
 from ..runtime.device import gpu_of
 from ..runtime.torch_private import may_autocast
 from . import sharing
 from .frozen import FrozenLayer
+from .routed import RoutedExperts
 
 _PARTS = ("data", "scales", "global_scale")
 _SIDES = ("gate", "up", "down")
@@ -20,7 +25,7 @@ _SIDES = ("gate", "up", "down")
 _BUFFERS = [f"{side}_{part}" for side in _SIDES for part in _PARTS] + [f"{s}_bias" for s in _SIDES]
 
 
-class NVFP4Experts(FrozenLayer):
+class NVFP4Experts(RoutedExperts, FrozenLayer):
     """Holds one layer's frozen experts, and is called as (x, topk_ids, topk_weights); see moe.
 
     Codes are shared, not copied, and so are scales that are in the layout that the GPU reads. x may
@@ -81,11 +86,18 @@ class NVFP4Experts(FrozenLayer):
         return self._stored("down")
 
     def forward(
-        self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
+        self,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        updates: Sequence[LowRank] = (),
     ) -> torch.Tensor:
         if isinstance(x, torch.Tensor):
             if may_autocast() and torch.is_autocast_enabled(x.device.type):
                 x = x.to(torch.get_autocast_dtype(x.device.type))
+            if updates:
+                return self._adapted(x, topk_ids, topk_weights, updates)
             if x.ndim > 2:
                 ids, weights = (t.flatten(0, -2) for t in (topk_ids, topk_weights))
                 return self.forward(x.flatten(0, -2), ids, weights).view(x.shape)
@@ -97,6 +109,23 @@ class NVFP4Experts(FrozenLayer):
             (1.0, 1.0, 1.0, *[self._layout] * 3, *activation, self._activations == "nvfp4"),
         )
         return result
+
+    def _adapted(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, updates: Sequence[LowRank]
+    ) -> torch.Tensor:
+        """Runs each product by itself, since an adapter adds to it before the activation."""
+        buffers, quantizes = self._buffers, self._activations == "nvfp4"
+        sides = {
+            side: functools.partial(
+                expert_steps.product, self._stored(side), buffers[f"{side}_bias"], quantizes
+            )
+            for side in self._codes()
+        }
+        activation = functools.partial(gating.activated, as_options(self.activation))
+        return expert_steps.run(x, ids, weights, self.num_experts, sides, activation, None, updates)
+
+    def _shapes(self) -> dict[str, torch.Size]:
+        return {side: self._stored(side).shape for side in self._codes()}
 
     def _problems(self, dtype: torch.dtype) -> list[Problem]:
         if dtype not in HALF_DTYPES:

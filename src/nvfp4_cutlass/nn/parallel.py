@@ -12,6 +12,7 @@ from ..formats.codes import BLOCK
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.base.call import Problem
 from ..kernels.elementwise.gate_and_quantize import row_scales
+from . import peft_hook
 from .linear import NVFP4Linear
 
 
@@ -103,6 +104,10 @@ class _SumGradients(torch.autograd.Function):
 
 
 def _checked(module: torch.nn.Module, mesh: DeviceMesh) -> NVFP4Linear:
+    if hasattr(module, "base_layer"):
+        raise TypeError(
+            "a layer with a peft adapter cannot be sharded; call nvfp4_cutlass.merge_adapters first"
+        )
     if not isinstance(module, NVFP4Linear):
         raise TypeError(
             f"this style shards an NVFP4Linear, got {type(module).__name__}; for float layers use "
@@ -148,3 +153,4 @@ def _become_shard(
         layer.bias = torch.nn.Parameter(state["bias"], layer.bias.requires_grad)
     layer._hold_scales({"weight": weight})
     layer.__class__, layer.mesh = kind, mesh
+    peft_hook.install()  # It refuses adapters on shards.

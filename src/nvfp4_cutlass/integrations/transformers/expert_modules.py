@@ -180,6 +180,7 @@ def experts_of(
         holder.is_meant_to_quantize = parts.is_meant_to_quantize
         if parts.input_scale is not None:  # Only saving needs it: our kernels fit their own.
             holder.register_buffer(f"{prefix}input_scale", parts.input_scale.to(device, copy=True))
+    layer.stand_in_for(module)
     return layer
 
 

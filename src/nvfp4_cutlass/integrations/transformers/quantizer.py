@@ -19,13 +19,19 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ...checkpoint.files import Checkpoint
 from ...checkpoint.settings import OWN_METHOD, SECTIONS
 from ...formats.dtypes import activation_dtypes, check_dtype
+from ...nn import peft_hook
 from ...nn.checks import FORMAT_VERSION, check_format_version
 from ...nn.experts import NVFP4Experts
 from ...nn.frozen import FrozenLayer
+from ...nn.routed import RoutedExperts
 from ...nn.unfused_experts import GroupedLinear
 from .extras import extras_of, note_extras
 from .names import StoredNames
 from .placement import Placement
+
+_ATTACHED = (
+    "hf_quantizer", "is_quantized", "quantization_method", "num_parameters", "hqq_quantized",
+)  # fmt: skip
 
 
 class Request(dict[str, Any]):
@@ -158,7 +164,7 @@ class Quantizer(HfQuantizer):
         if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is saved.
             return None, {}
         state, seen = model.state_dict(), set()
-        modules = model.named_modules(remove_duplicate=False)
+        modules = list(model.named_modules(remove_duplicate=False))
         ours = {name: module for name, module in modules if isinstance(module, FrozenLayer)}
         # transformers would split or join our buffers as if they were the float weight.
         model._weight_conversions = StoredNames(model).rules_that_spare(ours)
@@ -168,6 +174,10 @@ class Quantizer(HfQuantizer):
                 if (storage := state[key].untyped_storage()) in seen:
                     state[key] = state[key].clone()
                 seen.add(storage)
+        for name, module in modules:
+            for stand_in in module.stand_ins if isinstance(module, RoutedExperts) else ():
+                del state[f"{name}.{stand_in}"]
+        for name, module in ours.items():
             # Any other loader would fill a missing weight at random, but stops at a wrong shape.
             usual_key = f"{name}.weight"
             if isinstance(module, NVFP4Experts | GroupedLinear):
@@ -212,16 +222,21 @@ def detach_quantizer(model: Any) -> None:
     """Makes a model that has no quantized layer left an ordinary transformers model again."""
     if isinstance(getattr(model, "hf_quantizer", None), Quantizer):
         vars(model.config).pop("quantization_config", None)
-        for name in ("hf_quantizer", "is_quantized", "quantization_method", "num_parameters"):
+        for name in _ATTACHED:
             vars(model).pop(name, None)
 
 
 def attach_quantizer(model: Any) -> None:
-    """Makes a model with our layers save itself in our format, and count its weights."""
+    """Makes a model with our layers save itself in our format, count its weights, and train."""
     set_quantization_config(model.config, config := Config())
     model.hf_quantizer = Quantizer(config)
     # With this set, transformers forbids .half() and .float(), which our layers take in stride.
     model.is_quantized = False
+    # peft's prepare_model_for_kbit_training knows a fixed list of methods. For any other, it casts
+    # the model to fp32, which no kernel of ours takes, and leaves gradient checkpointing off. This
+    # is the one mark on that list that nothing else reads.
+    model.hqq_quantized = True
+    peft_hook.install()
     # A shallow copy sees the same modules. The model itself would make a cycle, and so keep its
     # GPU memory after `del`.
     vars(model).pop("num_parameters", None)
