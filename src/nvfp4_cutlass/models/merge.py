@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -11,22 +10,18 @@ import torch
 
 from ..checkpoint.reader import linear_of
 from ..checkpoint.refusals import Refusals
-from ..formats.codes import LARGEST_CODE, LARGEST_SCALE
 from ..formats.dtypes import kind_of
-from ..formats.fp8 import FP8Tensor
-from ..formats.gptq import Moments, quantize_gptq
-from ..formats.scaling import largest_of
 from ..integrations import is_peft, transformers_models, unwrapped
 from ..integrations.sites import move_accelerate_hook
-from ..nn.holder import Weight
 from ..nn.linear import NVFP4Linear
+from ..nn.routed import RoutedExperts
 from .choice import in_fused_sets
 from .dequantize import float_linear
 from .layers import quantized_layers, sides_of
+from .merge_experts import merged_experts
 from .merge_loss import Trial, check_loss
+from .merge_rounding import growth_of, requantized
 from .targets import LinearTarget
-
-_RANGE = LARGEST_CODE * LARGEST_SCALE * 1.001  # One global scale covers this, with rounding.
 
 
 @torch.no_grad()
@@ -48,16 +43,19 @@ def merge_adapters(peft_model: torch.nn.Module, *, allow_loss: bool = False) -> 
     for names in in_fused_sets(model, linears):
         if any(map(_is_adapted, names)):
             merged |= _merged_set(model, {name: layers[name] for name in names}, squares)
+    for name, layer in layers.items():
+        if _is_adapted(name) and isinstance(layer, RoutedExperts):
+            merged[name], squares[name] = merged_experts(model.get_submodule(_wrapper_of(name)))
     if not allow_loss:
         trials = {
-            name.removesuffix(".base_layer"): Trial(layers[name].forward, layer, *squares[name])
+            _wrapper_of(name): Trial(layers[name].forward, layer, *squares[name])
             for name, layer in merged.items()
         }
         check_loss(model, trials | _float_trials(model))
 
     for name, layer in merged.items():  # Nothing has changed until here.
         move_accelerate_hook(layers[name], layer)
-        model.set_submodule(name.removesuffix(".base_layer"), layer)
+        model.set_submodule(_wrapper_of(name), layer)
     _untie_adapted(model)
     for name, module in list(_peft_modules(model)):
         if hasattr(module, "unload_and_optionally_merge_module"):
@@ -99,6 +97,11 @@ def _is_adapted(name: str) -> bool:
     return name.endswith(".base_layer")
 
 
+def _wrapper_of(name: str) -> str:
+    """Returns the name of a layer's outermost wrapper. Experts have one for each parameter."""
+    return _wrapper_of(name.removesuffix(".base_layer")) if _is_adapted(name) else name
+
+
 def _peft_modules(model: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Finds the outermost modules that peft has put in place of the model's own."""
     for name, child in model.named_children():
@@ -116,9 +119,10 @@ def _check(model: torch.nn.Module, layers: dict[str, Any]) -> None:
         if not all(p.isfinite().all() for p in module.parameters()):
             refusals.add_layer(f"layer {name!r}", "it holds NaN or infinity")
     for name, layer in layers.items():
-        is_whole = isinstance(layer, torch.nn.Linear) and not getattr(layer, "is_shard", False)
-        if _is_adapted(name) and not is_whole:
-            refusals.add_layer(f"layer {name!r}", "it is quantized, but is not a whole Linear")
+        if _is_adapted(name) and not isinstance(layer, torch.nn.Linear | RoutedExperts):
+            refusals.add_layer(f"layer {name!r}", "it is quantized, and neither Linear nor experts")
+        elif _is_adapted(name) and getattr(layer, "is_shard", False):
+            refusals.add_layer(f"layer {name!r}", "it is a tensor-parallel shard")
     refusals.raise_if_any()
 
 
@@ -149,20 +153,15 @@ def _merged_set(
     for name, layer in layers.items():
         if (scale := getattr(layer, "pre_quant_scale", None)) is not None:
             floats[name].weight.div_(torch.where(scale == 0, 1.0, scale))
-    # The set keeps its global scale. If that is outgrown, a power of two keeps the same grid.
-    needs = [
-        float((floats[name].weight.abs().amax(1) / layer.weight_global_scale).nan_to_num().max())
-        for name, layer in layers.items()
-        if isinstance(layer, NVFP4Linear)
-    ]
-    growth = 2.0 ** math.ceil(math.log2(max([1, *(n / _RANGE for n in needs)])))
+    growth = growth_of((layer.weight, floats[name].weight) for name, layer in layers.items())
     merged = {}
     for name, layer in layers.items():
         if _is_adapted(name) or (growth > 1 and isinstance(layer, NVFP4Linear)):
             parts, linear = sides_of(layer)[""], floats.pop(name)
             wanted = linear.weight.detach()
             change = wanted - parts.weight.dequantize()
-            parts = parts._replace(weight=_requantized(parts.weight, wanted, change, growth))
+            weight = requantized(parts.weight, wanted, change, growth, LinearTarget.longest_span)
+            parts = parts._replace(weight=weight)
             error = parts.weight.dequantize() - wanted
             squares[name] = float(error.square().sum()), float(change.square().sum())
             new: Any = linear_of(parts, None, linear.weight.device).to(layer.weight.dtype)
@@ -171,28 +170,6 @@ def _merged_set(
                 new.activations, new.split_sizes = layer.activations, layer.split_sizes
             merged[name] = new.train(layer.training)
     return merged
-
-
-def _requantized(old: Weight, floats: torch.Tensor, change: torch.Tensor, growth: float) -> Weight:
-    if growth == 1 and not change.any():
-        return old
-    if isinstance(old, FP8Tensor):
-        return _as_fp8(floats, old)
-    # Rounding to nearest would undo a small change. So we take the change's own rows for
-    # calibration: errors then go where the adapter does not look.
-    moments = Moments(1, floats.shape[1], LinearTarget.longest_span, floats.device)
-    moments.add(change / largest_of(change).clamp(min=torch.finfo().tiny))
-    moments.tokens[0] = math.inf  # These rows are exact, and not a noisy sample.
-    return quantize_gptq(floats, torch.as_tensor(old.global_scale) * growth, moments)
-
-
-def _as_fp8(floats: torch.Tensor, like: FP8Tensor) -> FP8Tensor:
-    largest = torch.nn.functional.max_pool2d(floats.abs()[None], like.block, ceil_mode=True)[0]
-    scale = torch.maximum(like.scale, largest / LARGEST_SCALE)
-    ones = torch.ones_like(floats, dtype=torch.float8_e4m3fn).view(torch.uint8)
-    codes = (floats / FP8Tensor(ones, scale).dequantize()).nan_to_num()
-    codes = codes.clamp(-LARGEST_SCALE, LARGEST_SCALE).to(torch.float8_e4m3fn)
-    return FP8Tensor(codes.view(torch.uint8), scale)
 
 
 def _forget_peft(model: Any) -> None:

@@ -23,7 +23,7 @@ from .calibration import evaluating
 MOST_LOSS = 0.5
 _PROBE_SHAPE = (16, 16)  # These are the counts of sequences and of tokens.
 
-Layer = Callable[[torch.Tensor], torch.Tensor]
+Layer = Callable[..., torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def output_loss(model: Any, trials: Mapping[str, Trial]) -> tuple[float, set[str
 
     def replace(name: str, layer: Layer, _: object, args: Any, output: torch.Tensor) -> Any:
         reached.add(name)
-        return layer(args[0].to(output.device)).to(output.dtype)
+        return layer(*[each.to(output.device) for each in args]).to(output.dtype)
 
     def outputs_with(layers: Mapping[str, Layer]) -> torch.Tensor:
         with contextlib.ExitStack() as undo:
@@ -78,7 +78,7 @@ def output_loss(model: Any, trials: Mapping[str, Trial]) -> tuple[float, set[str
         return 0.0, reached
     with evaluating(model), contextlib.ExitStack() as undo:
         # Any change redraws the rounding of 4-bit activations, which would pass for a loss.
-        for module in model.modules():
+        for module in (*model.modules(), *(trial.merged for trial in trials.values())):
             if isinstance(module, NVFP4Linear | NVFP4Experts):
                 undo.callback(setattr, module, "activations", module.activations)
                 module.activations = "16bit"
