@@ -72,7 +72,7 @@ def on_the_cpu():
 def test_importing_runs_nothing(script, capsys, monkeypatch, name):
     for part in ("", ".modifiers.gptq", ".modifiers.quantization"):  # It is no dependency of ours.
         monkeypatch.setitem(sys.modules, f"llmcompressor{part}", Mock())
-    if name == "merging":
+    if name in ("merging", "fine_tuning"):
         pytest.importorskip("peft")
     assert callable(script(name).main) and not capsys.readouterr().out
 
@@ -96,6 +96,20 @@ def test_merging(script, tiny_model, capsys, monkeypatch):
     merging.main()
     rows = capsys.readouterr().out.splitlines()[1:]
     assert len(rows) == 2 and all(len(re.findall(r"\| \d+%", row)) == 4 for row in rows)
+
+
+def test_fine_tuning(script, results, capsys, monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 2**30)
+    shared = {"vocab_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 16}
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 16, "num_key_value_heads": 2}
+    benchmark = script("fine_tuning", required_gpu=on_the_cpu, SHARED=shared, BATCH=(1, 4), RANK=1)
+    experts = benchmark.EXPERTS | sizes | {"num_experts": 8}
+    script("fine_tuning", CASES=[("tiny", experts, "all-linear")], ROUNDS=1, gc=Mock()).main()
+    # Attention, the router, gate and up at twice the rank, and down have these, in both models.
+    trained = 4 * 64 + 40 + 8 * 2 * 64 + 8 * 48
+    assert f"| tiny | all-linear | {trained:,} | " in capsys.readouterr().out
 
 
 def test_fp8(script, results):
