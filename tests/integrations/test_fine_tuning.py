@@ -163,6 +163,7 @@ def test_several_adapters_switch_add_and_unload(pair):
 def test_a_model_that_was_quantized_in_memory():
     floats = made().model.bfloat16()
     base = nv.quantize_model(copy.deepcopy(floats))
+    assert {parameter.dtype for parameter in base.parameters()} == {torch.bfloat16}
     ours = adapted(base)
     assert shapes_of(ours) == shapes_of(adapted(floats))
     assert all(grad.any() for grad in gradients_of(ours).values())
