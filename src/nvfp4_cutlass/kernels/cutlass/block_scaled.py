@@ -60,7 +60,7 @@ class BlockScaled(Unfused[Config]):
     ) -> None:
         """`outputs_per_clock` is an SM's rate for 256 values of K. Selection ranks only `names`."""
         super().__init__(f"sm{arch}", filter(None, map(parse, names.split())))
-        self._parse = parse
+        self.parse = parse
         self.archs = [each for each in range(arch, arch + 10) if Gpu(each, 1).has_cutlass_fp4]
         self.hardware = f"a GPU of the sm_{arch} family"
         self._outputs_per_clock = outputs_per_clock
@@ -74,7 +74,7 @@ class BlockScaled(Unfused[Config]):
         return None
 
     def config_named(self, name: str) -> Config | None:
-        return self.configs.get(name) or self._parse(name)
+        return None if name.endswith("_grouped") else self.configs.get(name) or self.parse(name)
 
     def config_refusal(self, config: Config, problem: Problem, gpu: Gpu | None) -> str | None:
         return config.split_refusal(problem.k, 256)
@@ -97,13 +97,11 @@ class BlockScaled(Unfused[Config]):
         return waves * (steps * max(mma, into_sm, from_l2) + finish + 100 * across_m * across_n)
 
     def plain_kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
-        return [self._kernel(config, problem), scale_layout.KERNEL]
-
-    def _kernel(self, config: Config, problem: Problem) -> Kernel:
-        return wrapper.kernel(self.name, config, problem.out_dtype, gigabytes=6)
+        return [wrapper.kernel(self.name, config, problem.out_dtype), scale_layout.KERNEL]
 
     def add_plain_steps(self, steps: Steps, call: Call, config: Config) -> None:
-        problem, shares_weights = call.problem, call.b.data.stride(0) == 0  # see wrapper.launch
+        kernel = wrapper.kernel(self.name, config, call.out.dtype)
+        shares_weights = call.b.data.stride(0) == 0  # see wrapper.launch
         most = (1 if shares_weights else _GRID_SIDE // config.splits, _MOST_ROWS, _MOST_ROWS)
         sides = [
             [ALL] if size <= step else [slice(at, at + step) for at in range(0, size, step)]
@@ -112,4 +110,4 @@ class BlockScaled(Unfused[Config]):
         for piece in itertools.product(*sides):
             part = call.part(*piece).aligned(steps, code_bytes=16, scale_bytes=1)
             a, b = with_blocked_scales(steps, part.a), with_blocked_scales(steps, part.b)
-            wrapper.launch(steps, self._kernel(config, problem), replace(part, a=a, b=b), config)
+            wrapper.launch(steps, kernel, replace(part, a=a, b=b), config)

@@ -1,13 +1,11 @@
 """Groups on Blackwell's FP4 tensor cores; see cpp/adapter/grouped.cuh."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
 from ...formats import scale_layout
-from ...formats.dtypes import FLOAT_TYPES
 from ...formats.matrix import Matrix
 from ...runtime.device import Gpu
 from ...runtime.kernel import Kernel
@@ -20,14 +18,7 @@ from ..base.call import Call, Problem
 from ..elementwise import finish_fusion, routing
 from . import wrapper
 from .block_scaled import BlockScaled, with_blocked_scales
-
-
-@dataclass(frozen=True)
-class Config(wrapper.Config):
-    @property
-    def listed_tokens(self) -> int:
-        """Returns 128, since each entry must start a new tile of blocked scales."""
-        return 128
+from .wrapper import Config
 
 
 def _readable(steps: Steps, weights: Matrix) -> Matrix:
@@ -45,13 +36,6 @@ def _readable(steps: Steps, weights: Matrix) -> Matrix:
     return with_blocked_scales(steps, weights)
 
 
-def launch(steps: Steps, kernel: Kernel, call: Call, config: Config) -> None:
-    """Adds the launch, which applies no activation. If gated, each product is a batch of `out`."""
-    with steps.aligned_output(call.out) as out:
-        listed = routing.with_table(steps, replace(call, out=out), config.listed_tokens)
-        abi.launch(steps, kernel, listed, may_want_workspace=True)
-
-
 class BlockScaledGrouped(Backend[Config]):
     """Multiplies groups of NVFP4 by NVFP4 with CUTLASS. The C++ header has the backend's name."""
 
@@ -60,11 +44,8 @@ class BlockScaledGrouped(Backend[Config]):
     required_features = ("groups",)
     scale_layout = "blocked"
 
-    def __init__(
-        self, plain: BlockScaled, parse: Callable[[str], Config | None], names: str
-    ) -> None:
-        super().__init__(f"{plain.name}_grouped", filter(None, map(parse, names.split())))
-        self._parse = parse
+    def __init__(self, plain: BlockScaled, names: str) -> None:
+        super().__init__(f"{plain.name}_grouped", filter(None, map(plain.parse, names.split())))
         self.archs, self.hardware, self._plain = plain.archs, plain.hardware, plain
         self.k_multiple, self.n_multiple = plain.k_multiple, plain.n_multiple
 
@@ -74,7 +55,7 @@ class BlockScaledGrouped(Backend[Config]):
         return self._plain.refusal(replace(problem, m=1, features=frozenset(), groups=0), gpu)
 
     def config_named(self, name: str) -> Config | None:
-        return self.configs.get(name) or self._parse(name)
+        return self._plain.parse(name) if name.endswith("_grouped") else None
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
         """Returns the cost of one plain product with as many tiles."""
@@ -86,27 +67,15 @@ class BlockScaledGrouped(Backend[Config]):
 
     def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
         dtype = torch.float32 if problem.is_fused else problem.out_dtype
-        return [self._kernel(config, dtype), routing.KERNEL, scale_layout.KERNEL]
+        return [wrapper.kernel(self.name, config, dtype), routing.KERNEL, scale_layout.KERNEL]
 
     def helpers(self) -> list[Kernel]:
         return [finish_fusion.KERNEL]
 
-    def _kernel(self, config: Config, out_dtype: torch.dtype) -> Kernel:
-        kind, (m, n) = FLOAT_TYPES[out_dtype], config.tile
-        return Kernel(
-            f"{self.name}-{kind.name}-{m}x{n}x{config.depth}" + "-swapped" * config.swapped,
-            f"adapter/{self.name}.cuh",
-            f"{self.name}::Gemm<{kind.cpp}, {m}, {n}, {config.depth}, {int(config.swapped)}>::run",
-            abi.FusedArgs,
-            uses_cutlass=True,
-            build_gigabytes=6,
-        )
-
     def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
         if call.problem.is_fused:
-            finish_fusion.add_finish(
-                steps, self.add_unactivated_steps(steps, call, config)[0], call.of_group(0)
-            )
+            products, _ = self.add_unactivated_steps(steps, call, config)
+            finish_fusion.add_finish(steps, products, call.of_group(0))
         else:
             self._multiply(steps, call, config)
 
@@ -122,9 +91,12 @@ class BlockScaledGrouped(Backend[Config]):
         return products, epilogue.activation
 
     def _multiply(self, steps: Steps, call: Call, config: Config) -> None:
-        epilogue = call.epilogue
+        """Adds the launch, which applies no activation. Gate and up each fill a batch of `out`."""
+        epilogue, kernel = call.epilogue, wrapper.kernel(self.name, config, call.out.dtype)
         if gate := epilogue.gate:
             epilogue = replace(epilogue, gate=replace(gate, weights=_readable(steps, gate.weights)))
         a = call.a.aligned(steps, "activations", code_bytes=16)
         readable = replace(call, a=a, b=_readable(steps, call.b), epilogue=epilogue)
-        launch(steps, self._kernel(config, call.out.dtype), readable, config)
+        with steps.aligned_output(call.out) as out:
+            listed = routing.with_table(steps, replace(readable, out=out), config.listed_tokens)
+            abi.launch(steps, kernel, listed, may_want_workspace=True)

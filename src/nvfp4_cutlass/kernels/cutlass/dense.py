@@ -71,7 +71,7 @@ def _decoded_kind(problem: Problem) -> str:
 
 
 def _cutlass_kernel(config: wrapper.Config, problem: Problem) -> Kernel:
-    return wrapper.kernel("dense", config, problem.out_dtype, 2, _decoded_kind(problem))
+    return wrapper.kernel("dense", config, problem.out_dtype, _decoded_kind(problem), gigabytes=2)
 
 
 def _multiply_with_cublas(a: torch.Tensor, b: torch.Tensor, sums: torch.Tensor) -> None:

@@ -6,37 +6,31 @@ A name such as 2sm_256x192x128_c2x1_swapped_split2 gives the SMs that share an M
 
 import re
 
-from . import block_scaled_grouped, wrapper
 from .block_scaled import BlockScaled, check_rule, splits_in
 from .block_scaled_grouped import BlockScaledGrouped
+from .wrapper import Config
 
-_TILE = r"(?P<sms>\d)sm_(?P<m>\d{1,4})x(?P<n>\d{1,4})(?:x(?P<k>\d{1,4}))?"
-_PLAIN = _TILE + r"_c(?P<x>\d\d?)x(?P<y>\d\d?)(?P<swapped>_swapped)?(?:_split(?P<split>\d{1,4}))?"
-_GROUPED = _TILE + r"(?P<swapped>_swapped)?_grouped"
+# A name has a cluster or ends in _grouped, whose cluster is the SMs that share an MMA.
+_NAME = (
+    r"(?P<sms>\d)sm_(?P<m>\d{1,4})x(?P<n>\d{1,4})(?:x(?P<k>\d{1,4}))?"
+    r"(?:_c(?P<x>\d\d?)x(?P<y>\d\d?))?(?P<swapped>_swapped)?"
+    r"(?(x)(?:_split(?P<split>\d{1,4}))?|_grouped)"
+)
 
 
-def _tile(match: re.Match[str]) -> tuple[int, int, int, bool]:
-    """Returns the weight rows, the tokens, the depth, and whether the operands are swapped."""
-    name, m, n, k = match.string, int(match["m"]), int(match["n"]), int(match["k"] or 256)
-    is_paired = (match["sms"], m) in (("1", 128), ("2", 256))
+def _parse(name: str) -> Config | None:
+    if not (match := re.fullmatch(_NAME, name)):
+        return None
+    sms, m, n, k = int(match["sms"]), int(match["m"]), int(match["n"]), int(match["k"] or 256)
+    cluster, swapped = (int(match["x"] or sms), int(match["y"] or 1)), bool(match["swapped"])
+    is_paired = (sms, m) in ((1, 128), (2, 256))
     check_rule(name, is_paired, "the tile's M must be 128 with 1sm, or 256 with 2sm")
     check_rule(name, n in (64, 128, 192, 256), "the tile's N must be 64, 128, 192 or 256")
     check_rule(name, k in (128, 256), "the tile's K must be 128 or 256")
-    return (m, n, k, True) if match["swapped"] else (n, m, k, False)
-
-
-def _parse(name: str) -> wrapper.Config | None:
-    if not (match := re.fullmatch(_PLAIN, name)):
-        return None
-    tile, cluster = _tile(match), (int(match["x"]), int(match["y"]))
     check_rule(name, set(cluster) <= {1, 2, 4}, "each side of the cluster must be 1, 2 or 4")
-    check_rule(name, cluster[0] % int(match["sms"]) == 0, "with 2sm, the cluster's M must be even")
-    return wrapper.Config(name, *tile, splits_in(name, match["split"]), cluster)
-
-
-def _parse_grouped(name: str) -> block_scaled_grouped.Config | None:
-    match = re.fullmatch(_GROUPED, name)
-    return match and block_scaled_grouped.Config(name, *_tile(match), 1, (int(match["sms"]), 1))
+    check_rule(name, cluster[0] % sms == 0, "with 2sm, the cluster's M must be even")
+    rows, tokens = (m, n) if swapped else (n, m)
+    return Config(name, rows, tokens, k, swapped, splits_in(name, match["split"]), cluster)
 
 
 SM100 = BlockScaled(
@@ -52,5 +46,5 @@ SM100 = BlockScaled(
     """,
 )
 SM100_GROUPED = BlockScaledGrouped(
-    SM100, _parse_grouped, "1sm_128x64_swapped_grouped 1sm_128x128_grouped 2sm_256x256_grouped"
+    SM100, "1sm_128x64_swapped_grouped 1sm_128x128_grouped 2sm_256x256_grouped"
 )

@@ -1,4 +1,4 @@
-"""The CUTLASS GEMMs that are built through cpp/adapter/gemm.cuh."""
+"""The CUTLASS GEMMs that are built through cpp/adapter/gemm.cuh and grouped.cuh."""
 
 from dataclasses import dataclass, replace
 
@@ -30,6 +30,11 @@ class Config(Tiled):
     def cluster_tile(self) -> tuple[int, int]:
         return self.tokens * self.cluster[self.swapped], self.rows * self.cluster[not self.swapped]
 
+    @property
+    def listed_tokens(self) -> int:
+        """Returns 128, since each entry must start a new tile of blocked scales."""
+        return 128
+
     def split_refusal(self, k: int, least: int) -> str | None:
         """Returns a refusal unless each split gets at least `least` values of K."""
         is_too_short = self.splits > 1 and k < self.splits * least
@@ -42,16 +47,17 @@ class Args(abi.GemmArgs):
 
 
 def kernel(
-    family: str, config: Config, out_dtype: torch.dtype, gigabytes: int, *input_kinds: str
+    family: str, config: Config, out_dtype: torch.dtype, *input_kinds: str, gigabytes: int = 6
 ) -> Kernel:
     kinds, (m, n) = [*input_kinds, FLOAT_TYPES[out_dtype].name], config.tile
-    flags = {"swapped": config.swapped, "split": config.splits > 1}
+    is_grouped = family.endswith("_grouped")
+    flags = {"swapped": config.swapped} | ({} if is_grouped else {"split": config.splits > 1})
     parameters = [*map(abi.CPP_TYPES.get, kinds), m, n, config.depth, *map(int, flags.values())]
     return Kernel(
         "-".join([family, *kinds, f"{m}x{n}x{config.depth}", *filter(flags.get, flags)]),
         f"adapter/{family}.cuh",
         f"{family}::Gemm<{', '.join(map(str, parameters))}>::run",
-        Args,
+        abi.FusedArgs if is_grouped else Args,
         uses_cutlass=True,
         build_gigabytes=gigabytes,
     )
