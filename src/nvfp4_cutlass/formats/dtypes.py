@@ -23,6 +23,8 @@ DTYPES = {kind.name: dtype for dtype, kind in FLOAT_TYPES.items()}
 KERNEL_DTYPES = tuple(FLOAT_TYPES)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*KERNEL_DTYPES, torch.float64)
+CODE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
+SCALE_DTYPES = (torch.float8_e4m3fn, torch.uint8)
 
 
 def format_of(dtype: torch.dtype) -> str:
@@ -45,8 +47,18 @@ def kind_of(value: object) -> str:
     return kind.__name__
 
 
+def _any_of(dtypes: Collection[torch.dtype]) -> str:
+    *others, last = map(str, dtypes)
+    return f"{', '.join(others)} or {last}"
+
+
 def check_dtype(name: str, value: object, allowed: Collection[torch.dtype]) -> None:
     if not isinstance(value, torch.dtype) or value not in allowed:
-        *others, last = map(str, allowed)
         given = value if isinstance(value, torch.dtype) else f"{value!r}, which is no torch.dtype"
-        raise TypeError(f"{name} must be {', '.join(others)} or {last}, got {given}")
+        raise TypeError(f"{name} must be {_any_of(allowed)}, got {given}")
+
+
+def check_tensor(name: str, value: object, allowed: Collection[torch.dtype]) -> None:
+    if not isinstance(value, torch.Tensor) or value.dtype not in allowed:
+        kinds = _any_of(allowed).replace("torch.", "")
+        raise TypeError(f"{name} must be a {kinds} tensor, got {kind_of(value)}")

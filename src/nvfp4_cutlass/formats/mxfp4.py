@@ -5,7 +5,7 @@ import warnings
 import torch
 
 from . import codes
-from .dtypes import kind_of
+from .dtypes import CODE_DTYPES, check_tensor
 from .tensor import NVFP4Tensor
 
 MX_BLOCK = 32
@@ -87,12 +87,8 @@ def _shrink(blocks: torch.Tensor, exponents: torch.Tensor) -> tuple[torch.Tensor
 
 
 def _check(data: torch.Tensor, scales: torch.Tensor) -> None:
-    for name, value, own in (
-        ("data", data, torch.float4_e2m1fn_x2),
-        ("scales", scales, torch.float8_e8m0fnu),
-    ):
-        if not isinstance(value, torch.Tensor) or value.dtype not in (torch.uint8, own):
-            raise TypeError(f"{name} must be a torch.uint8 or {own} tensor, got {kind_of(value)}")
+    check_tensor("data", data, CODE_DTYPES)
+    check_tensor("scales", scales, (torch.uint8, torch.float8_e8m0fnu))
     if data.ndim == 0 or data.shape[-1] * 2 % MX_BLOCK:
         raise ValueError(
             f"data must have shape [..., rows, K/2] with K a multiple of 32, got {list(data.shape)}"

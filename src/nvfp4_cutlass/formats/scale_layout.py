@@ -13,9 +13,9 @@ from ..runtime.placeholders import address_of, has_aligned_rows
 from ..runtime.plan import Result
 from ..runtime.planner import Planner
 from ..runtime.steps import Steps
+from .dtypes import SCALE_DTYPES, check_tensor
 
 LAYOUTS = ("linear", "blocked")
-SCALE_DTYPES = (torch.float8_e4m3fn, torch.uint8)
 
 
 class Args(Struct):
@@ -37,12 +37,6 @@ def check_layout(layout: object) -> None:
         raise ValueError(f"layout must be 'linear' or 'blocked', got {layout!r}")
 
 
-def check_scale_dtype(name: str, scales: object) -> None:
-    if not isinstance(scales, torch.Tensor) or scales.dtype not in SCALE_DTYPES:
-        given = scales.dtype if isinstance(scales, torch.Tensor) else type(scales).__name__
-        raise TypeError(f"{name} must be a float8_e4m3fn or uint8 tensor, got {given}")
-
-
 def tile_counts(rows: int, cols: int) -> tuple[int, int]:
     return ceil_div(rows, 128), ceil_div(cols, 4)
 
@@ -60,7 +54,7 @@ def blocked_size(rows: int, cols: int) -> int:
 
 def to_blocked(scales: torch.Tensor) -> torch.Tensor:
     """Returns linear scales [..., rows, cols] as blocked ones [..., bytes], with zero padding."""
-    check_scale_dtype("scales", scales)
+    check_tensor("scales", scales, SCALE_DTYPES)
     if scales.ndim < 2:
         raise ValueError(f"scales must have shape [..., rows, cols], got {list(scales.shape)}")
     *lead, rows, cols = scales.shape
@@ -75,7 +69,7 @@ def from_blocked(blocked: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
     `blocked` is [..., padded bytes], or any shape whose last dimensions hold that many bytes. A
     flat run of several matrices gives [batch, rows, cols].
     """
-    check_scale_dtype("blocked", blocked)
+    check_tensor("blocked", blocked, SCALE_DTYPES)
     for name, count in (("rows", rows), ("cols", cols)):
         if not isinstance(count, (int, torch.SymInt)) or count < 0:
             raise ValueError(f"{name} must be a whole number, 0 or more, got {count!r}")

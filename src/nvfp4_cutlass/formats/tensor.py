@@ -10,9 +10,9 @@ import torch
 from ..runtime.torch_private import pytree
 from . import codes
 from .dequantize import DEQUANTIZE
-from .dtypes import FLOAT_DTYPES, check_dtype, kind_of
+from .dtypes import CODE_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, check_dtype, check_tensor, kind_of
 from .indexing import row_keys
-from .scale_layout import blocked_size, check_layout, check_scale_dtype, from_blocked, to_blocked
+from .scale_layout import blocked_size, check_layout, from_blocked, to_blocked
 
 LARGEST_K = 2**24  # keeps offsets within a row of scales in 32 bits
 GlobalScale = torch.Tensor | float | None
@@ -250,12 +250,8 @@ def _scale_shape(data: torch.Tensor) -> tuple[int, ...]:
 
 def _check_parts(data: torch.Tensor, scales: torch.Tensor, layout: str) -> None:
     check_layout(layout)
-    if not isinstance(data, torch.Tensor) or data.dtype not in (
-        torch.uint8,
-        torch.float4_e2m1fn_x2,
-    ):
-        raise TypeError(f"data must be a uint8 or float4_e2m1fn_x2 tensor, got {kind_of(data)}")
-    check_scale_dtype("scales", scales)
+    check_tensor("data", data, CODE_DTYPES)
+    check_tensor("scales", scales, SCALE_DTYPES)
     if data.ndim == 0 or data.shape[-1] * 2 % codes.BLOCK or data.shape[-1] * 2 > LARGEST_K:
         raise ValueError(
             f"data must have shape [..., rows, K/2] with K a multiple of 16, at most {LARGEST_K}; "

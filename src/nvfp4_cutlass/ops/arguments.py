@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..formats.dtypes import KERNEL_DTYPES, activation_dtypes, check_dtype, kind_of
+from ..formats.dtypes import KERNEL_DTYPES, activation_dtypes, check_dtype, check_tensor, kind_of
 from ..formats.tensor import NVFP4Tensor, check_multiplier
 from ..runtime.operator import PLAIN_TYPES
 
@@ -124,8 +124,6 @@ def _check_bias(
 ) -> tuple[int, ...]:
     if not isinstance(bias, torch.Tensor) or not bias.is_floating_point():
         raise TypeError(f"bias must be a float tensor, got {kind_of(bias)}")
-    if bias.device != b.device:
-        raise ValueError(f"bias is on {bias.device}, but must be on {b.device} with the operands")
     n = b.shape[-2]
     bias_lead = (*bias.shape[:-1], *token_axis) if bias.ndim > 1 else ()
     if bias.shape[-1:] != (n,) or _broadcast(lead, bias_lead) != lead:
@@ -142,12 +140,9 @@ def check_out(
         check_dtype("out_dtype", out_dtype, KERNEL_DTYPES)
     if out is None:
         return out_dtype or (a.dtype if isinstance(a, torch.Tensor) else torch.bfloat16)
-    if not isinstance(out, torch.Tensor) or out.dtype not in KERNEL_DTYPES:
-        raise TypeError(f"out must be a float16, bfloat16 or float32 tensor, got {kind_of(out)}")
+    check_tensor("out", out, KERNEL_DTYPES)
     if out_dtype not in (None, out.dtype):
         raise TypeError(f"out is {out.dtype}, but out_dtype asks for {out_dtype}")
-    if out.device != a.device:
-        raise ValueError(f"out is on {out.device}, but must be on {a.device} with the operands")
     if out.shape != shape:
         raise ValueError(f"out must have shape {list(shape)}, got {list(out.shape)}")
     return out.dtype

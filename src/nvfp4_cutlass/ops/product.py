@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..dispatch import calls, selection
-from ..formats.dtypes import KERNEL_DTYPES, kind_of
+from ..formats.dtypes import KERNEL_DTYPES, check_tensor
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.base.call import Call, Prologue
 from ..runtime.plan import Result
@@ -59,10 +59,7 @@ def describe(p: Product) -> list[Result]:
     geometry = arguments.check(a, b, p.bias, p.alpha, p.is_gemv)
     shape = (*geometry.lead, b.shape[-2])
     if p.residual is not None:
-        if not isinstance(p.residual, torch.Tensor) or p.residual.dtype not in KERNEL_DTYPES:
-            raise TypeError(
-                f"residual must be a float16, bfloat16 or float32 tensor, got {kind_of(p.residual)}"
-            )
+        check_tensor("residual", p.residual, KERNEL_DTYPES)
         check_shape("residual", p.residual.shape, "[..., M, N]", shape)
     return [Result(shape, arguments.check_out(p.out, p.out_dtype, a, shape))]
 

@@ -3,11 +3,11 @@
 import torch
 
 from ..formats.dtypes import kind_of
-from ..formats.matrix import Matrix, in_kernel_dtype, per_row, scale_shape
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.base.call import Projection
 from ..runtime.steps import Steps
-from .arguments import not_nvfp4
+from .arguments import Geometry, not_nvfp4
+from .folding import Folding
 
 Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, float, str]
 LARGEST_COUNT = 2**31 - 1024  # of rows, columns or batches; leaves room to round up to a tile
@@ -43,18 +43,6 @@ def projection(
     steps: Steps, weights: NVFP4Tensor, bias: torch.Tensor | None, host_alpha: float
 ) -> Projection:
     """Returns weights of [N, K] or [E, N, K], and their bias, in the form that backends take."""
-    *lead, n, k = weights.shape
-    batch, scale = lead[0] if lead else 1, weights.global_scale
-    by_row = None
-    if isinstance(scale, torch.Tensor):
-        by_row = per_row(in_kernel_dtype(steps, scale), (*lead, n)).expand(batch, n)
-    scales = weights.scales.view(torch.uint8)
-    matrix = Matrix(
-        "nvfp4",
-        weights.data.view(torch.uint8).expand(batch, n, k // 2),
-        steps.reshaped(scales, (batch, *scale_shape(n, k, weights.layout))),
-        weights.layout,
-        by_row,
-    )
-    bias = None if bias is None else in_kernel_dtype(steps, bias).expand(batch, n)
-    return Projection(matrix, bias, host_alpha)
+    lead = tuple(weights.shape[:-2])
+    folding = Folding(steps, Geometry(lead, lead, lead))
+    return Projection(folding.weights(weights), folding.epilogue(bias, None).bias, host_alpha)

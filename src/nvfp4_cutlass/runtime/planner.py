@@ -113,8 +113,9 @@ class Planner(Generic[Table]):
         device: torch.device = operands[0].device
         for name, tensor in zip(self.slots, operands, strict=False):
             if tensor is not None and tensor.device != device:
+                first = getattr(operands, "aliases", {}).get(self.slots[0], self.slots[0])
                 raise ValueError(
-                    f"{name} is on {tensor.device}, but must be on {device} with {self.slots[0]}"
+                    f"{name} is on {tensor.device}, but must be on {device} with {first}"
                 )
         return device
 
