@@ -51,7 +51,8 @@ def fault(backend: str, config: str, problem: Problem, device: torch.device) -> 
         # A set's order differs between processes, and this goes into a file's name.
         kind = (like.activations, like.out_dtype, sorted(like.features))
         identity = (backend, config, kind, gpu, chosen.versions())
-        _verdicts[key] = _stored_or_new(name, identity, kernels, gpu, device, check)
+        path = _path_for(name, identity, kernels, gpu, device)
+        _verdicts[key] = _stored_or_new(name, path, gpu, device, check)
     return _verdicts[key]
 
 
@@ -88,14 +89,8 @@ def _path_for(
 
 
 def _stored_or_new(
-    name: str,
-    identity: object,
-    kernels: Sequence[Kernel],
-    gpu: Gpu,
-    device: torch.device,
-    check: Callable[[], str | None],
+    name: str, path: Path, gpu: Gpu, device: torch.device, check: Callable[[], str | None]
 ) -> str | None:
-    path = _path_for(name, identity, kernels, gpu, device)
     failed = f"{name} failed its first-use check on {gpu.name}"
     try:
         stored = json.loads(path.read_bytes())

@@ -72,14 +72,15 @@ def further_kernels(backend: Backend[Any], config: Config, like: Problem, gpu: G
 def check(
     backend: Backend[Any], config: Config, like: Problem, gpu: Gpu, device: torch.device
 ) -> str | None:
-    if like.top_k:
-        return _check_layer(backend, config, like, device)
-
-    def count_wrong(call: Call, expected: torch.Tensor) -> str | None:
+    def judge(call: Call, expected: torch.Tensor) -> str | None:
         backend.bind(call, config)(call)
         wait_for(device)
-        wrong = int((call.out.to(expected.device) != expected).sum())
+        out = call.out.to(expected.device)
+        wrong = count_wrong_in_layer(out, expected) if like.top_k else int((out != expected).sum())
         return f"{wrong} of {expected.numel()} elements were wrong" if wrong else None
+
+    if like.top_k:
+        return judge(known_call(like, "linear", device), _known_answer(like))
 
     def with_k(problem: Problem, least: int) -> Problem:
         k = max(least, getattr(config, "splits", 1) * 256 + 96)
@@ -92,7 +93,7 @@ def check(
     layouts = [backend.scale_layout or "linear"] if has_one_layout else LAYOUTS
     for problem in _variants(with_k(replace(like, m=m, n=n), _K)):
         for layout in [] if backend.refusal(problem, gpu) else layouts:
-            if failure := count_wrong(known_call(problem, layout, device), _known_answer(problem)):
+            if failure := judge(known_call(problem, layout, device), _known_answer(problem)):
                 return failure
 
     problem = _in_waves(config, with_k(replace(next(_variants(like)), batch=1), _SHORT_K), gpu)
@@ -101,7 +102,7 @@ def check(
     call = known_call(problem, layouts[-1], device, drawn_on=device)
     expected = torch.empty_like(call.out)
     reference.compute(replace(call, out=expected))
-    return count_wrong(call, expected)
+    return judge(call, expected)
 
 
 def _in_waves(config: Config, like: Problem, gpu: Gpu) -> Problem:
@@ -133,7 +134,7 @@ def _variants(like: Problem) -> Iterator[Problem]:
 @functools.lru_cache(maxsize=4)  # configurations with one tile share a problem
 def _known_answer(problem: Problem) -> torch.Tensor:
     call = known_call(problem, "linear", _CPU)
-    reference.compute(call)
+    (torch_experts if problem.top_k else reference).compute(call)
     return call.out
 
 
@@ -197,18 +198,7 @@ def known_call(
 def count_wrong_in_layer(result: torch.Tensor, expected: torch.Tensor) -> int:
     """Counts elements beyond a tolerance, since a layer's second product is not exact."""
     allowed = expected.float().abs().amax(-1, keepdim=True) / 64
-    return int((~((result.to(expected.device).float() - expected).abs() <= allowed)).sum())
-
-
-def _check_layer(
-    backend: Backend[Any], config: Config, like: Problem, device: torch.device
-) -> str | None:
-    known, call = (known_call(like, "linear", each) for each in (_CPU, device))
-    torch_experts.compute(known)
-    backend.bind(call, config)(call)
-    wait_for(device)
-    wrong = count_wrong_in_layer(call.out, known.out)
-    return f"{wrong} of {known.out.numel()} elements were wrong" if wrong else None
+    return int((~((result.float() - expected).abs() <= allowed)).sum())
 
 
 def _known_layer(p: Problem, source: _Source) -> Call:

@@ -99,16 +99,11 @@ def _problems(
     if isinstance(target, torch.nn.Module):
         if activations == "16bit":
             kinds = [kind for kind in ("bf16", "fp16") if DTYPES[kind] in input_dtypes(target)]
-        layers = [
-            _as_tuned(p, kind) for p in problems_of(target) for kind in kinds or [p.activations]
-        ]
+        given = problems_of(target)
     else:
         kinds = ["bf16"] if activations == "16bit" else kinds or ["nvfp4", "bf16"]
-        layers = [
-            _as_tuned(Problem(1, n, k, 1, kind).in_groups(groups), kind)
-            for groups, n, k in map(_checked_shape, target)
-            for kind in kinds
-        ]
+        given = [_problem_of_shape(shape) for shape in target]
+    layers = [_as_tuned(p, kind) for p in given for kind in kinds or [p.activations]]
     if not layers:
         raise ValueError("target must hold at least one (N, K), got none")
     return [problem for layer in dict.fromkeys(layers) for problem in _at_sizes(layer, ms)]
@@ -137,12 +132,12 @@ def _at_sizes(p: Problem, ms: Sequence[int]) -> list[Problem]:
     return [replace(p, m=m) for m in sorted(rows)]
 
 
-def _checked_shape(shape: object) -> tuple[int, int, int]:
+def _problem_of_shape(shape: object) -> Problem:
     match shape:
         case [int(n), int(k)] if min(n, k) > 0 and k % BLOCK == 0:
-            return 0, n, k
+            return Problem(1, n, k, 1, "nvfp4")
         case [int(groups), int(n), int(k)] if min(groups, n, k) > 0 and k % BLOCK == 0:
-            return groups, n, k
+            return Problem(1, n, k, 1, "nvfp4").in_groups(groups)
     raise ValueError(
         f"target must hold pairs (N, K), or (E, N, K), with K a multiple of 16, got {shape!r}"
     )
