@@ -110,7 +110,7 @@ PERMUTED = torch.zeros(32, 4, 4, dtype=torch.uint8).permute(1, 2, 0)
     ("arguments", "error", "message"),
     [
         ((DATA.int(), SCALES), TypeError, "data must be a uint8 .* got a torch.int32 tensor"),
-        ((DATA, SCALES.float()), TypeError, "scales must be a float8_e4m3fn .* got torch.float32"),
+        ((DATA, SCALES.float()), TypeError, "scales must be a float8_e4m3fn .* a torch.float32"),
         ((DATA[:, :12], SCALES), ValueError, "K a multiple of 16"),
         ((DATA, SCALES[:, :2]), ValueError, r"scales must have shape \[4, 4\]"),
         ((DATA, SCALES.to("meta")), ValueError, "scales are on meta, but data is on cpu"),

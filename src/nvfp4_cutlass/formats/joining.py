@@ -1,7 +1,7 @@
 """Joins several NVFP4Tensors into one, exactly."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -18,8 +18,7 @@ def cat(tensors: Iterable[NVFP4Tensor]) -> NVFP4Tensor:
         shapes = [list(part.shape) for part in parts]
         raise ValueError(f"tensors must differ only in their rows, got shapes {shapes}")
     scales = [s.expand(p.shape[:-1]) for p, s in zip(parts, _global_scales(parts), strict=True)]
-    data, bits = (torch.cat(each, -2) for each in _linear_bytes(parts))
-    return _like(parts[0], data, bits, torch.cat(scales, -1))
+    return _joined(parts, functools.partial(torch.cat, dim=-2), torch.cat(scales, -1))
 
 
 def stack(tensors: Iterable[NVFP4Tensor]) -> NVFP4Tensor:
@@ -27,8 +26,7 @@ def stack(tensors: Iterable[NVFP4Tensor]) -> NVFP4Tensor:
     parts = _checked(tensors)
     if len({part.shape for part in parts}) > 1:
         raise ValueError(f"tensors must have one shape, got {[list(p.shape) for p in parts]}")
-    data, bits = map(torch.stack, _linear_bytes(parts))
-    return _like(parts[0], data, bits, torch.stack(torch.broadcast_tensors(*_global_scales(parts))))
+    return _joined(parts, torch.stack, torch.stack(torch.broadcast_tensors(*_global_scales(parts))))
 
 
 def _checked(tensors: Iterable[NVFP4Tensor]) -> list[NVFP4Tensor]:
@@ -56,13 +54,11 @@ def _global_scales(parts: Sequence[NVFP4Tensor]) -> list[torch.Tensor]:
     return [s.reshape((1,) * (parts[0].ndim - 1)) if s.numel() == 1 else s for s in scales]
 
 
-def _linear_bytes(parts: Sequence[NVFP4Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    data = [part.data.view(torch.uint8) for part in parts]
-    return data, [part.to_layout("linear").scales.view(torch.uint8) for part in parts]
-
-
-def _like(
-    first: NVFP4Tensor, data: torch.Tensor, bits: torch.Tensor, scale: torch.Tensor
+def _joined(
+    parts: Sequence[NVFP4Tensor], join: Callable[..., torch.Tensor], scale: torch.Tensor
 ) -> NVFP4Tensor:
+    first = parts[0]
+    data = join([part.data.view(torch.uint8) for part in parts])
+    bits = join([part.to_layout("linear").scales.view(torch.uint8) for part in parts])
     joined = NVFP4Tensor(data.view(first.data.dtype), bits.view(first.scales.dtype), scale)
     return joined.to_layout(first.layout)

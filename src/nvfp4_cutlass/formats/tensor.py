@@ -129,19 +129,15 @@ class NVFP4Tensor:
         data = self.data[keys]
         if self.layout == "linear" or not keys:
             return NVFP4Tensor(data, self.scales[keys], scale, self.layout)
-        (*lead, rows, k), (*batches, wanted) = self.shape, keys
-        blocked = self.scales.reshape(*lead, blocked_size(rows, k // codes.BLOCK))[tuple(batches)]
+        (*lead, rows, cols), (*batches, wanted) = _scale_shape(self._data), keys
+        blocked = self.scales.reshape(*lead, blocked_size(rows, cols))[tuple(batches)]
         if isinstance(wanted, slice):
             start, stop, step = wanted.indices(rows)
             if step == 1 and start % 128 == 0:  # whole bands of the blocked layout
-                span = slice(
-                    *(blocked_size(row, k // codes.BLOCK) for row in (start, max(start, stop)))
-                )
+                span = slice(blocked_size(start, cols), blocked_size(max(start, stop), cols))
                 return NVFP4Tensor(data, blocked[..., span], scale, "blocked")
-        batch = NVFP4Tensor(self.data[tuple(batches)], blocked, layout="blocked").to_layout(
-            "linear"
-        )
-        return NVFP4Tensor(data, batch.scales[..., wanted, :], scale).to_layout("blocked")
+        linear = from_blocked(blocked, rows, cols)
+        return NVFP4Tensor(data, linear[..., wanted, :], scale).to_layout("blocked")
 
     def clone(self) -> "NVFP4Tensor":
         """Returns a contiguous copy that shares no memory with this tensor."""

@@ -46,37 +46,33 @@ class Activation:
     up_offset: float = 0.0
 
     def __call__(self, gate: torch.Tensor, up: torch.Tensor | None = None) -> torch.Tensor:
-        value = self._value_and_slope(gate)[0]
+        g = gate.clamp(max=self.limit)
+        value = g * self._share(g)
         return value if up is None else value * self._factor(up)
 
     def slopes(
         self, gate: torch.Tensor, up: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Returns the derivatives with respect to the gate and to `up`."""
-        value, slope = self._value_and_slope(gate, with_slope=True)
-        if up is None:
-            return slope, None
-        return slope * self._factor(up), value * (up.abs() <= self.limit)
-
-    def _factor(self, up: torch.Tensor) -> torch.Tensor:
-        return up.clamp(-self.limit, self.limit) + self.up_offset
-
-    def _value_and_slope(
-        self, gate: torch.Tensor, with_slope: bool = False
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the value, which is g * share, and its slope if asked for."""
         g = gate.clamp(max=self.limit)
-        if self.curve == "sigmoid":
-            share = torch.sigmoid(g * (self.linear + self.cubic * g * g))
-        else:
-            share = torch.special.ndtr(g) if self.curve == "erf" else g.relu()
-        if not with_slope:
-            return g * share, share
+        share = self._share(g)
         if self.curve == "sigmoid":
             rise = share * (1 - share) * (self.linear + 3 * self.cubic * g * g)
         else:
             rise = torch.exp(-g * g / 2) / math.sqrt(2 * math.pi) if self.curve == "erf" else g > 0
-        return g * share, (share + g * rise) * (gate <= self.limit)
+        slope = (share + g * rise) * (gate <= self.limit)
+        if up is None:
+            return slope, None
+        return slope * self._factor(up), g * share * (up.abs() <= self.limit)
+
+    def _factor(self, up: torch.Tensor) -> torch.Tensor:
+        return up.clamp(-self.limit, self.limit) + self.up_offset
+
+    def _share(self, g: torch.Tensor) -> torch.Tensor:
+        """Returns what the curve multiplies the clamped gate by."""
+        if self.curve == "sigmoid":
+            return torch.sigmoid(g * (self.linear + self.cubic * g * g))
+        return torch.special.ndtr(g) if self.curve == "erf" else g.relu()
 
 
 _TANH = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(x)) / 2 is sigmoid(2 x)
