@@ -87,3 +87,9 @@ def nvfp4_scaled_mm(
 
 # torch has no public pytree yet. It is unlikely to drop the private one before it adds that.
 pytree: Any = _find("utils._pytree", None) or importlib.import_module("torch.utils.pytree")
+
+
+def mark_dynamic(tensor: torch.Tensor, axes: list[int]) -> None:
+    """Tells torch.compile that these sizes vary. Without that, it compiles for each size."""
+    # The name is looked up only now, because importing the compiler takes seconds.
+    _find("_dynamo.maybe_mark_dynamic", lambda *_: None)(tensor, axes)
