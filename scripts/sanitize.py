@@ -114,8 +114,8 @@ def run_configurations(activations: str, part: str) -> None:
 def run_rounding_layers(dtype: torch.dtype, device: torch.device) -> None:
     for layout in ("linear", "blocked"):
         weight = samples.random_nvfp4((75, 416), layout, device)
-        layer = nv.NVFP4Linear(weight, activations="nvfp4", input_scale=0.01)
-        for m in (1, 101):
+        for m, input_scale in itertools.product((1, 101), (0.01, None)):
+            layer = nv.NVFP4Linear(weight, activations="nvfp4", input_scale=input_scale)
             layer(torch.randn(m, 416, device=device).to(dtype))
     torch.cuda.synchronize()
     print("ran layers that round their input", flush=True)

@@ -11,11 +11,12 @@
 
 #include "common/encode.cuh"
 #include "common/pieces.cuh"
+#include "common/row_scale.cuh"
 #include "common/tile.cuh"
 
 namespace nvfp4 {
 
-constexpr int kPrepareThreads = 128;
+constexpr int kPrepareThreads = 128, kFittingThreads = 256;
 
 inline int64_t prepared_row_bytes(const GemmArgs& args) {
   return ceil_div<int64_t>(args.k, kChunk) * kChunk * 2;
@@ -80,14 +81,31 @@ __global__ void __launch_bounds__(kPrepareThreads)
   }
 }
 
-// A thread quantizes block b of quarter t of one chunk, and then decodes pair t of block b of each.
+// Writes a chunk that 16 threads have quantized, or nothing if `chunk` is null. A thread has block
+// b of quarter t, and decodes pair t of block b of each quarter. A whole warp must call this.
+__device__ inline void store_quantized(uint4* chunk, const uint2& codes, uint32_t scale) {
+  using T = MmaType<Nvfp4>;
+  const unsigned t = threadIdx.x / 4 % 4, b = threadIdx.x % 4;
+  const Pair<T> multiplier = broadcast(decode_scales<T>(scale), 0);
+  uint32_t pairs[2][4];
+#pragma unroll
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    auto theirs = [&](auto own) { return __shfl_sync(~0u, own, quarter * 4 + b, 16); };
+    const Pair<T> their_multiplier = theirs(multiplier);
+    pairs[0][quarter] = decode_pair<T>(theirs(codes.x) >> 4 * t, 0, their_multiplier);
+    pairs[1][quarter] = decode_pair<T>(theirs(codes.y) >> 4 * t, 0, their_multiplier);
+  }
+  if (!chunk) return;
+#pragma unroll
+  for (int word = 0; word < 2; ++word) chunk[b * 8 + 2 * t + word] = bit_cast<uint4>(pairs[word]);
+}
+
+// A thread quantizes one block, under the global scale that it is given.
 template <class Unquantized>
 __global__ void __launch_bounds__(kPrepareThreads)
     quantize_kernel(const __grid_constant__ GemmArgs args, uint4* prepared, unsigned chunk_count) {
-  using T = MmaType<Nvfp4>;
   const unsigned index = blockIdx.x * (kPrepareThreads / 16) + threadIdx.x / 16;
-  const unsigned t = threadIdx.x / 4 % 4, b = threadIdx.x % 4,
-                 row_chunks = ceil_div<unsigned>(args.k, kChunk);
+  const unsigned row_chunks = ceil_div<unsigned>(args.k, kChunk);
   const unsigned block = index % row_chunks * 16 + threadIdx.x % 16, row = index / row_chunks;
   const unsigned batch = row / args.m, token = row % args.m;
   if (threadIdx.x == 0) prefetch_to_l2(args.a.global_scale.data);  // each layer's is cold
@@ -101,26 +119,47 @@ __global__ void __launch_bounds__(kPrepareThreads)
         reinterpret_cast<const Block<Unquantized>*>(args.a.row(batch, token))[block];
     scale = quantize_block(values, load_float(args.a.global_scale, batch, token, 1), codes);
   }
-  const Pair<T> multiplier = broadcast(decode_scales<T>(scale), 0);
-  uint32_t pairs[2][4];
-#pragma unroll
-  for (int quarter = 0; quarter < 4; ++quarter) {
-    auto theirs = [&](auto own) { return __shfl_sync(~0u, own, quarter * 4 + b, 16); };
-    const Pair<T> their_multiplier = theirs(multiplier);
-    pairs[0][quarter] = decode_pair<T>(theirs(codes.x) >> 4 * t, 0, their_multiplier);
-    pairs[1][quarter] = decode_pair<T>(theirs(codes.y) >> 4 * t, 0, their_multiplier);
-  }
-  if (index >= chunk_count) return;
-  uint4* units = prepared + uint64_t{index} * 32 + b * 8 + 2 * t;
-#pragma unroll
-  for (int word = 0; word < 2; ++word) units[word] = bit_cast<uint4>(pairs[word]);
+  store_quantized(index < chunk_count ? prepared + uint64_t{index} * 32 : nullptr, codes, scale);
 }
 
-template <auto kKernel, int kChunkThreads>
-Status prepare_with(const GemmArgs& args, const Operand& prepared) {
+// A CTA fits a global scale to one row, writes it to a's contiguous float32 global scales, and then
+// quantizes that row.
+template <class Unquantized>
+__global__ void __launch_bounds__(kFittingThreads)
+    fitting_kernel(const __grid_constant__ GemmArgs args, uint4* prepared, unsigned) {
+  const unsigned row = blockIdx.x, blocks = args.k / 16,
+                 row_chunks = ceil_div<unsigned>(args.k, kChunk);
+  const auto* values =
+      reinterpret_cast<const Block<Unquantized>*>(args.a.row(row / args.m, row % args.m));
+  wait_for_predecessor();
+  let_successor_start();
+
+  uint32_t largest = 0;
+  for (unsigned block = threadIdx.x; block < blocks; block += kFittingThreads) {
+    largest = max(largest, Block<Unquantized>(values[block]).largest());
+  }
+  const float global_scale = fit_to_row(largest);
+  if (threadIdx.x == 0) {
+    static_cast<float*>(const_cast<void*>(args.a.global_scale.data))[row] = global_scale;
+  }
+#pragma unroll 1
+  for (unsigned first = 0; first < blocks; first += kFittingThreads) {
+    const unsigned block = first + threadIdx.x, chunk = block / 16;
+    uint2 codes = {};
+    uint32_t scale = 0;
+    if (block < blocks)
+      scale = quantize_block(Block<Unquantized>(values[block]), global_scale, codes);
+    uint4* to = prepared + (uint64_t{row} * row_chunks + chunk) * 32;
+    store_quantized(chunk < row_chunks ? to : nullptr, codes, scale);
+  }
+}
+
+template <auto kKernel>
+Status prepare_with(const GemmArgs& args, const Operand& prepared, int threads,
+                    int64_t cta_chunks) {
   const int64_t chunks = prepared_bytes(args) / (kChunk * 2);
   if (chunks > INT32_MAX) return "too many activations to prepare at once";
-  Grid grid = {ceil_div<int64_t>(chunks, kPrepareThreads / kChunkThreads), kPrepareThreads};
+  Grid grid = {ceil_div(chunks, cta_chunks), threads};
   // Started early, the CTAs would crowd onto the few SMs that the predecessor has left, and take
   // twice as long. Claiming shared memory spreads them over all SMs.
   constexpr int kSmBytes = 220 * 1024;
@@ -131,16 +170,26 @@ Status prepare_with(const GemmArgs& args, const Operand& prepared) {
                 reinterpret_cast<uint4*>(const_cast<uint8_t*>(prepared.data)), unsigned(chunks));
 }
 
+template <class Unquantized>
+Status quantize_and_prepare(const GemmArgs& args, bool fits_rows, const Operand& prepared) {
+  if (fits_rows) {
+    return prepare_with<fitting_kernel<Unquantized>>(args, prepared, kFittingThreads,
+                                                     ceil_div(args.k, kChunk));
+  }
+  return prepare_with<quantize_kernel<Unquantized>>(args, prepared, kPrepareThreads,
+                                                    kPrepareThreads / 16);
+}
+
 template <class Input>
-Status prepare(const GemmArgs& args, FloatType unrounded, const Operand& prepared) {
+Status prepare(const GemmArgs& args, FloatType unrounded, bool fits_rows, const Operand& prepared) {
   if constexpr (kIsNvfp4<Input>) {
     if (!args.a.scales.data) {
       return unrounded == FloatType::kFloat16
-                 ? prepare_with<quantize_kernel<__half>, 16>(args, prepared)
-                 : prepare_with<quantize_kernel<__nv_bfloat16>, 16>(args, prepared);
+                 ? quantize_and_prepare<__half>(args, fits_rows, prepared)
+                 : quantize_and_prepare<__nv_bfloat16>(args, fits_rows, prepared);
     }
   }
-  return prepare_with<prepare_kernel<Input>, 8>(args, prepared);
+  return prepare_with<prepare_kernel<Input>>(args, prepared, kPrepareThreads, kPrepareThreads / 8);
 }
 
 }  // namespace nvfp4

@@ -9,6 +9,7 @@
 #include "common/encode.cuh"
 #include "common/fusion.cuh"
 #include "common/launch.cuh"
+#include "common/row_scale.cuh"
 
 namespace nvfp4::gate_and_quantize {
 
@@ -49,17 +50,6 @@ __device__ inline Block<T> activated_block(const Args& args, int row, int block)
     });
   }
   return values;
-}
-
-// Returns the row's global scale. `largest` is the maximum Block::largest() of this thread.
-__device__ inline float fit_to_row(uint32_t largest) {
-  __shared__ uint32_t warp_maxima[kMaxThreads / 32];
-  const unsigned lane = threadIdx.x % 32;
-  largest = __reduce_max_sync(~0u, largest);
-  if (lane == 0) warp_maxima[threadIdx.x / 32] = largest;
-  __syncthreads();
-  largest = __reduce_max_sync(~0u, lane < blockDim.x / 32 ? warp_maxima[lane] : 0);
-  return __uint_as_float(largest) * (1 / (6.f * 448.f));
 }
 
 // 16-bit rows have a kernel of their own, whose few registers leave room for the product's CTAs to

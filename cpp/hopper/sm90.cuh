@@ -138,7 +138,8 @@ Status run_as(const Args& args) {
                 params.schedule.tile_tokens);
   if (Status failure = take_tma_failure()) return failure;
   if constexpr (kPrepares) {
-    if (Status failure = prepare<typename C::Input>(args, args.unrounded, params.args.a))
+    if (Status failure =
+            prepare<typename C::Input>(args, args.unrounded, args.fits_rows, params.args.a))
       return failure;
   }
   return launch(kernel<C>, {params.schedule.ctas, C::kThreads, kSharedBytes, args.split},

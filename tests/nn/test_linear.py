@@ -97,6 +97,22 @@ def test_rows_of_any_size_get_their_own_scale(layer_device, m, k, dtype):
     )
 
 
+@pytest.mark.parametrize(
+    "where", ["pretend", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.hopper])]
+)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("m", "k"), [(40, 1056), (77, 8224), (700, 288)])
+def test_hopper_fits_each_row_s_scale_as_it_prepares(request, planned, where, m, k, dtype):
+    pretend = request.getfixturevalue("pretend")
+    device = request.getfixturevalue("cuda") if where == "cuda" else pretend(90).device
+    weight = random_operand("nvfp4", (328, k), device, "linear", 0.01, MODERATE)
+    x = (torch.randn(m, k + 16) * torch.randint(40, (m, 1))).to(device, dtype)[:, :k]
+    seen = quantized_values(x, None)
+    planned.clear()
+    assert_product(nv.NVFP4Linear(weight.given, activations="nvfp4")(x), seen, weight.values)
+    assert planned == ["sm90"]
+
+
 def test_pre_quant_scale_multiplies_the_input_first(device, mode):
     factors = torch.rand(K, device=device).bfloat16() + 0.5
     layer, values = random_layer(device, activations=mode, pre_quant_scale=factors)

@@ -117,6 +117,10 @@ def multiply_nvfp4(name, args):
     ]
 
     def tokens(batch, rows):
+        if getattr(args, "fits_rows", False):
+            x = rows_of(args.a, batch, rows, args.k, FLOAT_TYPES[args.unrounded])
+            fitted = memory(args.a.global_scale.data, (batch, rows), dtype=torch.float32)
+            fitted.copy_(x.float().abs().amax(-1) * (1 / (6 * 448)))
         scale = floats(args.a.global_scale, batch, rows, 1)[..., None]
         if kind == "nvfp4" and not args.a.scales.data:
             x = rows_of(args.a, batch, rows, args.k, FLOAT_TYPES[args.unrounded])

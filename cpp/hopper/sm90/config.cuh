@@ -9,6 +9,7 @@ namespace nvfp4::sm90 {
 
 struct Args : ScheduleArgs {
   FloatType unrounded;  // the type of activations that common/prepare.cuh is to quantize
+  int32_t fits_rows;    // whether it is to fit their global scales too, and write them
 };
 
 constexpr int kGatherers = 64;  // threads

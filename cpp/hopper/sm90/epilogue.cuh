@@ -18,15 +18,17 @@ template <class C>
 struct TileWriter {
   using Input = typename C::Input;
   using Sums = float[C::kTokens / 2];
-  static constexpr int kThreadTokens = C::kTokens / 4;
+  static constexpr int kThreadTokens = C::kTokens / 4, kLaneTokens = ceil_div(C::kTokens, 32);
 
   RowBits row_bits[2];  // by MMA row, like the sums
-  TokenBits<Input> first_token_bits;
+  // This is every token's scale if they share one. Otherwise it only brings theirs into L1.
+  TokenBits<Input> early_token_bits;
   int64_t index;  // of the thread's first output
   int tokens_left;
 
   __device__ TileWriter(const Params<C>& params, const Work& work)
-      : first_token_bits(params.args, work.batch, work.first_token) {
+      : early_token_bits(params.args, work.batch,
+                         min(work.first_token + lane() * kLaneTokens, params.args.m - 1)) {
     const FusedArgs& args = params.args;
     const bool gated = is_gated<C>(args);
 #pragma unroll
@@ -51,7 +53,7 @@ struct TileWriter {
     const FusedArgs& args = params.args;
     const Output& out = args.out;
     const int column = first_column(args, work), token = work.first_token + threadIdx.x % 4 * 2;
-    apply_terms(args, work.batch, token, sums);
+    apply_terms(args, work, sums);
 
     if (is_gated<C>(args)) {
       apply_gate(args.activation, sums);
@@ -84,16 +86,28 @@ struct TileWriter {
     return work.first_row + (first_thread_row<C>() >> is_gated<C>(args));
   }
 
-  __device__ void apply_terms(const FusedArgs& args, int batch, int token, Sums& sums) const {
-    float token_scale = first_token_bits.scale(args);
+  __device__ static int lane() { return threadIdx.x % 32; }
+
+  // The warp fetches 32 tokens' scales at a time, and each thread takes its own from the others.
+  __device__ static void apply_token_scales(const FusedArgs& args, const Work& work, Sums& sums) {
+#pragma unroll
+    for (int first = 0; first < kThreadTokens; first += 8) {
+      const int token = min(work.first_token + token_offset(first) + lane(), args.m - 1);
+      const float fetched = TokenBits<Input>(args, work.batch, token).scale(args);
+#pragma unroll
+      for (int i = first; i < first + 8 && i < kThreadTokens; ++i) {
+        const float scale = __shfl_sync(~0u, fetched, lane() % 4 * 2 + token_offset(i - first));
+        sums[sum_index(i)] *= scale;
+        sums[sum_index(i) + 2] *= scale;
+      }
+    }
+  }
+
+  __device__ void apply_terms(const FusedArgs& args, const Work& work, Sums& sums) const {
+    float token_scale = early_token_bits.scale(args);
     if (kIsNvfp4<Input> && args.a.global_scale.row_stride != 0) {
       token_scale = 1;
-#pragma unroll
-      for (int i = 0; i < kThreadTokens; ++i) {
-        const TokenBits<Input> own(args, batch, min(token + token_offset(i), args.m - 1));
-        sums[sum_index(i)] *= own.scale(args);
-        sums[sum_index(i) + 2] *= own.scale(args);
-      }
+      apply_token_scales(args, work, sums);
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {

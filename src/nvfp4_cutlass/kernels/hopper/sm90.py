@@ -1,6 +1,9 @@
 """Many tokens on Hopper, with wgmma; see cpp/hopper/sm90.cuh."""
 
 import functools
+from dataclasses import replace
+
+import torch
 
 from ...formats.matrix import pieces
 from ...runtime.device import Gpu, gpu_of
@@ -11,6 +14,7 @@ from ..base import abi
 from ..base.backend import Backend
 from ..base.call import FUSED_FEATURES, GPU_ACTIVATIONS, Call, Problem
 from ..elementwise import finish_fusion, finish_sums
+from ..elementwise.prologues import Quantize
 from .sm90_config import CHUNK, CHUNK_TIMES, Config
 from .sm90_time import assisted_chunks, microseconds
 
@@ -53,7 +57,7 @@ class Sm90(Backend[Config]):
 
     def fusing_config(self, chosen: Config, problem: Problem, gpu: Gpu | None) -> Config | None:
         """Returns a prepared configuration, whose first launch can quantize as it rearranges."""
-        if problem.prologue != "quantize" or gpu is None:
+        if problem.prologue not in ("quantize", "quantize_by_row") or gpu is None:
             return None
         if chosen.prepared:
             return chosen
@@ -91,6 +95,8 @@ def _best_prepared(p: Problem, gpu: Gpu) -> Config:
 def launch(steps: Steps, call: Call, config: Config, p: Problem) -> None:
     gpu = gpu_of(steps.device)
     assert gpu is not None
+    if fits_rows := p.prologue == "quantize_by_row":
+        call = replace(call, prologue=Quantize(steps.scratch((p.batch, p.m), torch.float32)))
     abi.launch(
         steps,
         config.kernel(p.activations),
@@ -100,6 +106,7 @@ def launch(steps: Steps, call: Call, config: Config, p: Problem) -> None:
         streamed=config.streamed,
         assisted_chunks=assisted_chunks(config, p, gpu),
         unrounded=abi.unrounded_type(call),
+        fits_rows=fits_rows,
     )
 
 

@@ -34,7 +34,7 @@ Own = TypeVar("Own", bound="Config")
 
 class Args(abi.FusedArgs):
     cpp_name = "sm90::Args"
-    _fields_ = struct_fields("split streamed assisted_chunks unrounded")
+    _fields_ = struct_fields("split streamed assisted_chunks unrounded fits_rows")
 
 
 @dataclass(frozen=True)
