@@ -1,7 +1,10 @@
 """peft on a quantized model, against a twin that holds independently decoded weights."""
 
 import copy
+import functools
 import pickle
+import re
+import sys
 from unittest.mock import Mock
 
 import pytest
@@ -9,11 +12,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nvfp4_cutlass as nv
+from tests.support.paths import ROOT
 from tests.support.producers import TOKENS, Made, logits_of, relative_error
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
-from tests.support.expert_models import CASES, EXPERTS, experts_of, made  # noqa: E402
+from tests.support.expert_models import CASES, EXPERTS, SETTINGS, experts_of, made  # noqa: E402
 
 STACKS = ["gate_up_proj", "up_proj", "down_proj"]
 # Each is one way in which a model lays out its experts, or in which ours run.
@@ -63,7 +67,10 @@ def pair(tmp_path):
 
 
 @pytest.mark.parametrize("case", LAYOUTS)
-def test_an_adapter_moves_whole_and_has_the_twin_s_gradients(device, tmp_path, case):
+def test_an_adapter_moves_whole_and_has_the_twin_s_gradients(device, tmp_path, case, monkeypatch):
+    # On a GPU, fp16 could tip the router to other experts than the twin's, so all are chosen.
+    for settings in SETTINGS.values() if device.type == "cuda" else ():
+        monkeypatch.setitem(settings, "num_experts_per_tok", 4)
     source, bound = CASES[case][0](), 1e-4 if device.type == "cpu" else 0.03
     # peft adds the experts to "all-linear" only for the families of Mixtral and Qwen.
     stacks = {"target_parameters": STACKS} if case in ("no gate", "gpt-oss", "llama 4") else {}
@@ -71,7 +78,7 @@ def test_an_adapter_moves_whole_and_has_the_twin_s_gradients(device, tmp_path, c
     plain, floats = logits_of(base), copy.deepcopy(source.model)
     if case == "llama 4":  # Its router is a Linear that returns two tensors.
         stacks["target_modules"] = ["q_proj"]
-    ours, twin = adapted(base, **stacks), adapted(source.model, **stacks)
+    ours, twin = adapted(base, **stacks), adapted(source.model, 0.1, **stacks)
     assert shapes_of(ours) == shapes_of(twin)
     assert sum(".experts." in name for name in trained(ours)) == 4
 
@@ -354,3 +361,19 @@ def test_training_follows_the_twin_s_and_resumes(new_trainer, pair, tmp_path):
     _, losses = qlora_script(fresh, tmp_path / "ours", 4, resumes=True)
     _, expected = qlora_script(pair[1], tmp_path / "twin", 4)
     assert len(losses) == 4 and losses == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_manual_s_script(new_trainer, tmp_path, monkeypatch):
+    if not torch.cuda.is_available():  # Trainer takes bf16 on a CPU only when it is told to.
+        on_cpu = functools.partial(transformers.TrainingArguments, use_cpu=True)
+        monkeypatch.setattr(sys.modules["transformers"], "TrainingArguments", on_cpu)
+    source, samples = made().split_experts(), [{"input_ids": TOKENS[0], "labels": TOKENS[0]}]
+    source.config["dtype"] = "bfloat16"
+    names = {"path": source.write(tmp_path / "model"), "output": str(tmp_path / "adapter")}
+    names |= {"steps": 1, "samples": samples, "prompt": TOKENS}
+    exec(
+        re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/fine_tuning.md").read_text())[1], names
+    )
+    stored = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    assert len(stored) == 14 and all(tensor.any() for tensor in stored.values())
+    assert names["tokens"].shape[1] > TOKENS.shape[1]

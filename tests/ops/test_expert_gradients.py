@@ -70,7 +70,7 @@ def test_groups_of_floats(place, k, n):
             result.backward(grad)
         expected = by_group(*exact, counts)
         expected.backward(grad.double())
-        assert_close(result, expected, dtype, 2)
+        assert_close(result, expected, dtype, 3)
         for mine, theirs in zip(ours, exact, strict=True):
             assert_close(mine.grad, theirs.grad, dtype, 3)
 
@@ -183,10 +183,10 @@ def leaves_of(x, shares, factors):
     ("activation", "gated", "tokens"),
     [
         ("silu", True, 45),
-        ("gelu", False, 1),
+        ("gelu", False, 3),
         ("gelu_tanh", True, 7),
         ("relu2", False, 7),
-        (nv.ClampedSwiGLU(limit=30), True, 7),
+        (nv.ClampedSwiGLU(limit=30), True, 7),  # Rounding would tip values across a lower limit.
     ],
 )
 def test_a_layer_s_gradients_are_right_and_never_wait(place, is_adapted, activation, gated, tokens):

@@ -71,15 +71,12 @@ def _some(weight: Weight, which: slice) -> Weight:
         return replace(weight, data=weight.data[which], scale=weight.scale[which])
     some = weight[which].to_layout("linear")
     scale = torch.atleast_2d(torch.as_tensor(some.global_scale, device=some.device))
-    scale = scale.reshape(1, 1) if scale.numel() == 1 else scale
     return NVFP4Tensor(some.data, some.scales, scale.expand(some.shape[0], -1))
 
 
 def _joined(pieces: list[Any]) -> Weight:
+    data = torch.cat([piece.data.view(torch.uint8) for piece in pieces])
     if isinstance(pieces[0], FP8Tensor):
-        return FP8Tensor(*(torch.cat([getattr(p, n) for p in pieces]) for n in ("data", "scale")))
-    data, scales = (
-        torch.cat([getattr(piece, name).view(torch.uint8) for piece in pieces])
-        for name in ("data", "scales")
-    )
+        return FP8Tensor(data, torch.cat([piece.scale for piece in pieces]))
+    scales = torch.cat([piece.scales.view(torch.uint8) for piece in pieces])
     return NVFP4Tensor(data, scales, torch.cat([piece.global_scale for piece in pieces]))

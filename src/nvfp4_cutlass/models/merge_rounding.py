@@ -49,10 +49,8 @@ def requantized(
     new = quantize_gptq(floats, _global_scale(old) * growth, moments)
     # An expert that no token reached in training has not changed, and keeps its codes.
     is_kept = (growth == 1)[..., None] & ~change.any((-2, -1), keepdim=True)
-    data, scales = (
-        torch.where(is_kept, *[getattr(w, part).view(torch.uint8) for w in (linear, new)])
-        for part in ("data", "scales")
-    )
+    data = torch.where(is_kept, linear.data.view(torch.uint8), new.data)
+    scales = torch.where(is_kept, linear.scales.view(torch.uint8), new.scales.view(torch.uint8))
     return NVFP4Tensor(data, scales.view(torch.float8_e4m3fn), new.global_scale)
 
 

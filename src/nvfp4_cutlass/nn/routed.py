@@ -72,7 +72,7 @@ class RoutedExperts(torch.nn.Module):
         if "predecessor" in state:  # This process may not have the hook yet.
             self.stand_in_for(self.predecessor)
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         if stray := checks.stray_adapter(state_dict, prefix):

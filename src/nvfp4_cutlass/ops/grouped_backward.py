@@ -33,6 +33,7 @@ def to_rows(
     tiles = None if float_groups.has_kernel(grad, groups) else float_groups.Tiles(ends, count)
     rows = grad if tiles is None else tiles.tiled(grad)
     held = n * (groups if tiles is None else len(rows))
+    held *= 4 if isinstance(weights, FP8Tensor) else 1  # FP8 is decoded by way of float32.
     width = max(1, PIECE_VALUES // held // _COLUMNS) * _COLUMNS
 
     def product(start: int) -> torch.Tensor:
