@@ -192,6 +192,18 @@ def test_the_stand_ins_are_not_saved_and_need_not_be_loaded(pair, tmp_path):
         assert not any(key.endswith("gate_up_proj") for key in stored)
 
 
+@pytest.mark.parametrize("activation", ["silu", "mish"])
+def test_the_stand_ins_do_not_disturb_tools_that_use_the_state_dict(tmp_path, activation):
+    source = made(hidden_act=activation).split_experts()
+    model = source.loaded(tmp_path / "model")
+    model.load_state_dict(model.state_dict(), assign=True)
+    model.config.save_pretrained(tmp_path / "raw")
+    save_file(model.state_dict(), tmp_path / "raw" / "model.safetensors")
+    source.assert_same(nv.from_pretrained(tmp_path / "raw", device="cpu"))
+    pytest.importorskip("accelerate").cpu_offload(model, "cpu", offload_buffers=True)
+    assert relative_error(model(TOKENS).logits.detach(), logits_of(source.model)) < 1e-5
+
+
 def test_an_unpickled_layer_gets_ready_for_peft(pair, monkeypatch):
     layer = experts_of(pair[0])[0]
     layer._parameters.clear()  # Earlier releases had none.

@@ -72,6 +72,17 @@ class RoutedExperts(torch.nn.Module):
         if "predecessor" in state:  # This process may not have the hook yet.
             self.stand_in_for(self.predecessor)
 
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        """Lists the stand-ins, since offloading looks up each parameter in the state dict.
+
+        They become empty bytes, which our loader skips if someone writes them to a file.
+        """
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in () if keep_vars else self.stand_ins:
+            destination[prefix + name] = getattr(self, name).new_empty(0, dtype=torch.uint8)
+
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
@@ -82,5 +93,6 @@ class RoutedExperts(torch.nn.Module):
         given = (value for key, value in state_dict.items() if key.startswith(prefix))
         device = next((v.device for v in given if isinstance(v, torch.Tensor) and v.ndim), None)
         for name in self.stand_ins:
-            state_dict.setdefault(prefix + name, getattr(self, name).new_empty(0, device=device))
+            if prefix + name not in state_dict or state_dict[prefix + name].numel() == 0:
+                state_dict[prefix + name] = getattr(self, name).new_empty(0, device=device)
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
