@@ -14,7 +14,7 @@ from .formats.quantize import quantize
 from .formats.scale_layout import from_blocked, to_blocked
 from .formats.tensor import NVFP4Tensor
 from .generation import optimize
-from .integrations import from_pretrained, register_transformers
+from .integrations import from_pretrained, register_diffusers, register_transformers
 from .jit.toolchain import get_include
 from .kernels.activation import ClampedSwiGLU
 from .models.dequantize import dequantize_model
@@ -60,6 +60,7 @@ __all__ = [
     "optimize",
     "quantize",
     "quantize_model",
+    "register_diffusers",
     "register_transformers",
     "save_pretrained",
     "stack",

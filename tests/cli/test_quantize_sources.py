@@ -8,6 +8,7 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
+from nvfp4_cutlass.integrations.hub import ModelFiles  # noqa: E402
 from nvfp4_cutlass.models.stream import Job  # noqa: E402
 from tests.support.expert_models import made  # noqa: E402
 from tests.support.exports import add_tensors, built, quantize, settings_of, tensors_of  # noqa: E402
@@ -43,7 +44,7 @@ def test_fp8_gives_what_its_values_would_in_floats(tmp_path, layout):
     source.model.save_pretrained(tmp_path / "floats")
     batches, cpu = [torch.randint(3, 64, (4, 32))], torch.device("cpu")
     for name in ("fp8", "floats"):
-        job = Job(str(tmp_path / name), tmp_path / f"from {name}", ["o_proj"], False, None)
+        job = Job(ModelFiles(tmp_path / name, "", {}), tmp_path / f"from {name}", ["o_proj"], False)
         job.calibrate(batches, "max", cpu)
         job.run("max", "nvfp4", cpu, 10**9)
     got, wanted = (tensors_of(tmp_path / f"from {name}") for name in ("fp8", "floats"))

@@ -430,3 +430,22 @@ def test_importing_leaves_out_the_slow_packages():
     slow = "{'transformers', 'huggingface_hub', 'torch.distributed.tensor'}"
     code = f"import sys, nvfp4_cutlass; print(sorted({slow} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+class QuantizedElsewhere(torch.Tensor):
+    """Poses as floats and computes next to nothing, as torchao's weights do."""
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args, keywords=None):
+        raise NotImplementedError(function)
+
+
+def test_a_layer_that_another_library_quantized_is_refused_with_a_remedy():
+    linear = torch.nn.Linear(16, 16)
+    linear._parameters["weight"] = torch.Tensor._make_wrapper_subclass(QuantizedElsewhere, (16, 16))
+    for quantize in (
+        nv.NVFP4Linear.from_linear,
+        lambda m: nv.quantize_model(torch.nn.Sequential(m)),
+    ):
+        with pytest.raises(TypeError, match=r"QuantizedElsewhere of tests.*load_layers"):
+            quantize(linear)

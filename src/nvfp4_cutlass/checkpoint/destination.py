@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from . import staging
-from .files import PathLike, indexed_files, read_json
+from .files import DIFFUSERS_STEM, PathLike, indexed_files, read_json
 from .refusals import some_of
 
 # These are the weights, and the settings that describe them.
@@ -16,6 +16,9 @@ MODEL_FILES = (
     "model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors",
     "pytorch_model*.bin", "pytorch_model.bin.index.json", "config.json", "generation_config.json",
     "hf_quant_config.json", "quantization_config.json", "quantize_config.json",
+    f"{DIFFUSERS_STEM}.safetensors", f"{DIFFUSERS_STEM}.safetensors.index.json",
+    f"{DIFFUSERS_STEM}-*-of-?????.safetensors", f"{DIFFUSERS_STEM}.bin",
+    f"{DIFFUSERS_STEM}.bin.index.json", f"{DIFFUSERS_STEM}-*-of-?????.bin",
 )  # fmt: skip
 # Loaders read these beside a model: its tokenizer, template, processor and pooling.
 TOKENIZER_FILES = (

@@ -16,12 +16,14 @@ from .settings import declared_values, is_by_modelopt
 from .survey import FP4_KINDS, Stored
 
 _LAYOUTS = ("linear", "blocked")
+_LOADERS = "load_layers or to a diffusion model's loader"
 
 
 class Dialect(NamedTuple):
     swaps_nibbles: bool = False
     layout: str = "linear"
     block_sizes: tuple[int, ...] = (BLOCK,)  # The likeliest size comes first.
+    pads_scales: bool = False  # ModelOpt's diffusers export may pad their columns to 16.
 
 
 def scale_shape(layout: str, rows: int, row_bytes: int, block: int = BLOCK) -> tuple[int, int]:
@@ -29,6 +31,11 @@ def scale_shape(layout: str, rows: int, row_bytes: int, block: int = BLOCK) -> t
         return rows, 2 * row_bytes // block
     down, across = tile_counts(rows, 2 * row_bytes // block)
     return 128 * down, 4 * across
+
+
+def padded_scale_shape(layout: str, rows: int, row_bytes: int) -> tuple[int, int]:
+    height, width = scale_shape(layout, rows, row_bytes)
+    return height, width + -width % 16
 
 
 def declared_order(declared: Mapping[str, Any]) -> tuple[bool | None, str | None]:
@@ -69,14 +76,13 @@ def detect(
     swaps, declared_layout = declared_order(declared)
     is_rearranged = swaps or declared_layout == "blocked"
     for weight in weights if is_rearranged else ():
-        has_modelopts_names = weight.kind == "NVFP4" and weight.data_part == "weight"
         is_declared_for = weight.kind in FP4_KINDS and weight.data_part != "weight_data"
-        if is_declared_for and not (has_modelopts_names and len(weight.shape) == 2):
+        if is_declared_for and not (weight.has_modelopts_names and len(weight.shape) == 2):
             raise ValueError(
                 f"{weight.where}: the settings declare swapped nibbles or swizzled scales, which "
                 "are supported only for NVFP4 matrices under ModelOpt's names"
             )
-    doubtful = [w for w in weights if w.kind == "NVFP4" and w.data_part == "weight"]
+    doubtful = [weight for weight in weights if weight.has_modelopts_names]
     if not doubtful or format not in ("auto", "modelopt", "comfyui"):
         return Dialect(block_sizes=blocks)
     if layout == "auto" and format != "comfyui":
@@ -92,9 +98,10 @@ def detect(
     if format == "auto" and is_marked and (swaps is False or declared_layout == "linear"):
         raise ValueError(
             f"{where}: is marked as ComfyUI's, but the settings declare another order of nibbles "
-            "or scales. Correct them, or pass format='comfyui' to load_layers"
+            "or scales. Correct them, or pass format='comfyui'"
         )
-    fitting = [each for each in _LAYOUTS if all(_fits(w, each, blocks) for w in doubtful)]
+    pads_scales = is_diffusers and blocks[0] == BLOCK
+    fitting = [e for e in _LAYOUTS if all(_fits(w, e, blocks, pads_scales) for w in doubtful)]
     if format == "auto" and is_marked:
         format = "comfyui"
     elif format == "auto" and not is_diffusers and (swaps, declared_layout) == (None, None):
@@ -102,22 +109,24 @@ def detect(
         if len(fitting) > 1 and not is_by_modelopt(declared):
             raise ValueError(
                 f"{where}: ModelOpt or ComfyUI could have written it, and they order the values "
-                "differently. Pass format='modelopt' or format='comfyui' to load_layers, or put "
+                f"differently. Pass format='modelopt' or format='comfyui' to {_LOADERS}, or put "
                 "ModelOpt's hf_quant_config.json beside the file"
             )
     if layout == "auto" and format != "comfyui" and is_diffusers and len(fitting) > 1:
         raise ValueError(
             f"{where}: ModelOpt may have swizzled its scales, and the file does not say. Pass "
-            "format='modelopt' to load_layers, with layout='blocked' if it was exported with "
+            f"format='modelopt' to {_LOADERS}, with layout='blocked' if it was exported with "
             "enable_swizzle_layout, and layout='linear' if not"
         )
     if layout == "auto":
         layout = "blocked" if format == "comfyui" or fitting == ["blocked"] else "linear"
-    return Dialect(format == "comfyui" or bool(swaps), layout, blocks)
+    return Dialect(format == "comfyui" or bool(swaps), layout, blocks, pads_scales)
 
 
-def _fits(weight: Stored, layout: str, blocks: Sequence[int]) -> bool:
+def _fits(weight: Stored, layout: str, blocks: Sequence[int], pads_scales: bool) -> bool:
     if len(weight.shape) != 2 or "weight_scale" not in weight.entries:
         return layout == "linear"  # These are stacked experts, or damage that the parser names.
     (rows, row_bytes), shape = weight.shape, weight.entries["weight_scale"].shape
+    if pads_scales and shape == padded_scale_shape(layout, rows, row_bytes):
+        return True
     return any(shape == scale_shape(layout, rows, row_bytes, block) for block in blocks)

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from .limits import MOST_SHARDS
 
 PathLike = str | os.PathLike[str]
+DIFFUSERS_STEM = "diffusion_pytorch_model"  # diffusers' files have this where others have "model".
 
 _DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
@@ -21,6 +22,7 @@ _DTYPES = {
     "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64,
     "U8": torch.uint8, "U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64,
 }  # fmt: skip
+DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class Entry(NamedTuple):
@@ -127,6 +129,8 @@ def _files_of(path: Path) -> dict[Path, list[str]]:
         raise ValueError(f"{path}: has several indexes, {[i.name for i in indexes]}; pass one")
     if indexes:
         return indexed_files(indexes[0])
+    if (path / f"{DIFFUSERS_STEM}.safetensors").is_file():  # Its variants may lie beside it.
+        return {path / f"{DIFFUSERS_STEM}.safetensors": []}
     files = _visible(path, "*.safetensors")
     files = [file for file in files if not file.name.startswith("adapter_model")] or files
     if not files:

@@ -1,11 +1,12 @@
 """Loads a checkpoint's quantized linear layers by themselves, without a model."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from . import dialect, settings
+from . import comfyui, dialect, settings
 from .files import Checkpoint, PathLike
 from .producers import BY_FORMAT
 from .reader import Reader, linear_of
@@ -36,13 +37,23 @@ def load_layers(
             in place of refusing the checkpoint.
     """
     dialect.check_choices(format, layout)
-    checkpoint = Checkpoint(path)
+    checkpoint = comfyui.normalized(Checkpoint(path))
     reader, weights = readable_layers(checkpoint, format, layout, skip_unsupported)
-    layers = {}
+    layers, trimmed = {}, []
     for stored in weights:
-        parts = reader.read(stored)
+        parts = whole = reader.read(stored)
+        if reader.dialect.swaps_nibbles and stored.has_modelopts_names and parts.bias is None:
+            parts = comfyui.without_blank_rows(whole)
+        if parts is not whole:
+            trimmed.append(f"{stored.name} has {parts.weight.shape[0]} outputs")
         layers[stored.name] = linear_of(parts, parts.bias, torch.device(device))
     reader.warn()
+    if trimmed:
+        warnings.warn(
+            f"{checkpoint.path}: last rows of zeros were taken for ComfyUI's padding, since no "
+            f"bias gives these layers' sizes: {some_of(trimmed)}",
+            stacklevel=2,
+        )
     warn_of_cache_calibration(checkpoint, checkpoint.entries)
     return layers
 
@@ -51,9 +62,12 @@ def readable_layers(
     checkpoint: Checkpoint,
     format: str = "auto",
     layout: str = "auto",
-    skip_unsupported: bool = False,
+    skip_unsupported: bool | None = False,
 ) -> tuple[Reader, list[Stored]]:
-    """Returns a reader and the weights to read, or raises ValueError with every cause."""
+    """Returns a reader and the weights to read, or raises ValueError with every cause.
+
+    `skip_unsupported` is None for a caller whose users have no such option.
+    """
     weights, refusals = survey(checkpoint), Refusals(checkpoint.folder)
     declared = settings.declarations(checkpoint.folder, checkpoint.metadata)
     matrices = [w for w in weights if w.kind in FP4_KINDS and not _is_stacked(w)]
@@ -74,7 +88,8 @@ def readable_layers(
             elif skip_unsupported and matrices:
                 skipped.append(stored.name)
             else:
-                remedy = "; skip_unsupported=True leaves such layers out" if matrices else ""
+                can_skip = matrices and skip_unsupported is not None
+                remedy = "; skip_unsupported=True leaves such layers out" if can_skip else ""
                 refusals.add_layer(stored.where, f"{error}{remedy}")
     settings.forget_layers(declared, skipped)
     refusals.add(*settings.unsupported(declared), *why_no_fp4(weights, declared))

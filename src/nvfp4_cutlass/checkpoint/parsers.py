@@ -14,9 +14,11 @@ from ..formats.tensor import NVFP4Tensor
 from ..nn.checks import check_format_version
 from ..nn.holder import Weight
 from . import damage, four_over_six
-from .dialect import Dialect, scale_shape
+from .dialect import Dialect, padded_scale_shape, scale_shape
 from .producers import COMPRESSED_TENSORS, MODELOPT, TORCHAO
 from .settings import unsupported
+
+ROW_PADDING = 16  # ComfyUI, and ModelOpt on request, pad a weight's rows to a multiple of this.
 
 
 class Stacking(NamedTuple):
@@ -77,6 +79,11 @@ class Source:
     def linear_scales(self, data: torch.Tensor, scales: torch.Tensor, layout: str) -> torch.Tensor:
         """Returns a scale for every 16 codes. A larger block's is repeated, which is exact."""
         *lead, rows, row_bytes = data.shape
+        is_padded = scales.shape == padded_scale_shape(layout, rows, row_bytes)
+        if self.dialect.pads_scales and is_padded and not lead and row_bytes % BLOCK_BYTES == 0:
+            if layout == "blocked":
+                scales = from_blocked(scales.flatten(), rows, scales.shape[-1])
+            return scales[:, : row_bytes // BLOCK_BYTES].contiguous()
         for block in self.dialect.block_sizes:
             shape = (*lead, *scale_shape(layout, rows, row_bytes, block))
             # Bytes with one for each larger block could as well be MXFP4's powers of two.
@@ -130,7 +137,7 @@ def _modelopt_or_comfyui(source: Source) -> Parts:
     if data.ndim == 2:
         # Rows may be padded to 16, and only a bias tells how many there were.
         rows = len(data) if source.bias is None else source.bias.numel()
-        if len(data) % 16 == 0 and 0 < len(data) - rows < 16:
+        if len(data) % ROW_PADDING == 0 and 0 < len(data) - rows < ROW_PADDING:
             data, scales = data[:rows], scales[:rows]
     if source.dialect.swaps_nibbles:
         data = (data << 4) | (data >> 4)

@@ -30,7 +30,7 @@ class Reader:
         self, checkpoint: Checkpoint, declared: Declared, weights: list[Stored], **choices: str
     ) -> None:
         self._checkpoint, self._declared = checkpoint, declared
-        self._dialect = detect(checkpoint, declared, weights, **choices)
+        self.dialect = detect(checkpoint, declared, weights, **choices)
         self._inputs = quantized_inputs(declared)
         self._outlines: dict[Any, Parts] = {}
         self._uncalibrated: list[str] = []
@@ -48,7 +48,7 @@ class Reader:
     def read(self, stored: Stored, stacking: Stacking = _UNSTACKED) -> Parts:
         """Returns the weight on the CPU, with linear scales and with its values checked."""
         try:
-            parts = _checked(self._parse(stored, stacking, Entry.read))
+            parts = _checked(self._parse(stored, stacking, lambda entry: entry.read()))
         except ValueError as error:
             raise ValueError(f"{self._checkpoint.folder / stored.where}: {error}") from None
         self._rounding = max(self._rounding, parts.rounding)
@@ -92,7 +92,7 @@ class Reader:
         if len(stored.shape) - (stored.data_part == "blocks") not in (2, 3):
             raise ValueError(f"its weight has shape {list(stored.shape)}, which is no matrix")
         tensors = {part: get(entry) for part, entry in stored.entries.items()}
-        source = Source(tensors, self._dialect, stacking, self._description(stored))
+        source = Source(tensors, self.dialect, stacking, self._description(stored))
         try:
             parts = (BY_KIND.get(stored.kind) or BY_DATA_PART[stored.data_part])(source)
         except TypeError as error:
@@ -126,6 +126,23 @@ def _checked(parts: Parts) -> Parts:
     if parts.weight.data.any():
         damage.check_not_blank(parts.weight.scale)
     return parts
+
+
+def parts_of(layer: Any) -> Parts:
+    """Returns what a quantized layer with one weight holds."""
+    held = (getattr(layer, name, None) for name in ("input_scale", "pre_quant_scale", "bias"))
+    parts = Parts(layer.weight, *held)  # type: ignore[arg-type]
+    return parts._replace(is_meant_to_quantize=layer.is_meant_to_quantize)
+
+
+def decoded_linear(parts: Parts, bias: Any, dtype: torch.dtype) -> torch.nn.Linear:
+    """Returns a float Linear with the decoded weight, which shares the bias."""
+    weight = parts.weight.dequantize()
+    if parts.pre_quant_scale is not None:
+        weight *= parts.pre_quant_scale.to(weight.device)
+    linear = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    linear.weight, linear.bias = torch.nn.Parameter(weight.to(dtype)), bias
+    return linear
 
 
 def linear_of(parts: Parts, bias: torch.Tensor | None, device: torch.device) -> torch.nn.Linear:

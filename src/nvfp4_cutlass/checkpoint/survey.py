@@ -11,6 +11,7 @@ from .statistics import is_cache_calibration, is_calibration
 
 FP4_KINDS = ("NVFP4", "MXFP4")
 KINDS = (*FP4_KINDS, "FP8")
+NUNCHAKU = "Nunchaku's SVDQuant (with low-rank terms, and a packing of its own)"
 
 _PLAIN_FLOATS = ("F16", "BF16", "F32", "F64")
 _DATA_PARTS = (
@@ -51,6 +52,11 @@ class Stored:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.entries[self.main_part].shape
+
+    @property
+    def has_modelopts_names(self) -> bool:
+        """Returns whether it is NVFP4 under the names that ModelOpt and ComfyUI share."""
+        return self.kind == "NVFP4" and self.data_part == "weight"
 
     @property
     def where(self) -> str:
@@ -96,6 +102,8 @@ def _split(key: str) -> tuple[str, str]:
 
 def _kind(entries: dict[str, Entry], data_part: str | None) -> str | None:
     data = entries[data_part] if data_part else None
+    if "qweight" in entries and "wscales" in entries:
+        return NUNCHAKU
     if data is not None and data.dtype == "U32" and "scales" in entries:
         return "MLX's (codes packed in uint32)"
     if data_part == "quantized_weight_values":  # Four Over Six's settings confirm or deny this.

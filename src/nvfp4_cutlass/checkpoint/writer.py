@@ -1,4 +1,4 @@
-"""Writes tensors in the compressed-tensors format, holding one shard at a time."""
+"""Writes a checkpoint one shard at a time, and encodes layers as compressed-tensors does."""
 
 import json
 import shutil
@@ -51,8 +51,8 @@ def encode(parts: Parts) -> Encoded:
 
 
 class Writer:
-    def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
-        self._folder, self._shard_bytes = folder, shard_bytes
+    def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES, stem: str = "model") -> None:
+        self._folder, self._shard_bytes, self._stem = folder, shard_bytes, stem
         self._pending: dict[str, torch.Tensor] = {}
         self._pending_bytes = self.nbytes = 0
         self._shards: list[list[str]] = []
@@ -79,13 +79,13 @@ class Writer:
         count = len(self._shards)
         weight_map: dict[str, str] = {}
         for number, keys in enumerate(self._shards, 1):
-            name = f"model-{number:05}-of-{count:05}" if count > 1 else "model"
+            name = f"{self._stem}-{number:05}-of-{count:05}" if count > 1 else self._stem
             file = (self._folder / f"{number}.part").rename(self._folder / f"{name}.safetensors")
             shutil.copymode(self._folder / "config.json", file)  # safetensors keeps it private.
             weight_map |= dict.fromkeys(keys, file.name)
         if count > 1:
             index = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
-            self._write_json("model.safetensors.index.json", index)
+            self._write_json(f"{self._stem}.safetensors.index.json", index)
 
     def _flush(self) -> None:
         self._shards.append(list(self._pending))

@@ -5,23 +5,50 @@ import math
 from collections import Counter
 from pathlib import Path
 
-from ..checkpoint import settings
+from ..checkpoint import comfyui, settings
 from ..checkpoint.files import Checkpoint
 from ..checkpoint.layers import readable_layers
+from ..checkpoint.libraries import components_of, library_of
 from ..checkpoint.stored_experts import parse
 from ..checkpoint.survey import FP4_KINDS, KINDS, Stored, survey
-from ..integrations import require_transformers
+from ..integrations import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path", metavar="PATH", type=Path, help="a folder, a safetensors file or an index of shards"
+        "path",
+        metavar="PATH",
+        type=Path,
+        help="a model's or a pipeline's folder, a safetensors file or an index of shards",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Prints the report, and returns 1 if the checkpoint cannot be loaded."""
-    checkpoint = Checkpoint(arguments.path)
+    if not (components := components_of(path := arguments.path.expanduser())):
+        return _report(_opened(path))
+    results = []
+    for name in components:
+        try:
+            checkpoint = _opened(path / name)
+        except FileNotFoundError as error:  # A download may have left out what is not needed.
+            print(f"{error}\n")
+            continue
+        if survey(checkpoint):
+            results.append(_report(checkpoint))
+            print()
+        else:
+            print(f"{path / name}: is not quantized\n")
+    if not results:
+        print("Refused: no model of this pipeline is quantized")
+    return max(results, default=1)
+
+
+def _opened(path: Path) -> Checkpoint:
+    return comfyui.normalized(Checkpoint(path))
+
+
+def _report(checkpoint: Checkpoint) -> int:
     weights = survey(checkpoint)
     _print_contents(checkpoint, weights)
     try:
@@ -73,11 +100,16 @@ def _way_to_load(checkpoint: Checkpoint, weights: list[Stored]) -> str:
     proviso = "Damaged values show only as they are read."
     if not (checkpoint.folder / "config.json").is_file() or not checkpoint.path.is_dir():
         readable_layers(checkpoint)
-        return f"load_layers reads its quantized linear layers. {proviso}"
+        way = "load_layers reads its quantized linear layers."
+        if checkpoint.path.suffix == ".safetensors":
+            way += " If it is a diffusion model, from_single_file does after register_diffusers()."
+        return f"{way} {proviso}"
     declared = settings.declarations(checkpoint.folder, checkpoint.metadata)
     if not weights and not settings.mentions_fp4(declared):
         raise ValueError("it is not quantized; `nvfp4-cutlass quantize` makes a 4-bit checkpoint")
-    require_transformers("inspect")
-    from ..integrations.transformers.pretrained import check_loadable
-
+    require("inspect", library := library_of(checkpoint.folder / "config.json"))
+    if library == "diffusers":
+        from ..integrations.diffusers.pretrained import check_loadable
+    else:
+        from ..integrations.transformers.pretrained import check_loadable
     return f"from_pretrained loads it as a {check_loadable(checkpoint)}. {proviso}"

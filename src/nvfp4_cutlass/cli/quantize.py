@@ -1,4 +1,4 @@
-"""Turn a 16-bit or FP8 transformers model into an NVFP4 checkpoint."""
+"""Turn a 16-bit or FP8 transformers or diffusers model into an NVFP4 checkpoint."""
 
 import argparse
 import math
@@ -11,13 +11,15 @@ from tqdm import tqdm
 from ..checkpoint.refusals import some_of
 from ..checkpoint.writer import SHARD_BYTES
 from ..formats.scaling import METHODS
-from ..integrations import require_transformers
+from ..integrations import require
 from ..models.calibration import LEAST_TOKENS, check_enough
 from ..models.samples import Sample, as_sequences, read_samples
+from ..models.stored_floats import Summary
 from ..runtime.device import default_device
 
 if TYPE_CHECKING:
-    from ..models.stream import Job, Summary
+    from ..integrations.hub import ModelFiles
+    from ..models.stream import Job
 
 _MOST_TOKENS = 1 << 24
 
@@ -26,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
     add("out", metavar="OUT", type=Path, help="the folder to write")
+    add("--subfolder", default="", help="of MODEL, such as a pipeline's transformer")
     add("--method", choices=METHODS, default="search", help="default: %(default)s")
     add(
         "--calibration",
@@ -72,8 +75,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    require_transformers("quantize")
-    from ..models.stream import Job
+    require("quantize", "transformers", "diffusers")
+    from ..integrations.hub import ModelFiles
 
     if arguments.activations == "nvfp4" and arguments.calibration is None:
         raise ValueError("--activations nvfp4 needs --calibration, which gives the input scales")
@@ -85,8 +88,8 @@ def run(arguments: argparse.Namespace) -> int:
                 f"--tokens must be from {LEAST_TOKENS} to {_MOST_TOKENS}, got {arguments.tokens}"
             )
         samples = read_samples(arguments.calibration, arguments.tokens)
-    choices = (arguments.ignore, arguments.overwrite, arguments.revision, arguments.for_servers)
-    job = Job(arguments.model, arguments.out, *choices)
+    files = ModelFiles(arguments.model, arguments.subfolder, {"revision": arguments.revision})
+    job = _job(files, arguments)
     if samples:
         batches = _batches(job, samples, arguments.tokens)
         check_enough(batches, str(arguments.calibration))
@@ -95,6 +98,23 @@ def run(arguments: argparse.Namespace) -> int:
     summary = job.run(arguments.method, arguments.activations, device, arguments.shard_mb * 10**6)
     _print(summary, arguments.out, is_calibrated=bool(samples) and arguments.method == "search")
     return 0
+
+
+def _job(files: "ModelFiles", arguments: argparse.Namespace) -> Any:
+    require("quantize", library := files.library())
+    choices = (files, arguments.out, arguments.ignore, arguments.overwrite)
+    if library == "transformers":
+        from ..models.stream import Job
+
+        return Job(*choices, arguments.for_servers)
+    if arguments.calibration is not None:
+        raise ValueError(
+            "--calibration takes text, which a diffusion model does not read. In Python, give "
+            "quantize_model the model's own inputs"
+        )
+    from ..models import diffusion
+
+    return diffusion.Job(*choices)
 
 
 def _positive(text: str) -> int:
@@ -128,7 +148,7 @@ def _print_amount(samples: list[Sample], batches: list[torch.Tensor]) -> None:
     print(f"Calibration {tokens:,} tokens of {kind}; sequences: {len(batches):,}", flush=True)
 
 
-def _print(summary: "Summary", out: Path, is_calibrated: bool) -> None:
+def _print(summary: Summary, out: Path, is_calibrated: bool) -> None:
     def relative(error: float, total: float) -> float:
         return math.sqrt(error / total) if total else 0.0
 

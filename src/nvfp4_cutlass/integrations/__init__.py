@@ -7,6 +7,7 @@ import torch
 
 from ..checkpoint.files import PathLike
 from ..checkpoint.layers import Device
+from .arguments import loading_of
 
 
 def from_pretrained(
@@ -17,7 +18,7 @@ def from_pretrained(
     activations: str = "16bit",
     **keywords: Any,
 ) -> Any:
-    """Loads an NVFP4 or MXFP4 checkpoint as a transformers model, in eval mode.
+    """Loads an NVFP4 or MXFP4 checkpoint as a transformers or diffusers model, in eval mode.
 
     Args:
         name_or_path: a folder, or a model's name on the Hugging Face Hub.
@@ -26,12 +27,17 @@ def from_pretrained(
             checkpoint's, but bf16 in place of fp32 on a GPU.
         activations: "16bit"; "nvfp4" to quantize the input of each NVFP4 layer too; or
             "checkpoint" for each layer as its producer meant it.
-        keywords: those of transformers' from_pretrained.
+        keywords: those of that library's from_pretrained. A diffusers model also takes
+            load_layers' `format` and `layout`.
     """
-    require_transformers("from_pretrained")
-    from .transformers.pretrained import load
-
-    return load(name_or_path, device, dtype, activations, keywords)
+    require("from_pretrained", "transformers", "diffusers")
+    loading = loading_of(name_or_path, device, dtype, activations, keywords)
+    require("from_pretrained", library := loading.files.library())
+    if library == "diffusers":
+        from .diffusers.pretrained import load
+    else:
+        from .transformers.pretrained import load
+    return load(loading, keywords)
 
 
 def register_transformers() -> None:
@@ -42,19 +48,44 @@ def register_transformers() -> None:
     register()
 
 
-def require_transformers(function: str) -> None:
-    if importlib.util.find_spec("transformers") is None:
+def register_diffusers() -> None:
+    """From now on, diffusers loads FP4 folders and files through us, and others as before."""
+    require("register_diffusers", "diffusers")
+    from .diffusers.registration import register
+
+    register()
+
+
+def require(function: str, *libraries: str) -> None:
+    """Raises ImportError unless one of the libraries is installed."""
+    if not any(map(importlib.util.find_spec, libraries)):
         raise ImportError(
-            f"{function} needs transformers: pip install 'nvfp4-cutlass[transformers]'"
+            f"{function} needs {' or '.join(libraries)}: "
+            f"pip install 'nvfp4-cutlass[{libraries[0]}]'"
         )
+
+
+def require_transformers(function: str) -> None:
+    require(function, "transformers")
 
 
 def transformers_models(model: torch.nn.Module) -> dict[str, Any]:
     """Returns the transformers models in `model` by name, outer ones first, without an import."""
+    return _instances(model, "transformers.", "PreTrainedModel")
+
+
+def diffusers_models(model: torch.nn.Module) -> dict[str, Any]:
+    """Returns the diffusers models in `model` by name, outer ones first, without an import."""
+    return _instances(model, "diffusers.", "ModelMixin")
+
+
+def _instances(model: torch.nn.Module, library: str, base: str) -> dict[str, Any]:
     return {
         name: module
         for name, module in model.named_modules()
-        if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+        if any(
+            k.__name__ == base and k.__module__.startswith(library) for k in type(module).__mro__
+        )
     }
 
 

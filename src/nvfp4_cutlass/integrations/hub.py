@@ -11,8 +11,11 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
+from ..checkpoint import settings
 from ..checkpoint.destination import MODEL_FILES, TOKENIZER_FILES
-from ..checkpoint.files import Checkpoint, PathLike, indexed_files, read_json
+from ..checkpoint.files import DIFFUSERS_STEM, Checkpoint, PathLike, indexed_files, read_json
+from ..checkpoint.libraries import PIPELINE_INDEX, check_not_a_pipeline, library_of
+from ..checkpoint.refusals import Refusals
 
 OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 # These are the tokenizer, the processor, their code, the other settings and the licence.
@@ -26,13 +29,16 @@ class ModelFiles:
     """Downloads settings at once and weights on request, so that a refusal comes quickly."""
 
     def __init__(self, name: PathLike, subfolder: str, options: dict[str, Any]) -> None:
-        self._name, self._subfolder, self._options = name, subfolder, options
-        path = Path(name).expanduser()
+        self.name, self.subfolder, self.options = name, subfolder, options
+        self.root = path = Path(name).expanduser()
         self.is_local = path.is_dir()
         if self.is_local:
             self.folder = path / subfolder
         elif path.exists():
-            raise ValueError(f"{path}: is a file; pass the model's folder, or use load_layers")
+            raise ValueError(
+                f"{path}: is a file; pass the model's folder, or use load_layers. For a diffusion "
+                "model, call register_diffusers() and then its class's from_single_file"
+            )
         elif not isinstance(name, str):
             raise FileNotFoundError(f"{path}: no such folder")
         else:
@@ -40,7 +46,7 @@ class ModelFiles:
 
     def _download_settings(self, name: str) -> None:
         try:
-            self._download(["*config.json", "*.index*.json"])
+            self._download(["*config.json", "*.index*.json", PIPELINE_INDEX])
         except errors.HFValidationError:
             raise FileNotFoundError(f"{name}: no such folder") from None
         except errors.GatedRepoError:
@@ -54,24 +60,39 @@ class ModelFiles:
         """Offline, makes do with the cache, and returns the error that says what it lacks."""
         if self.is_local:
             return None
-        wanted = [posixpath.join(glob.escape(self._subfolder), each) for each in patterns]
+        wanted = [posixpath.join(glob.escape(self.subfolder), each) for each in patterns]
         lack = None
         try:
             root = huggingface_hub.snapshot_download(
-                str(self._name), allow_patterns=wanted, **self._options
+                str(self.name), allow_patterns=wanted, **self.options
             )
         except errors.LocalEntryNotFoundError as error:
             # transformers caches only the files that it reads, so its snapshots are incomplete.
             if not hasattr(error, "snapshot_path"):
                 raise
             root, lack = error.snapshot_path, error
-        self.folder = Path(root) / self._subfolder
+        self.folder = Path(root) / self.subfolder
         return lack
 
+    def library(self) -> str:
+        """Returns whose model this is. Raises ValueError for a whole pipeline."""
+        if (file := self.folder / "config.json").is_file():
+            return library_of(file)
+        check_not_a_pipeline(self.folder, self.name)
+        return "transformers"
+
+    def check_declarations(self) -> None:
+        """Refuses what the settings alone show to be unsupported, before any download."""
+        if not self.is_local:
+            refusals = Refusals(self.name if isinstance(self.name, str) else self.folder)
+            refusals.add(*settings.unsupported(settings.declarations(self.folder, {})))
+            refusals.raise_if_any()
+
     def checkpoint(self, variant: str | None = None) -> Checkpoint:
-        """Returns the safetensors weights that transformers would load."""
+        """Returns the safetensors weights that the model's library would load."""
+        stem = DIFFUSERS_STEM if self.library() == "diffusers" else "model"
         infix = f".{variant}" if variant else ""
-        single, index = f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
+        single, index = f"{stem}{infix}.safetensors", f"{stem}.safetensors.index{infix}.json"
         if named := self._named_weights():
             single = index = named
         if index.endswith(".json") and (self.folder / index).is_file():
@@ -80,8 +101,8 @@ class ModelFiles:
         elif variant or named:
             self._download([glob.escape(single)])
         else:
-            self._download([single, "model-*.safetensors"])
-        if not variant and not named:
+            self._download([single, f"{stem}-*.safetensors"])
+        if not variant and not named and stem == "model":
             return Checkpoint(self.folder)
         return Checkpoint(self.folder / (index if (self.folder / index).is_file() else single))
 

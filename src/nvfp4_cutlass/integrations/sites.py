@@ -1,6 +1,6 @@
 """A site is a module of a model that a quantized layer will replace as a checkpoint is loaded.
 
-While transformers loads the floats, the module stays in the model with a buffer in place of its
+While the library loads the floats, the module stays in the model with a buffer in place of its
 weight. The buffer's size guides a device map, and its final device is where the weight belongs.
 """
 
@@ -12,14 +12,16 @@ import torch
 from ..checkpoint.parsers import Parts
 from ..checkpoint.reader import Reader, linear_of
 from ..checkpoint.refusals import Refusals
-from ..checkpoint.rows import check_joinable, join_rows, select_rows
+from ..checkpoint.rows import check_joinable, is_padded, join_rows, select_rows, without_padding
 from ..checkpoint.survey import Stored
 from ..formats.tensor import NVFP4Tensor
 from ..nn.block_diagonal import BlockDiagonalLinear
 from ..nn.embedding import QuantizedEmbedding
+from ..nn.frozen import FrozenLayer
 from ..nn.linear import NVFP4Linear
 
 _ROOM = "quantized_weights"
+_LAST_SPLIT = object()
 # The owners of these Linear layers multiply by their weight, and never call them.
 NEVER_CALLED = {(f"{kind}MambaMixer", "dt_proj") for kind in ("", "Falcon", "Jamba")}
 # From the heights of stored matrices, this gives the order to join them in and the rows to take.
@@ -31,6 +33,17 @@ def mode_of(activations: str, *weights: Parts) -> str:
         return activations
     is_w4a4 = all(p.is_meant_to_quantize and isinstance(p.weight, NVFP4Tensor) for p in weights)
     return "nvfp4" if is_w4a4 else "16bit"
+
+
+def quantized_inputs_of(model: torch.nn.Module) -> dict[str, bool]:
+    """Returns whether inputs are quantized, for each kind of weight whose layers all agree."""
+    meant: dict[str, set[bool]] = {"NVFP4": set(), "FP8": set()}
+    for layer in model.modules():
+        if isinstance(layer, FrozenLayer) and not isinstance(layer, torch.nn.Embedding):
+            meant["FP8" if hasattr(layer, "weight_fp8") else "NVFP4"].add(
+                layer.is_meant_to_quantize or getattr(layer, "activations", None) == "nvfp4"
+            )
+    return {kind: answers.pop() for kind, answers in meant.items() if len(answers) == 1}
 
 
 def transfer_to_replacement(module: torch.nn.Module, layer: torch.nn.Module) -> None:
@@ -53,7 +66,7 @@ def move_accelerate_hook(module: torch.nn.Module, layer: torch.nn.Module) -> Non
 
 
 class Site:
-    replaces: list[str]  # transformers must not load these parameters of the module.
+    replaces: list[str]  # The library must not load these parameters of the module.
     weights: list[Stored]
 
     def __init__(self, model: Any, name: str) -> None:
@@ -78,8 +91,8 @@ class Site:
         self.dtype = meta_weight.dtype
         self.reserve(self.nbytes if reserves_room else 0)
 
-    def reserve(self, nbytes: int) -> None:
-        room = torch.empty(nbytes, dtype=torch.uint8, device="meta")
+    def reserve(self, nbytes: int, device: torch.device | str = "meta") -> None:
+        room = torch.empty(nbytes, dtype=torch.uint8, device=device)
         self.module.register_buffer(_ROOM, room, persistent=False)
 
     def fill(self, reader: Reader, activations: str, shared: dict[Any, Parts]) -> None:
@@ -137,26 +150,35 @@ class DenseSite(Site):
             self.weights, self._rows = self.row_order(heights)
         total = sum(heights.values())
         shape = [total if self._rows is None else len(self._rows), *pieces[0].weight.shape[1:]]
-        if shape != (wanted := list(self.module.weight.shape)):
+        self._shape = wanted = list(self.module.weight.shape)
+        may_be_padded = all(each.has_modelopts_names for each in self.weights)
+        if shape != wanted and not (may_be_padded and is_padded(shape, wanted)):
             cause = "its shape contradicts config.json"
             if self.row_order is not None:
                 cause += f", or another part of {self.name} is missing or is not quantized"
             raise ValueError(f"{cause}: the weight is {shape}, not {wanted}")
         self.nbytes = sum(parts.weight.nbytes for parts in pieces) * shape[0] // max(total, 1)
 
-    def _read(self, reader: Reader) -> Parts:
-        pieces = [reader.read(stored) for stored in self.weights]
+    def _read(self, reader: Reader, shared: dict[Any, Parts]) -> Parts:
+        key = (_LAST_SPLIT, *self.weights)
+        pieces = [shared[key]] if key in shared else [reader.read(each) for each in self.weights]
         try:
             parts = join_rows(pieces)
+            if self._rows is not None:
+                # The next sites may take other rows of this matrix, as k and v do after q.
+                for old in [each for each in shared if each[0] is _LAST_SPLIT]:
+                    del shared[old]
+                shared[key] = parts
+                parts = select_rows(parts, self._rows)
+            return without_padding(parts, self._shape)
         except ValueError as error:
             raise ValueError(f"layer {self.name!r}: {error}") from None
-        return parts if self._rows is None else select_rows(parts, self._rows)
 
     def build(
         self, reader: Reader, device: torch.device, activations: str, shared: dict[Any, Parts]
     ) -> torch.nn.Module:
         module, key = self.module, (*self.weights, device)
-        parts = shared.get(key) or self._read(reader)
+        parts = shared.get(key) or self._read(reader, shared)
         parts = parts._replace(weight=parts.weight.to(device))
         if isinstance(module, torch.nn.Embedding):
             shared[key] = parts  # A tied head takes the same weight.

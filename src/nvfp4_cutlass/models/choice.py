@@ -11,7 +11,8 @@ import torch
 from ..checkpoint.fused import fused_sets
 from ..checkpoint.refusals import some_of
 from ..formats.dtypes import kind_of
-from ..integrations import is_peft, transformers_models
+from ..integrations import diffusers_models, is_peft, transformers_models
+from ..integrations.diffusers import defaults
 from ..integrations.sites import NEVER_CALLED
 from ..integrations.transformers.expert_modules import is_experts
 from ..nn.frozen import FrozenLayer
@@ -140,6 +141,9 @@ def _float_by_default(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """Yields what `...` stands for in `ignore`, so that the model can be saved and served."""
     yield from _heads(model)
     yield from map(model.get_submodule, servers.float_only(model))
+    for name, inner in (found := diffusers_models(model)).items():
+        if not servers.is_within(name, found.keys() - {name}):
+            yield from defaults.float_by_default(inner)
 
 
 def _adapters(model: torch.nn.Module) -> Iterator[torch.nn.Module]:

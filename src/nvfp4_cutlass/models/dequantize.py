@@ -4,9 +4,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..checkpoint.reader import decoded_linear, parts_of
 from ..checkpoint.refusals import Refusals
 from ..formats.dtypes import kind_of
-from ..integrations import transformers_models
+from ..integrations import diffusers_models, transformers_models
 from ..integrations.sites import move_accelerate_hook
 from ..integrations.transformers import expert_modules
 from ..nn.holder import WeightHolder
@@ -45,18 +46,16 @@ def dequantize_model(model: Model) -> Model:
         from ..integrations.transformers.quantizer import detach_quantizer
 
         detach_quantizer(each)
+    for each in diffusers_models(model).values():
+        from ..integrations.diffusers import quantizer
+
+        quantizer.detach_quantizer(each)
     return model
 
 
 def float_linear(layer: Any, dtype: torch.dtype) -> torch.nn.Linear:
     """Returns a Linear with the layer's decoded weight, which shares the layer's bias."""
-    parts = sides_of(layer)[""]
-    weight = parts.weight.dequantize()
-    if parts.pre_quant_scale is not None:
-        weight *= parts.pre_quant_scale
-    linear = torch.nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-    linear.weight, linear.bias = torch.nn.Parameter(weight.to(dtype)), layer.bias
-    return linear
+    return decoded_linear(parts_of(layer), layer.bias, dtype)
 
 
 def _float_module(layer: Any, dtype: torch.dtype) -> torch.nn.Module:

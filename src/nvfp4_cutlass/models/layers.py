@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..checkpoint.parsers import Parts
+from ..checkpoint.reader import parts_of
 from ..integrations.transformers import expert_modules
 from ..nn.experts import NVFP4Experts
 from ..nn.frozen import FrozenLayer
@@ -27,9 +28,7 @@ def sides_of(layer: Any) -> dict[str, Parts]:
     if isinstance(layer, NVFP4Experts | UnfusedExperts):
         present = [s for s in ("gate", "up", "down") if getattr(layer, s, None) is not None]
         return {side: _side_of(layer, side) for side in present}
-    held = (getattr(layer, name, None) for name in ("input_scale", "pre_quant_scale", "bias"))
-    parts = Parts(layer.weight, *held)  # type: ignore[arg-type]
-    return {"": parts._replace(is_meant_to_quantize=layer.is_meant_to_quantize)}
+    return {"": parts_of(layer)}
 
 
 def _side_of(layer: NVFP4Experts | UnfusedExperts, side: str) -> Parts:

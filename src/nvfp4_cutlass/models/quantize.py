@@ -7,12 +7,13 @@ import torch
 
 from ..formats.dtypes import kind_of
 from ..formats.scaling import check_method
-from ..integrations import transformers_models
+from ..integrations import diffusers_models, transformers_models
 from ..nn.frozen import FrozenLayer
 from ..ops.arguments import check_mode
 from .calibration import Batch, observe
 from .choice import Choice, Ignore
 from .encoding import encode_set, in_sets, warn_of_unreached
+from .layers import quantized_layers
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -33,7 +34,8 @@ def quantize_model(
     Args:
         ignore: names, globs or "re:" patterns of modules to leave alone, with all that is inside
             them. A name may lack its leading parts. `...`, alone or among them, is the heads and
-            all that servers hold only in floats. A pattern that matches nothing is an error.
+            all that servers hold only in floats, or a diffusion model's embedders, modulation and
+            last projection. A pattern that matches nothing is an error.
         activations: "16bit", or "nvfp4" to quantize each layer's input too.
         method: "search", or "max", which is faster and less accurate; see quantize.
         calibration: batches, each a tensor of ids or a dict of the model's arguments. They give
@@ -66,6 +68,11 @@ def quantize_model(
             from ..integrations.transformers.quantizer import attach_quantizer
 
             attach_quantizer(each)
+    for each in diffusers_models(model).values():
+        if quantized_layers(each):
+            from ..integrations.diffusers import quantizer
+
+            quantizer.attach_quantizer(each)
     return model
 
 

@@ -17,8 +17,9 @@ from ..checkpoint.survey import FP4_KINDS, survey
 from ..checkpoint.writer import Encoded, Writer, encode, why_unwritable
 from ..formats.dtypes import kind_of
 from ..formats.tensor import NVFP4Tensor
-from ..integrations import is_peft, transformers_models, unwrapped
+from ..integrations import diffusers_models, is_peft, transformers_models, unwrapped
 from ..nn.frozen import FrozenLayer
+from ..nn.routed import RoutedExperts
 from . import servers
 from .export import declare_rest, stored_layers
 from .layers import quantized_layers, sides_of
@@ -37,7 +38,8 @@ def save_pretrained(
 ) -> None:
     """Writes a quantized transformers model in the compressed-tensors format.
 
-    After an error, the folder is as it was.
+    A diffusers model is written in this library's own format, and takes only `overwrite`. After an
+    error, the folder is as it was.
 
     Args:
         overwrite: whether to replace a model that the folder holds. Its other files stay.
@@ -46,6 +48,10 @@ def save_pretrained(
         draft_head: whether to write the draft (MTP) head of the checkpoint that was loaded.
     """
     model = unwrapped(model)
+    if isinstance(model, torch.nn.Module) and "" in diffusers_models(model):
+        from . import diffusion
+
+        return diffusion.save(model, path, overwrite)
     layers = _checked_layers(model)
     from ..integrations.transformers.extras import extras_of
     from ..integrations.transformers.names import StoredNames
@@ -98,8 +104,8 @@ def _checked_layers(model: Any) -> dict[str, torch.nn.Module]:
         )
     if not isinstance(model, torch.nn.Module) or "" not in transformers_models(model):
         raise TypeError(
-            f"model must be a transformers model, got {kind_of(model)}; save any other module's "
-            "state_dict"
+            f"model must be a transformers model or a diffusers one, got {kind_of(model)}; call a "
+            "pipeline's own save_pretrained, and save any other module's state_dict"
         )
     layers = {name: layer for layer, own in quantized_layers(model).items() for name in own}
     if not layers:
@@ -142,7 +148,7 @@ def _causes(names: "StoredNames", name: str, layer: Any, sides: dict[str, Parts]
 
 def _float_state(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     modules = model.named_modules(remove_duplicate=False)
-    ours = {name for name, module in modules if isinstance(module, FrozenLayer)}
+    ours = {name for name, module in modules if isinstance(module, FrozenLayer | RoutedExperts)}
     return {k: v for k, v in model.state_dict().items() if k.rpartition(".")[0] not in ours}
 
 

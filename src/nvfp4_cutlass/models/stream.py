@@ -1,49 +1,34 @@
 """Turns a 16-bit or FP8 checkpoint into a 4-bit one, with one set of layers in memory at a time."""
 
 import json
-import shlex
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers.utils.logging import tqdm
 
 from ..checkpoint.declaration import Declaration
 from ..checkpoint.destination import Destination
-from ..checkpoint.files import Checkpoint, read_json
+from ..checkpoint.files import Checkpoint
+from ..checkpoint.fp8_source import with_fp8_decoded
 from ..checkpoint.parsers import Parts
 from ..checkpoint.refusals import some_of
-from ..checkpoint.settings import SECTIONS, mentions_fp4
+from ..checkpoint.views import View
 from ..checkpoint.writer import Writer, encode
 from ..integrations.hub import ModelFiles
 from ..integrations.transformers.extras import cache_scales
 from ..integrations.transformers.floats import FloatWeights
 from ..integrations.transformers.names import StoredNames
 from ..integrations.transformers.pretrained import check_loadable, load_floats, skeleton
-from ..integrations.transformers.sources import View, open_source, with_fp8_decoded
+from ..integrations.transformers.sources import open_source
 from . import servers
 from .calibration import Observations, observe
-from .choice import Choice
-from .encoding import encode_set, in_sets, warn_of_unreached
+from .encoding import in_sets, warn_of_unreached
 from .export import declare_rest, stored_layers
+from .stored_floats import Summary, chosen_targets, quantize_stored, without_quantization
 from .targets import LinearTarget, Target
-
-_PIECE_VALUES = 1 << 24
-
-
-@dataclass
-class Summary:
-    bytes_before: int = 0
-    bytes_after: int = 0
-    layers: int = 0
-    values: int = 0
-    left_float: list[str] = field(default_factory=list)
-    # Each layer has the sum of its squared errors, and that of its squared weights.
-    squares: dict[str, tuple[float, float]] = field(default_factory=dict)
 
 
 class Job:
@@ -51,34 +36,25 @@ class Job:
 
     def __init__(
         self,
-        name: str,
+        files: ModelFiles,
         out: Path,
         ignore: Sequence[str],
         overwrite: bool,
-        revision: str | None,
         for_servers: bool = True,
     ) -> None:
-        files = ModelFiles(name, "", {"revision": revision})
-        self.folder, self._for_servers = files.folder, for_servers
-        if out.expanduser().resolve() == files.folder.resolve():
-            raise ValueError(f"{out}: is the model's own folder; pass another")
+        name, self.folder, self._for_servers = files.name, files.folder, for_servers
         if files.has_adapter():
             raise ValueError(f"{name}: holds a peft adapter; merge it into its base model first")
         self._model = skeleton(files.folder)
         self.config = self._model.config
-        _check_not_packed(name, read_json(files.folder / "config.json"))
-        choice = Choice(self._model, [..., *ignore])
-        try:
-            choice.raise_if_refused(lambda patterns: f"pass --ignore {shlex.join(patterns)}")
-        except TypeError as error:  # Here the fault lies in a file, not in the calling code.
-            raise ValueError(str(error)) from None
+        targets = chosen_targets(files, self._model, out, ignore)
         self._companions = files.companions()
         sources = [files.folder / "config.json", *self._companions.values()]
         Destination(out, overwrite, sources, self._companions)  # This refuses before the download.
         self._open(checkpoint := open_source(files))
         sources += {entry.file for entry in checkpoint.entries.values()}
         self._destination = Destination(out, overwrite, sources, self._companions)
-        self._targets = [target for target in choice.targets if self._is_stored_alone(target)]
+        self._targets = [target for target in targets if self._is_stored_alone(target)]
         if not self._targets:
             raise ValueError(f"{name}: all of its layers are tied, or are rearranged as they load")
         self._observed: Observations | None = None
@@ -140,7 +116,7 @@ class Job:
             for key, scale in self._cache.floats.items():
                 writer.add_tensor(key, scale)
             self._complete(declaration)
-            config = _without_quantization(json.loads((self.folder / "config.json").read_bytes()))
+            config = without_quantization(json.loads((self.folder / "config.json").read_bytes()))
             writer.finish(config | {"quantization_config": declaration.config()})
             for own, file in self._companions.items():
                 (folder / own).parent.mkdir(parents=True, exist_ok=True)
@@ -148,10 +124,8 @@ class Job:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*cache scales")  # They are for servers.
                 check_loadable(Checkpoint(folder))
-        quantized = {target.names[0] for target in self._targets}
         summary.bytes_after = writer.nbytes
-        linears = (n for n, m in self._model.named_modules() if isinstance(m, torch.nn.Linear))
-        summary.left_float = [name for name in linears if name not in quantized]
+        summary.note_floats(self._model)
         return summary
 
     def _quantize(
@@ -163,21 +137,15 @@ class Job:
         summary: Summary,
     ) -> Iterator[tuple[str, Parts]]:
         """Yields the layers of one fused set, by their stored names."""
-        for target in targets:
-            for part in target.parameter_names():
-                values = self._weights.read(f"{target.names[0]}.{part}").to(device)
-                setattr(target.module, part, torch.nn.Parameter(values, requires_grad=False))
-            try:
-                target.check()
-            except (TypeError, ValueError) as error:
-                raise ValueError(f"layer {target.names[0]!r}: {error}") from None
-        encoded = encode_set(targets, method, activations, self._observed or {})
-        for target, sides in zip(targets, encoded, strict=True):
-            _note(summary, target, sides)
+
+        def read(name: str) -> torch.Tensor:
+            return self._weights.read(name).to(device)
+
+        observed = self._observed or {}
+        for target, sides in quantize_stored(targets, read, method, activations, observed, summary):
             layers = list(stored_layers(self._names, target.names[0], sides))
             is_whole = "" in sides and len(layers) == 1
             yield from [(self._stored_name(target.names[0]), sides[""])] if is_whole else layers
-            target.module.to_empty(device="meta", recurse=False)
 
     def _stored_name(self, name: str) -> str:
         keys = self._weights.sources.get(key := f"{name}.weight", ())
@@ -197,33 +165,3 @@ class Job:
         declare_rest(declaration, self._model, layers, self._stored_name, unseen)
         if self._for_servers:
             servers.check(self._model, layers, declaration, "--no-servers")
-
-
-def _check_not_packed(name: str, config: dict[str, Any]) -> None:
-    """Refuses, before any weight is downloaded, a model whose config declares integers or FP4."""
-    for settings in filter(None, map(config.get, SECTIONS)):
-        method = settings.get("quant_method") if isinstance(settings, dict) else None
-        if method in ("gptq", "awq", "bitsandbytes") or mentions_fp4({"": settings}):
-            raise ValueError(f"{name}: is quantized already; pass the 16-bit or FP8 model")
-
-
-def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
-    """Returns a config without the settings of an FP8 source, which may be in any section."""
-    return {
-        key: _without_quantization(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in SECTIONS
-    }
-
-
-def _note(summary: Summary, target: Target, sides: dict[str, Parts]) -> None:
-    error = total = 0.0
-    for side, (floats, _) in target.sides().items():
-        step = max(1, _PIECE_VALUES // floats[0].numel())
-        for piece in (slice(first, first + step) for first in range(0, len(floats), step)):
-            wanted = floats[piece].float()
-            error += float((sides[side].weight[piece].dequantize() - wanted).square().sum())  # type: ignore[index]
-            total += float(wanted.square().sum())
-        summary.layers += floats.shape[:-2].numel()
-        summary.values += floats.numel()
-    summary.squares[target.names[0]] = (error, total)

@@ -11,6 +11,7 @@ from ..formats.scaling import largest_of
 from ..integrations.sites import transfer_to_replacement
 from ..integrations.transformers import expert_modules
 from ..nn.checks import check_quantizable
+from ..nn.linear import check_plain_weight
 
 Side = tuple[torch.Tensor, torch.Tensor | None]  # This is a weight [..., N, K] and its bias.
 
@@ -91,6 +92,7 @@ class LinearTarget(Target):
             raise TypeError("transformers' Conv1D is not supported, as no NVFP4 format holds it")
         if kind is not torch.nn.Linear and not hasattr(self.module, "parametrizations"):
             raise TypeError(f"a {kind.__name__} may compute something other than a Linear")
+        check_plain_weight(self.module.weight)
         super().check()
 
     def layer(self, sides: dict[str, Parts], activations: str) -> torch.nn.Module:

@@ -125,7 +125,12 @@ class FrozenLayer(KernelLayer):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        if stray := checks.stray_adapter(state_dict, prefix):
+            error_msgs.append(stray)
+            return
         # Module.load_state_dict hands us a copy of the dict, which we may change.
+        if getattr(state_dict.get(prefix + "weight"), "shape", ())[:1] == (0,):
+            del state_dict[prefix + "weight"]  # A diffusers model's has this placeholder.
         held = self._held()
         device = next(self.buffers()).device
         added = {

@@ -9,7 +9,7 @@ from ..formats.fp8 import FP8Tensor
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.base.call import Problem
 from .frozen import FrozenLayer
-from .weight import LayerWeight, refuse_peft_merge
+from .weight import LayerWeight, refuse_raw_access
 
 Weight = NVFP4Tensor | FP8Tensor
 
@@ -28,7 +28,7 @@ class WeightHolder(FrozenLayer):
 
     @property
     def weight(self) -> LayerWeight | FP8Tensor:
-        refuse_peft_merge()
+        refuse_raw_access()
         held = self._buffers
         if "weight_fp8" in held:
             return FP8Tensor(held["weight_fp8"], held["weight_scale"], self._dtype)

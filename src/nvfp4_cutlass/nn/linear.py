@@ -17,7 +17,7 @@ from ..runtime.device import gpu_of
 from ..runtime.torch_private import may_autocast
 from . import checks, sharing
 from .frozen import FrozenLayer
-from .weight import LayerWeight, refuse_peft_merge
+from .weight import LayerWeight, refuse_raw_access
 
 # A layer holds its scales in one of these buffers, and None in the other. Tools that swap buffers
 # for a state dict's by name then cannot put linear scales where blocked ones are expected.
@@ -91,8 +91,9 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
     @staticmethod
     def from_linear(linear: torch.nn.Linear, *, activations: str = "16bit") -> "NVFP4Linear":
         """Quantizes a float layer, which stays as it is."""
-        if not isinstance(linear, torch.nn.Linear) or isinstance(linear, NVFP4Linear):
+        if not isinstance(linear, torch.nn.Linear) or isinstance(linear, FrozenLayer):
             raise TypeError(f"linear must be a float torch.nn.Linear, got {kind_of(linear)}")
+        check_plain_weight(linear.weight)
         checks.check_quantizable(linear.weight)
         bias = linear.bias
         if bias is not None:
@@ -136,7 +137,7 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
 
     @property
     def weight(self) -> LayerWeight:  # type: ignore[override]
-        refuse_peft_merge()
+        refuse_raw_access()
         buffers = self._buffers  # Module.__getattr__ takes a microsecond for each
         layout = "blocked" if buffers["weight_scales"] is None else "linear"
         data, scales = buffers["weight_data"], buffers[_SCALE_BUFFERS[layout]]
@@ -214,6 +215,17 @@ class NVFP4Linear(torch.nn.Linear, FrozenLayer):
 
     def _optional_scales(self) -> dict[str, tuple[int, ...]]:
         return {"input_scale": (1,), "pre_quant_scale": (self.in_features,)}
+
+
+def check_plain_weight(weight: torch.Tensor) -> None:
+    """Refuses a tensor subclass that only poses as floats, as torchao's quantized weights do."""
+    kind = type(weight)
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"the weight is a {kind.__name__} of {kind.__module__.partition('.')[0]}, which is "
+            "quantized or sharded already. Start from the plain 16-bit weight, or read an NVFP4 "
+            "checkpoint of torchao's with load_layers"
+        )
 
 
 def _as_buffer(scale: torch.Tensor | float, device: torch.device) -> torch.Tensor:

@@ -16,6 +16,24 @@ _TENSOR_METHODS = (
     "__matmul__", "__rmatmul__", "__mul__", "__rmul__", "__add__", "__radd__", "t", "transpose",
     "permute", "reshape", "view", "unsqueeze", "chunk", "split", "contiguous", "float",
 )  # fmt: skip
+# For the name of a function that needs a float `.weight.data`, these are its library and a remedy.
+_RAW_READERS = {
+    "merge": (
+        "peft.",
+        "peft cannot merge an adapter into a quantized weight. Use "
+        "nvfp4_cutlass.merge_adapters(model), or call nvfp4_cutlass.dequantize_model first",
+    ),
+    "fuse_projections": (
+        "diffusers.",
+        "fuse_qkv_projections cannot join quantized layers before "
+        "nvfp4_cutlass.register_diffusers() is called",
+    ),
+    "_maybe_dequantize_weight_for_expanded_lora": (
+        "diffusers.",
+        "this LoRA is wider than a quantized layer, as a Control LoRA is, and such a layer cannot "
+        "grow. Use a checkpoint that has the layer in floats, or nvfp4_cutlass.dequantize_model",
+    ),
+}
 
 
 class LayerWeight(NVFP4Tensor):
@@ -101,16 +119,15 @@ for _name in _TENSOR_METHODS:
     setattr(LayerWeight, _name, _through_floats(_name))
 
 
-def refuse_peft_merge() -> None:
-    """Raises if peft's merge is reading `.weight`, since it would add floats to the codes."""
+def refuse_raw_access() -> None:
+    """Raises if `.weight` is read by a function that would take its `.data` for floats."""
     if torch.compiler.is_compiling():
         return
     caller = sys._getframe(2)
-    if caller.f_code.co_name == "merge" and caller.f_globals["__name__"].startswith("peft."):
-        raise TypeError(
-            "peft cannot merge an adapter into a quantized weight. Use "
-            "nvfp4_cutlass.merge_adapters(model), or call nvfp4_cutlass.dequantize_model first"
-        )
+    if refusal := _RAW_READERS.get(caller.f_code.co_name):
+        library, message = refusal
+        if caller.f_globals["__name__"].startswith(library):
+            raise TypeError(message)
 
 
 pytree.register_pytree_node(

@@ -10,9 +10,9 @@ from transformers.core_model_loading import dot_natural_key
 
 from ...checkpoint.draft import DraftNames
 from ...checkpoint.files import Checkpoint, Entry
+from ...checkpoint.views import View, computed
 from .names import Names
 from .placement import Placement
-from .sources import View, computed
 
 
 class FloatWeights:

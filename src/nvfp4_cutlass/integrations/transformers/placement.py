@@ -1,4 +1,4 @@
-"""Works out where each tensor of a checkpoint goes in a model, from the headers alone."""
+"""Places a checkpoint's tensors in a transformers model, by that library's renamings."""
 
 import functools
 import re
@@ -9,15 +9,13 @@ import torch
 from transformers.core_model_loading import dot_natural_key
 from transformers.utils.logging import tqdm
 
-from ...checkpoint import settings
 from ...checkpoint.files import Checkpoint
-from ...checkpoint.layers import why_no_fp4
-from ...checkpoint.reader import Reader
-from ...checkpoint.refusals import Refusals, some_of
+from ...checkpoint.refusals import some_of
 from ...checkpoint.statistics import is_calibration, warn_of_cache_calibration
 from ...checkpoint.stored_experts import parse
 from ...checkpoint.survey import Stored, is_loader_guard, survey
-from ..sites import DenseSite, Site
+from .. import placement
+from ..sites import DenseSite
 from .expert_modules import ExpertsSite, is_experts
 from .names import SKIPPED_KEY, KeyFilter, Names, moves_whole_rows
 
@@ -28,40 +26,14 @@ _MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _EXPERT_SIDE = re.compile(r"(?<=\d\.)\w+(?=\.weight$)")
 
 
-class Placement:
-    """Assigns each tensor to a module, or raises ValueError with every reason why it cannot."""
-
+class Placement(placement.Placement):
     def __init__(
         self, model: Any, checkpoint: Checkpoint, conversions: list[Any], needs_fp4: bool = True
     ) -> None:
-        self._model, self._checkpoint = model, checkpoint
-        self._names, self._refusals = Names(model, conversions), Refusals(checkpoint.folder)
-        self._sites: dict[str, Site] = {}  # The keys are modules' names.
+        self._model, self._names, self._needs_fp4 = model, Names(model, conversions), needs_fp4
         self._skipped: set[str] = set()  # transformers must not read these stored keys.
         self._aliases: dict[str, str] = {}
-        self._provided: set[str] = set()  # transformers will fill these keys of the model.
-        self._unplaced: dict[str, list[str]] = {}  # It maps a renamed key to the stored ones.
-        self._mismatched: list[str] = []
-
-        declared = settings.declarations(checkpoint.folder, checkpoint.metadata)
-        self._refusals.add(*settings.unsupported(declared))
-        weights = survey(checkpoint)
-        if needs_fp4:
-            self._refusals.add(*why_no_fp4(weights, declared))
-        self._place_all(weights)
-        self._share_tied_weights()
-        try:
-            placed = [stored for site in self._sites.values() for stored in site.weights]
-            self._reader = Reader(checkpoint, declared, placed)
-        except ValueError as error:
-            self._refusals.add(str(error))
-        else:
-            for site in self._sites.values():
-                site.check(self._reader, self._refusals)
-        self._check_coverage()
-        if needs_fp4:
-            self._check_float_experts()
-        self._refusals.raise_if_any()
+        super().__init__(checkpoint, survey(checkpoint), self._names.tensors, needs_fp4)
         self._names.note_renamings()
 
     def _place_all(self, weights: list[Stored]) -> None:
@@ -73,8 +45,11 @@ class Placement:
                     self._place_weight(owners[key])
             elif is_loader_guard(entries[key]) or not self._place_float(key):
                 unused.append(key)
-        self._skipped.update(unused)
+        self._skipped.update(unused, *self._unplaced.values())
         warn_of_cache_calibration(self._checkpoint, unused)
+        self._share_tied_weights()
+        if self._needs_fp4:
+            self._check_float_experts()
 
     def _place_float(self, key: str) -> bool:
         """Returns False for calibration, which has no place in the model and needs none."""
@@ -89,8 +64,8 @@ class Placement:
                 return True
             self._aliases[key], (targets, is_unchanged) = alias, names.targets(alias)
         self._provided.update(targets)
-        if is_unchanged and shape != (wanted := names.tensors[targets[0]].shape):
-            self._mismatched.append(f"{targets[0]} is {list(shape)}, not {list(wanted)}")
+        if is_unchanged:
+            self._provide(targets[0], shape)
         return True
 
     def _place_weight(self, stored: Stored) -> None:
@@ -167,11 +142,8 @@ class Placement:
             self._model.config.tie_word_embeddings = False
             self._model.config.get_text_config().tie_word_embeddings = False
 
-    def _check_coverage(self) -> None:
-        ours = {f"{name}.{part}" for name, site in self._sites.items() for part in site.replaces}
-        if both := ours & self._provided:
-            self._refusals.add(f"it has these both quantized and not: {some_of(sorted(both))}")
-        covered, tied = ours | self._provided, self._model.all_tied_weights_keys
+    def _reportable(self, covered: set[str]) -> tuple[set[str], set[str]]:
+        tied = self._model.all_tied_weights_keys
         covered |= {source for target, source in tied.items() if target in covered}
         covered |= {target for target, source in tied.items() if source in covered}
         uncovered = self._names.tensors.keys() - covered
@@ -179,14 +151,7 @@ class Placement:
         if type(self._model).__name__ not in (self._model.config.architectures or ()):
             # Another class was asked for, which may do without a head or a vision tower.
             unexpected = {key for key in unexpected if self._names.is_near_a_module(key)}
-        self._skipped.update(key for keys in self._unplaced.values() for key in keys)
-        for cause, keys in (
-            ("has tensors whose shapes contradict config.json", self._mismatched),
-            ("lacks tensors that the model needs", missing),
-            ("has tensors that the model has no place for", unexpected),
-        ):
-            if keys:
-                self._refusals.add(f"it {cause}: {some_of(sorted(keys))}")
+        return missing, unexpected
 
     def _check_float_experts(self) -> None:
         """Refuses square float experts that transformers should transpose, but will not."""
@@ -203,23 +168,8 @@ class Placement:
         self._model._keys_to_ignore_on_load_unexpected = {*ignored, re.escape(SKIPPED_KEY)}
         return KeyFilter(self._skipped, self._aliases)
 
-    def remove_float_weights(self, reserves_room: bool) -> None:
-        for site in self._sites.values():
-            site.remove_float_weights(reserves_room)
-
-    def release_room(self) -> None:
-        for site in self._sites.values():
-            site.reserve(0)
-
-    @torch.no_grad()
-    def fill(self, activations: str) -> None:
-        shared: dict[Any, Any] = {}
-        # Embeddings come first, so that a tied head finds its weight already read.
-        sites = [*self._sites.values()]
-        sites.sort(key=lambda site: not isinstance(site.module, torch.nn.Embedding))
-        for site in tqdm(sites, desc="Loading quantized layers"):
-            site.fill(self._reader, activations, shared)
-        self._reader.warn()
+    def fill(self, activations: str, progress: Any = tqdm) -> None:
+        super().fill(activations, progress)
 
 
 def _float_key(stored: Stored) -> str:

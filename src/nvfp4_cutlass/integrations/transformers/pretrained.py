@@ -9,14 +9,11 @@ import torch
 import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ...checkpoint import settings
 from ...checkpoint.files import Checkpoint, Entry, PathLike, read_json
-from ...checkpoint.layers import Device
 from ...checkpoint.limits import check_counts
-from ...checkpoint.refusals import Refusals
-from ...formats.dtypes import activation_dtypes, check_dtype
-from ...runtime.device import default_device
+from ...formats.dtypes import activation_dtypes
 from .. import hub
+from ..arguments import Loading
 from .placement import Placement
 from .quantizer import Request, set_quantization_config
 
@@ -27,7 +24,6 @@ _MAPPINGS = (
     "MODEL_FOR_CAUSAL_LM_MAPPING",
     "MODEL_MAPPING",
 )
-_FOREIGN_KEYWORDS = ("quantization_config", "state_dict", "gguf_file", "proxies")
 
 
 class _Unread(NamedTuple):
@@ -45,33 +41,14 @@ class _Unread(NamedTuple):
         return list(self.entry.shape)
 
 
-def load(
-    name: PathLike, device: Device | None, dtype: Any, activations: str, keywords: dict[str, Any]
-) -> Any:
-    if activations not in ("16bit", "nvfp4", "checkpoint"):
-        raise ValueError(
-            f"activations must be '16bit', 'nvfp4' or 'checkpoint', got {activations!r}"
-        )
-    if foreign := [key for key in _FOREIGN_KEYWORDS if keywords.pop(key, None) is not None]:
-        raise TypeError(f"from_pretrained does not take {foreign[0]}; transformers' own does")
-    if keywords.get("device_map") is None:
-        device = default_device() if device is None else torch.device(device)
-    elif device is not None:
-        raise ValueError("pass device or device_map, not both")
-    keywords.pop("ignore_mismatched_sizes", None)  # It would leave random weights.
-    older_dtype = keywords.pop("torch_dtype", None)
-    dtype = _dtype(dtype or older_dtype, device or torch.device("cpu"))
-
-    options = {key: keywords.pop(key) for key in hub.OPTIONS if key in keywords}
-    files = given = hub.ModelFiles(name, keywords.pop("subfolder", None) or "", options)
+def load(loading: Loading, keywords: dict[str, Any]) -> Any:
+    given, device, dtype, activations = loading
+    files, name, options = given, given.name, given.options
     if given.has_adapter() and not (given.folder / "config.json").is_file():
         name = str(read_json(given.folder / "adapter_config.json").get("base_model_name_or_path"))
         files = hub.ModelFiles(name, "", options | {"revision": None})
     model_class, config, keywords = _architecture(files.folder, keywords)
-    if not files.is_local:
-        refusals = Refusals(name if isinstance(name, str) else files.folder)
-        refusals.add(*settings.unsupported(settings.declarations(files.folder, {})))
-        refusals.raise_if_any()
+    files.check_declarations()
     if files is given and given.has_adapter():
         _check_not_merged(name, given.folder, config)
     if keywords.get("generation_config") is None:
@@ -105,14 +82,6 @@ def _check_not_merged(name: PathLike, folder: Path, config: Any) -> None:
             f"{folder}: holds a model with merged adapters, beside an adapter that was made for "
             f"{base!r} and may be one of them. Move the adapter to a folder of its own"
         )
-
-
-def _dtype(dtype: Any, device: torch.device) -> Any:
-    if dtype is None or dtype == "auto":
-        return None
-    chosen = vars(torch).get(dtype, dtype) if isinstance(dtype, str) else dtype
-    check_dtype("dtype", chosen, activation_dtypes(device))
-    return chosen
 
 
 def skeleton(folder: Path) -> Any:

@@ -1,0 +1,1 @@
+"""Connects our layers to diffusers. Only `defaults` can be imported without that library."""

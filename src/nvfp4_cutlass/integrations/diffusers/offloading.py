@@ -1,0 +1,51 @@
+"""Makes diffusers offload our weights, which are buffers, as it does other layers' parameters."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from diffusers.hooks.group_offloading import ModuleGroup
+
+from .patching import our_layers, wrap
+
+_ROOT_PARAMETER = "nvfp4_offloads_buffers"
+
+
+def install() -> None:
+    wrap(ModuleGroup, "__init__", _keep_none_in_memory)
+    wrap(ModuleGroup, "_offload_to_memory", _offload_buffers_too)
+
+
+def set_buffers_offloaded(model: torch.nn.Module, are_offloaded: bool) -> None:
+    """Sequential offload takes a model's buffers only if its root lists a parameter, even None."""
+    model._parameters.pop(_ROOT_PARAMETER, None)
+    if are_offloaded:
+        model._parameters[_ROOT_PARAMETER] = None
+
+
+def is_on_disk(model: torch.nn.Module) -> bool:
+    registries = (getattr(module, "_diffusers_hook", None) for module in model.modules())
+    hooks = (registry.get_hook("group_offloading") for registry in registries if registry)
+    return any(hook is not None and hook.group.offload_to_disk_path for hook in hooks)
+
+
+def _our_buffers(group: Any) -> Iterator[torch.Tensor]:
+    for module in group.modules:
+        for layer in our_layers(module).values():
+            yield from layer.buffers(recurse=False)
+
+
+def _keep_none_in_memory(usual: Callable[..., None], group: Any, *args: Any, **named: Any) -> None:
+    """A group that is offloaded to disk would keep all of its buffers in memory too."""
+    usual(group, *args, **named)
+    if kept := getattr(group, "cpu_buffer_dict", None):
+        for buffer in _our_buffers(group):
+            kept.pop(buffer, None)
+
+
+def _offload_buffers_too(usual: Callable[..., None], group: Any) -> None:
+    """A group that keeps copies on the CPU, as with streams, would leave its buffers on the GPU."""
+    usual(group)  # It waits for the GPU where that is needed.
+    if copies := group.cpu_param_dict:
+        for buffer in _our_buffers(group):
+            buffer.data = copies[buffer]

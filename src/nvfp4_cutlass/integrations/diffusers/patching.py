@@ -1,0 +1,35 @@
+"""Wraps methods of diffusers' classes, where its quantizer interface has no hook for us."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...nn.frozen import FrozenLayer
+
+
+def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Makes the method call `wrapper(usual, *arguments)`. A second request changes nothing."""
+    if (method := vars(owner).get(name)) is None:
+        warnings.warn(
+            f"this release of diffusers has no {owner.__name__}.{name}, so what relies on it may "
+            "not treat 4-bit layers rightly. Upgrade nvfp4-cutlass",
+            stacklevel=2,
+        )
+        return
+    usual = getattr(method, "__func__", method)
+    if getattr(usual, "nvfp4_wrapper", None) is wrapper:
+        return
+
+    @functools.wraps(usual)
+    def wrapped(*args: Any, **keywords: Any) -> Any:
+        return wrapper(usual, *args, **keywords)
+
+    wrapped.nvfp4_wrapper = wrapper  # type: ignore[attr-defined]
+    setattr(owner, name, classmethod(wrapped) if isinstance(method, classmethod) else wrapped)
+
+
+def our_layers(module: torch.nn.Module) -> dict[str, FrozenLayer]:
+    return {name: each for name, each in module.named_modules() if isinstance(each, FrozenLayer)}
