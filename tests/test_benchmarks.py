@@ -74,6 +74,8 @@ def test_importing_runs_nothing(script, capsys, monkeypatch, name):
         monkeypatch.setitem(sys.modules, f"llmcompressor{part}", Mock())
     if name in ("merging", "fine_tuning"):
         pytest.importorskip("peft")
+    if name == "diffusion":
+        pytest.importorskip("diffusers")
     assert callable(script(name).main) and not capsys.readouterr().out
 
 
@@ -131,3 +133,18 @@ def test_gpumode(script, results):
     dual, group = {((130,), 128, 256): 1.0}, {((40, 130), 128, 256): 1.0}
     script("gpumode", required_gpu=on_the_cpu, DUAL=dual, GROUP=group).main()
     assert results[0].shape == (130, 128, 1) and len(results[1]) == 2
+
+
+def test_diffusion(script, results, capsys, monkeypatch):
+    pytest.importorskip("diffusers")
+    for name in (
+        "synchronize",
+        "reset_peak_memory_stats",
+        "memory_allocated",
+        "max_memory_allocated",
+    ):
+        monkeypatch.setattr(torch.cuda, name, lambda: 0)
+    diffusion = script("diffusion", required_gpu=on_the_cpu, HEADS=1, TEXT_TOKENS=4)
+    sys.argv += ["--blocks", "1", "1", "--pixels", "32", "--steps", "1"]
+    diffusion.main()
+    assert len(re.findall(r"\| [01]\.\d\d% \|", capsys.readouterr().out)) == 3
