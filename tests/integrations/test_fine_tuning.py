@@ -2,10 +2,11 @@
 
 import copy
 import functools
+import os
 import pickle
 import re
 import sys
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -150,6 +151,13 @@ def test_weights_that_the_config_has_no_place_for_are_refused(tmp_path, activati
         with_adapter(base, tmp_path, config=config)
 
 
+def test_an_adapter_on_a_linear_s_weight_is_not_dropped(pair, tmp_path):
+    twin = adapted(pair[1], target_modules=["v_proj"], target_parameters=["q_proj.weight"])
+    twin.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=r"q_proj': the adapter's .* would be dropped"):
+        with_adapter(pair[0], tmp_path)
+
+
 def test_several_adapters_switch_add_and_unload(pair):
     plain, results = logits_of(pair[0]), []
     for base in pair:
@@ -185,11 +193,8 @@ def test_the_stand_ins_are_not_saved_and_need_not_be_loaded(pair, tmp_path):
     empty.load_state_dict(state, assign=True)
     assert not any(parameter.is_meta for parameter in empty.parameters())
     assert torch.equal(logits_of(empty), logits)
-    model.save_pretrained(tmp_path / "own")
-    nv.save_pretrained(model, tmp_path / "export", for_servers=False)
-    for folder in ("own", "export"):
-        stored = load_file(tmp_path / folder / "model.safetensors")
-        assert not any(key.endswith("gate_up_proj") for key in stored)
+    model.save_pretrained(tmp_path)
+    assert not any("gate_up_proj" in key for key in load_file(tmp_path / "model.safetensors"))
 
 
 @pytest.mark.parametrize("activation", ["silu", "mish"])
@@ -197,6 +202,8 @@ def test_the_stand_ins_do_not_disturb_tools_that_use_the_state_dict(tmp_path, ac
     source = made(hidden_act=activation).split_experts()
     model = source.loaded(tmp_path / "model")
     model.load_state_dict(model.state_dict(), assign=True)
+    nv.save_pretrained(model, tmp_path / "export", for_servers=False)
+    assert all(t.numel() for t in load_file(tmp_path / "export" / "model.safetensors").values())
     model.config.save_pretrained(tmp_path / "raw")
     save_file(model.state_dict(), tmp_path / "raw" / "model.safetensors")
     source.assert_same(nv.from_pretrained(tmp_path / "raw", device="cpu"))
@@ -329,7 +336,8 @@ def new_trainer(monkeypatch):
     state = pytest.importorskip("accelerate.state")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: int(torch.cuda.is_available()))
     state.AcceleratorState._reset_state(reset_partial_state=True)
-    yield
+    with patch.dict(os.environ):
+        yield
     state.AcceleratorState._reset_state(reset_partial_state=True)
 
 

@@ -25,6 +25,7 @@ from ...nn.experts import NVFP4Experts
 from ...nn.frozen import FrozenLayer
 from ...nn.routed import RoutedExperts
 from ...nn.unfused_experts import GroupedLinear
+from ..sites import quantized_inputs_of
 from .extras import extras_of, note_extras
 from .names import StoredNames
 from .placement import Placement
@@ -186,7 +187,7 @@ class Quantizer(HfQuantizer):
             shape = (1, 0) if usual_key.endswith(".weight") else (1, 1, 0)
             state[usual_key] = torch.empty(shape, dtype=torch.uint8, device="cpu")
         extras = extras_of(model)
-        declared = {"quantized_inputs": _quantized_inputs(model)}
+        declared = {"quantized_inputs": quantized_inputs_of(model)}
         cache = {"kv_cache_scheme": extras.cache_scheme} if extras.cache_scheme else {}
         return state | extras.tensors(), {OWN_METHOD: json.dumps(declared | cache)}
 
@@ -205,17 +206,6 @@ def _float_dtypes(model: Any) -> dict[str, torch.dtype]:
         for name, tensor in model.state_dict().items()
         if tensor.is_floating_point()
     }
-
-
-def _quantized_inputs(model: torch.nn.Module) -> dict[str, bool]:
-    """Returns whether inputs are quantized, for each kind of weight whose layers all agree."""
-    meant: dict[str, set[bool]] = {"NVFP4": set(), "FP8": set()}
-    for layer in model.modules():
-        if isinstance(layer, FrozenLayer) and not isinstance(layer, torch.nn.Embedding):
-            meant["FP8" if hasattr(layer, "weight_fp8") else "NVFP4"].add(
-                layer.is_meant_to_quantize or getattr(layer, "activations", None) == "nvfp4"
-            )
-    return {kind: answers.pop() for kind, answers in meant.items() if len(answers) == 1}
 
 
 def detach_quantizer(model: Any) -> None:
