@@ -101,11 +101,11 @@ def test_rows_of_any_size_get_their_own_scale(layer_device, m, k, dtype):
     "where", ["pretend", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.hopper])]
 )
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(("m", "k"), [(40, 1056), (77, 8224), (700, 288)])
+@pytest.mark.parametrize(("m", "k"), [(40, 4128), (77, 1056), (700, 288)])
 def test_hopper_fits_each_row_s_scale_as_it_prepares(request, planned, where, m, k, dtype):
     pretend = request.getfixturevalue("pretend")
     device = request.getfixturevalue("cuda") if where == "cuda" else pretend(90).device
-    weight = random_operand("nvfp4", (328, k), device, "linear", 0.01, MODERATE)
+    weight = random_operand("nvfp4", (4096, k), device, "linear", 0.01, MODERATE)
     x = (torch.randn(m, k + 16) * torch.randint(40, (m, 1))).to(device, dtype)[:, :k]
     seen = quantized_values(x, None)
     planned.clear()
