@@ -87,6 +87,7 @@ class _KernelParser:
         self.kernel = Kernel(name, int(bound[1]) if bound else 1024)
         # Each name stands for a list of registers, because a 128-bit register is two of ours.
         self._names, self._unique = {"_": ["sink"]}, itertools.count()
+        self._predicates = set()
         layout = Layout("parameters")
         for declaration in filter(str.strip, parameters.split(",")):
             start = self._declare(layout, declaration).offset
@@ -149,6 +150,7 @@ class _KernelParser:
             elif declared := re.fullmatch(r"\.reg\s*\.(\w+)\s+(.*)", statement, re.S):
                 for name in re.findall(r"([%$\w]+)(?:\s*,|\s*$)", declared[2]):
                     define(name, 2 if declared[1] == "b128" else 1)
+                    self._predicates.update(self._names[name] if declared[1] == "pred" else ())
             elif statement.startswith(".local"):
                 self._declare(self.kernel.local, statement)
             elif not statement.startswith((".pragma", ".shared")):
@@ -166,6 +168,8 @@ class _KernelParser:
         opcode = _HINTS.sub("", opcode)
         if opcode.startswith("mov.") and "{" in rest:
             opcode += ".unpack" if rest.lstrip().startswith("{") else ".pack"
+        if opcode == "cp.async.shared.global" and operands[-1].register in self._predicates:
+            opcode += ".ignoring"
         results = 0
         if found and not guard and not found[0][0]:
             results = rest.partition("}")[0].count(",") + 1 if rest.lstrip()[0] == "{" else 1

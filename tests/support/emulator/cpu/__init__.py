@@ -14,6 +14,8 @@ import subprocess
 
 import pytest
 
+from nvfp4_cutlass.runtime.device import named_gpu
+
 from .. import builds, ptx
 
 # Contraction would round a product and a sum once where the PTX rounds twice.
@@ -60,7 +62,7 @@ class Library:
         self._ptx = edit(text)
         program = "".join(map(_serialized, ptx.kernels_in(self._ptx)))
         self._program = self._c.emulator_read_program(program.encode())
-        self._shared_bytes = 1024 * (227 if spec.target in ("sm_90a", "sm_100f") else 99)
+        self._shared_bytes = named_gpu(spec.target).shared_memory
         if not self._program:
             self._fail_on_a_fault()
 

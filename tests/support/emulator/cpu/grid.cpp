@@ -165,6 +165,7 @@ std::unique_ptr<Warp> Grid::start_warp(Cta& cta, u32 index) {
   const u64 lanes = std::min<u64>(kWarpSize, volume(shape.threads) - index * kWarpSize);
   warp->live = (u64{1} << lanes) - 1;
   warp->store_groups.resize(1);
+  warp->copy_groups.assign(1, {});
   for (const Preset& preset : kernel.specials) {
     Register& values = warp->registers[preset.slot] = special(preset.base, *warp);
     for (u64& value : values) value += preset.offset;

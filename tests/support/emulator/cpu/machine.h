@@ -55,6 +55,12 @@ struct Place {
 };
 std::string describe(const Place&);
 
+struct AsyncCopy {
+  u8* to;
+  const u8* from;
+  u32 size, source_bytes;
+};
+
 struct Warp {
   Cta* cta;
   u32 index;
@@ -72,8 +78,9 @@ struct Warp {
   bool has_arrived;  // The warp has arrived at the barrier on which it is stalled.
   u32 generation, cluster_generation;
   std::array<std::array<u64, 3>, kWarpSize> last_poll;
-  // The last group of TMA stores is the one that is not yet committed.
+  // These are of TMA stores and of cp.async. The last group of each is not yet committed.
   std::deque<std::vector<std::function<void()>>> store_groups;
+  std::deque<std::vector<AsyncCopy>> copy_groups;
 
   // Runs until every lane has exited or stalled, and returns whether any lane moved.
   bool run();

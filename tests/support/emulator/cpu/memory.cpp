@@ -36,8 +36,11 @@ Handler store(Space space, u32 count) {
 }
 
 // A lane that reads the same flag twice stalls until the flag changes, so that others can run.
+template <class T>
 Outcome poll_flag(Warp& warp) {
-  const auto flag = [&] { return *reinterpret_cast<u32*>(warp.global(warp.address(1), 4, 4)); };
+  const auto flag = [&] {
+    return *reinterpret_cast<T*>(warp.global(warp.address(1), sizeof(T), sizeof(T)));
+  };
   bool is_spinning = true;
   warp.for_each_lane([&] { is_spinning &= warp.repeats_poll(warp.address(1), flag()); });
   return is_spinning ? Outcome::kStalled : warp.for_each_lane([&] { warp.set(0, flag()); });
@@ -89,7 +92,9 @@ void define_memory_access(Table& table) {
     table["atom" + name + ".add.f32"] = add_atomically<float>(space, 1);
   }
   table["red.relaxed.gpu.global.add.s32"] = add_atomically<u32>(Space::kHost, 0);
-  table["ld.global.acquire.gpu.b32"] = poll_flag;
+  table["ld.global.acquire.gpu.b32"] = poll_flag<u32>;
+  table["ld.acquire.gpu.global.u64"] = poll_flag<u64>;
+  table["st.relaxed.gpu.global.u64"] = store<u64>(Space::kHost, 1);
 
   // These only order or prepare accesses. Launches never overlap, so neither has any effect here.
   for (const char* opcode :

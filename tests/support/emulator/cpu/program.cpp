@@ -9,8 +9,9 @@ namespace {
 const Handler& handler_for(const Instruction& instruction) {
   static const Table table = [] {
     Table all;
-    for (auto define : {define_arithmetic, define_conversions, define_memory_access, define_control,
-                        define_matrix_instructions, define_tma, define_tcgen05}) {
+    for (auto define :
+         {define_arithmetic, define_conversions, define_memory_access, define_control,
+          define_matrix_instructions, define_async_copies, define_tma, define_tcgen05}) {
       define(all);
     }
     return all;

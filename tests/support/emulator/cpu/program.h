@@ -63,6 +63,7 @@ void define_conversions(Table&);
 void define_memory_access(Table&);
 void define_control(Table&);
 void define_matrix_instructions(Table&);
+void define_async_copies(Table&);
 void define_tma(Table&);
 void define_tcgen05(Table&);
 

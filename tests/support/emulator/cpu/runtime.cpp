@@ -211,8 +211,10 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  *value = settings.sm_count;
-  return attribute == cudaDevAttrMultiProcessorCount ? cudaSuccess : cudaErrorNotSupported;
+  const bool is_of_sms = attribute == cudaDevAttrMultiProcessorCount;
+  *value = is_of_sms ? settings.sm_count : settings.shared_bytes_per_cta;
+  const bool is_known = is_of_sms || attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin;
+  return is_known ? cudaSuccess : cudaErrorNotSupported;
 }
 cudaError_t cudaDriverGetVersion(int* version) {
   *version = CUDART_VERSION;
