@@ -1,5 +1,6 @@
 """Runs every configuration that this GPU takes under compute-sanitizer's four tools."""
 
+import functools
 import itertools
 import os
 import subprocess
@@ -15,10 +16,10 @@ import torch
 
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.dispatch import selection, tables
-from nvfp4_cutlass.formats.dtypes import DTYPES
+from nvfp4_cutlass.formats.dtypes import DTYPES, format_of
 from nvfp4_cutlass.kernels.base.call import GPU_ACTIVATIONS, Problem
 from nvfp4_cutlass.kernels.experts import expert_gemv
-from nvfp4_cutlass.kernels.hopper import sm90_fp8, sm90_grouped
+from nvfp4_cutlass.kernels.hopper import sm90_grouped
 from nvfp4_cutlass.ops.fp8 import fp8_linear
 from nvfp4_cutlass.runtime import plan, planner
 from nvfp4_cutlass.runtime.device import Gpu, allocator, gpu_of, required_gpu
@@ -41,7 +42,6 @@ LAYERS = [(3, 2, 2112, 192), (150, 3, 768, 320)]
 EXPERTS = 5
 # (M, N, K, the scales' shape): for each row, and for blocks of 128 x 128.
 FP8_LAYERS = [(37, 200, 2064, (200, 1)), (9, 200, 2064, (2, 17))]
-FP8_CONFIGS = sm90_fp8.SM90_FP8.configs
 LOGS = Path("report/sanitizer")
 # The tools' memory grows as kernels run, so each process takes one part of them.
 PARTS = 4
@@ -49,8 +49,8 @@ GPU_BYTES_PER_RUN = 12 << 30
 HOST_BYTES_PER_RUN = 24 << 30
 
 
-def with_lowered_flags(*like: object) -> Callable[[], torch.Tensor]:
-    """Stream-K and assistants poll flags that nothing has written; see cpp/common/stream_k.cuh."""
+def with_lowered_flags(config: str, *like: object) -> Callable[[], torch.Tensor]:
+    """Kernels that share a tile poll flags that nothing has written; see cpp/common/flag.cuh."""
     allocate, flag_bytes = allocator(*like), gpu_of(required_gpu()).sm_count * 128
 
     if like[1] != torch.uint8:  # the result
@@ -58,14 +58,17 @@ def with_lowered_flags(*like: object) -> Callable[[], torch.Tensor]:
 
     def new_workspace() -> torch.Tensor:
         workspace = allocate()
-        workspace[:flag_bytes] = 0
+        # The flags of sm80 lie between its sums, and those of sm90 come first.
+        workspace[: None if config.startswith("sm80") else flag_bytes] = 0
         return workspace
 
     return new_workspace
 
 
-def _uses_flags(config: str) -> bool:
-    return config.endswith(("_streamed", "_assisted"))
+def allocator_for(config: str) -> Callable[..., Callable[[], torch.Tensor]]:
+    is_split = config.startswith("sm80") and "_split" in config
+    uses_flags = is_split or config.endswith(("_streamed", "_assisted"))
+    return functools.partial(with_lowered_flags, config) if uses_flags else allocator
 
 
 def is_worth_running(backend: str, config: str, problem: Problem) -> bool:
@@ -96,7 +99,7 @@ def run_configurations(activations: str, part: str) -> None:
         gated = replace(problem, features=frozenset(["gate"]))
         fused = {config.name for _, config in selection.candidates(gated, gpu)}
         for config in configurations_in(int(part), problem, gpu):
-            plan.allocator = with_lowered_flags if _uses_flags(config) else allocator
+            plan.allocator = allocator_for(config)
             nv.gemm(a, b, bias=bias, config=config)
             if k == FUSED_K and config in fused:
                 nv.gated_gemm(a[0], b[0], b[0], up_bias=bias, config=config)
@@ -107,7 +110,7 @@ def run_configurations(activations: str, part: str) -> None:
     if activations != "nvfp4" and part == "0":
         run_rounding_layers(DTYPES[activations], device)
     run_groups(activations, int(part), device)
-    if activations != "nvfp4" and gpu.arch == 90:
+    if activations != "nvfp4":
         run_fp8(DTYPES[activations], int(part), device)
 
 
@@ -122,15 +125,14 @@ def run_rounding_layers(dtype: torch.dtype, device: torch.device) -> None:
 
 
 def run_fp8(dtype: torch.dtype, part: int, device: torch.device) -> None:
-    tiles = list(dict.fromkeys((c.rows, c.tokens) for c in FP8_CONFIGS.values()))[part::PARTS]
     for m, n, k, scale_shape in FP8_LAYERS:
         x = torch.randn(m, k, device=device).to(dtype)
         data = torch.randint(0, 127, (n, k), dtype=torch.uint8, device=device)
         scale, bias = torch.rand(scale_shape, device=device), torch.ones(n, device=device)
-        for name, config in FP8_CONFIGS.items():
-            if (config.rows, config.tokens) in tiles:
-                plan.allocator = with_lowered_flags if _uses_flags(name) else allocator
-                fp8_linear(x, data, scale, bias, name)
+        problem = Problem(m, n, k, 1, format_of(dtype), dtype, weights="fp8")
+        for config in configurations_in(part, problem, gpu_of(device)):
+            plan.allocator = allocator_for(config)
+            fp8_linear(x, data, scale, bias, config)
         torch.cuda.synchronize()
         print(f"ran FP8 {m}x{n}x{k}", flush=True)
 

@@ -1,4 +1,3 @@
-import dataclasses
 import gc
 import os
 import signal
@@ -14,18 +13,19 @@ from nvfp4_cutlass.formats.dtypes import HALF_DTYPES
 from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.base.call import GPU_ACTIVATIONS, Problem
 from nvfp4_cutlass.runtime import planner
-from nvfp4_cutlass.runtime.device import default_device, gpu_of, named_gpu
+from nvfp4_cutlass.runtime.device import STAND_INS, default_device, gpu_of, named_gpu
 from nvfp4_cutlass.runtime.steps import Steps
 from tests.support import emulation, kernel_builds
 from tests.support.emulator.builds import why_unavailable
 from tests.support.paths import ROOT
 from tests.support.pretend_gpu import PretendGpu
 
-PORTABLE_BACKENDS = ("gemv", "small_batch")
+PORTABLE_BACKENDS = ("gemv", "small_batch", "sm80", "sm80_fp8")
 # What runs on a pretend GPU, and on which: each way in which a backend makes its steps.
 PRETEND_ROUTES = [
     (90, "auto", None),
     (80, "small_batch", None),
+    (89, "sm80", None),
     (90, "dense", None),
     (100, "sm100", None),
 ]
@@ -34,12 +34,14 @@ PRETEND_CONFIGS = [
     (90, "sm90", "128x80_prepared_streamed"),
     (90, "sm90", "64x16_split2_assisted"),
     (90, "dense", "wgmma_128x64_swapped_split2"),
+    (80, "sm80", "sm80_64x16x256_split3"),
     (80, "dense", "cublas"),
     (120, "scaled_mm", "cublaslt"),
 ]
 PRETEND_GROUPED = [
     (90, "sm90_grouped", nv.configs("sm90_grouped")[0]),
     (80, "small_batch", "32x16_warps4"),
+    (89, "sm80", "sm80_256x64x128"),
 ]
 
 
@@ -184,22 +186,18 @@ def cuda(request, monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def gpu_without_a_target(warm):
-    stand_in = dataclasses.replace(gpu_of(default_device()), arch=85)
-    assert stand_in.target == "compute_80"
+def sm80_stand_in(warm):
+    stand_in = gpu_of(default_device()).standing_in_for(80)
     problems = builds.every_kind(builds.samples_for(GPU_ACTIVATIONS, HALF_DTYPES))
     builds.prebuild(builds.specs_for(stand_in, problems, PORTABLE_BACKENDS))
     return stand_in
 
 
 @pytest.fixture
-def ptx(cuda, gpu_without_a_target, monkeypatch):
+def ptx(cuda, sm80_stand_in, monkeypatch):
     """The GPU, running the sm_80 build of every kernel through PTX."""
-    monkeypatch.setattr(
-        "nvfp4_cutlass.runtime.device._describe",
-        lambda d: gpu_without_a_target if d.type == "cuda" else None,
-    )
-    monkeypatch.setattr(first_use, "TESTED_ARCHS", {gpu_without_a_target.arch})
+    monkeypatch.setitem(STAND_INS, cuda, sm80_stand_in)
+    monkeypatch.setattr(first_use, "TESTED_ARCHS", {sm80_stand_in.arch})
     monkeypatch.setattr(planner, "_plans", type(planner._plans)())
     return cuda
 
@@ -338,7 +336,11 @@ def fused_config_route(request):
     return _route(request)
 
 
-@pytest.fixture(params=list(_routes([("auto", None), ("small_batch", None)], PRETEND_ROUTES[:2])))
+@pytest.fixture(
+    params=list(
+        _routes([("auto", None), ("small_batch", None), ("sm80", None)], PRETEND_ROUTES[:3])
+    )
+)
 def grouped_route(request):
     """Each backend that takes groups, with the configuration that it would choose."""
     return _route(request)

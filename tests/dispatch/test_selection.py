@@ -30,11 +30,12 @@ from tests.support.oracle import DTYPES, assert_product, filled, random_operand
         ("sm_90", 4, "bf16", "sm90"),
         ("sm_100", 4, "nvfp4", "small_batch"),
         ("sm_90", 128, "nvfp4", "sm90"),
-        ("sm_80", 128, "fp16", "small_batch"),
-        ("sm_89", 129, "bf16", "dense"),
+        ("sm_80", 128, "fp16", "sm80"),
+        ("sm_89", 4, "bf16", "small_batch"),
+        ("sm_89", 4096, "bf16", "sm80"),
         ("sm_100", 128, "nvfp4", "sm100"),
         ("sm_103", 4096, "nvfp4", "sm100"),
-        ("sm_100", 128, "bf16", "small_batch"),
+        ("sm_100", 64, "bf16", "sm80"),
         ("sm_100", 4096, "bf16", "dense"),
         ("sm_121", 512, "nvfp4", "sm120"),
     ],
@@ -89,18 +90,18 @@ def test_every_shape_has_a_choice_whose_kernel_takes_it(pretend, arch, sm_count,
 def test_explain_knows_groups():
     few, many = (nv.explain(m, 1536, 2048, groups=128, arch="sm_90") for m in (8, 32768))
     assert few.backend == many.backend == "sm90_grouped" and few.config != many.config
-    assert nv.explain(8, 1536, 2048, groups=128, arch="sm_80").backend == "small_batch"
+    assert nv.explain(8, 1536, 2048, groups=128, arch="sm_89").backend == "small_batch"
 
 
 def test_explain_takes_the_layers_word_for_16_bits():
-    assert nv.explain(200, 64, 64, activations="16bit", arch="sm_100").backend == "dense"
+    assert nv.explain(200, 64, 64, activations="16bit", arch="sm_100").backend == "sm80"
 
 
 def test_a_backend_refuses_what_it_does_not_list():
     problem, gpu = Problem(1, 128, 256, 1, "nvfp4"), Gpu(100, 148)
     novel = dataclasses.replace(problem, features=frozenset({"bias", "twist"}))
     able = [backend for backend in BACKENDS.values() if not backend.refusal(problem, gpu)]
-    assert len(able) == 7
+    assert len(able) == 8
     assert {backend.refusal(novel, gpu) for backend in able} == {"takes no twist"}
     assert not list(selection.ranked(novel, gpu))
 
@@ -138,7 +139,7 @@ def test_blackwell_targets_hold_the_fp4_instructions():
 
 @pytest.mark.parametrize(
     ("arch", "target", "backend"),
-    [(87, "sm_87", "dense"), (101, "compute_80", "scaled_mm"), (110, "sm_110f", "scaled_mm")],
+    [(87, "sm_87", "sm80"), (101, "compute_80", "scaled_mm"), (110, "sm_110f", "scaled_mm")],
 )
 def test_jetson_gets_code_that_it_can_run(arch, target, backend):
     gpu = Gpu(arch, 16)

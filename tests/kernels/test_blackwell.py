@@ -69,10 +69,8 @@ def test_each_layer_of_a_sample_model_agrees_with_pytorch(device, planned, name,
 def test_explain_chooses_them_for_nvfp4_activations(arch, rows, config):
     choice = nv.explain(rows, 1536, 2048, groups=128, arch=arch)
     assert choice.config == config and config in BACKENDS[choice.backend].configs
-    assert (
-        nv.explain(rows, 1536, 2048, groups=128, arch=arch, activations="bf16").backend
-        == "small_batch"
-    )
+    of_floats = nv.explain(rows, 1536, 2048, groups=128, arch=arch, activations="bf16")
+    assert of_floats.backend == ("small_batch" if rows == 8 else "sm80")
 
 
 @pytest.mark.parametrize("arch", [100, 120])

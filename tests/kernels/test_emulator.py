@@ -150,6 +150,21 @@ def test_a_negated_bias(plant, tmp_path):
         assert_product(result, a.values, b.values, 1.0, bias)
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        replacing(r"cp\.async\.wait_group \d", "cp.async.wait_group 3"),
+        replacing(r"bar\.sync\s+0;(?=(?:(?!bar\.sync)[\s\S])*mma\.sync)", ""),
+    ],
+    ids=["copies", "barrier"],
+)
+def test_a_dropped_wait_in_a_ring_of_cp_async(plant, edit):
+    plant(BUILDS["sm80-bf16-64x16x256-sm_80"], edit)
+    x, b = torch.randn(16, 2048).bfloat16(), random_operand("nvfp4", (64, 2048), "cpu")
+    with pytest.raises(AssertionError, match="elements are wrong"):
+        assert_product(nv.gemm(x, b.given, config="sm80_64x16x256"), x.double(), b.values)
+
+
 def test_a_hang_names_those_that_wait(plant):
     plant(SM100, NEVER_COMMIT)
     with pytest.raises(pytest.fail.Exception, match=f"(?s)hangs.*{PLACE}, at mbarrier.try_wait"):

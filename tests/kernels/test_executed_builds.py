@@ -16,7 +16,7 @@ from nvfp4_cutlass.kernels.base.call import Call, Epilogue, Problem
 from nvfp4_cutlass.kernels.cutlass import block_scaled, block_scaled_grouped, wrapper
 from nvfp4_cutlass.runtime import planner
 from nvfp4_cutlass.runtime.steps import Steps
-from tests.support import pretend_gpu
+from tests.support import fp8, pretend_gpu
 from tests.support.groups import assert_grouped, ends_of, tokens
 from tests.support.oracle import assert_product, poisoned, random_operand, unit_weights
 
@@ -56,6 +56,24 @@ def test_a_portable_kernel(gpu, build, layout):
     kind = build.kernel.name.split("-")[1]
     for config, dtype in dict(build.uses).items():
         check_product(config, dtype, kind, (2, 3), (2, 41), 1104, layout)
+    assert build.kernel.name in gpu.launches
+
+
+@pytest.mark.builds("sm80")
+@pytest.mark.parametrize(("k", "layout"), [(1104, "linear"), (1152, "blocked")])
+def test_a_pipelined_portable_kernel(gpu, build, k, layout):
+    """Each library has a kernel for ragged rows, and one for whole ones."""
+    config = next(config for config, _ in build.uses if config.split == 2)
+    kind = build.kernel.name.split("-")[1]
+    check_product(config, torch.float32, kind, (config.tokens + 3,), (config.rows + 8,), k, layout)
+    assert build.kernel.name in gpu.launches
+
+
+@pytest.mark.builds("sm80_fp8")
+def test_a_portable_kernel_for_fp8(gpu, build):
+    config, dtype = next(use for use in build.uses if use[0].split == 2)
+    weight, exact = fp8.random_weight(config.rows + 8, 784, (128, 128), "cpu", powers_of_two=True)
+    fp8.assert_product(torch.randn(config.tokens + 3, 784).to(dtype), weight, exact, config.name)
     assert build.kernel.name in gpu.launches
 
 

@@ -37,6 +37,21 @@ def test_register_kernels(build):
     assert ("F2FP.F16.E2M1" in code) == (arch >= 100 and "bf16" not in name)
 
 
+@pytest.mark.builds("sm80", "sm80_fp8")
+def test_sm80(build):
+    code, arch = disassemble(build.library()), build.gpu.arch
+    assert "HMMA.16816" in code and "LDGSTS" in code and ".CONSTANT" not in code
+    assert ("ACQBULK" in code) == (arch >= 90)
+    assert ("F2FP.F16.E2M1" in code) == (arch >= 100 and build.family == "sm80")
+    config = build.uses[0][0]
+    sums = config.warp_rows * config.warp_tokens // 32
+    assert spilled_bytes(build.library()) <= (48 if sums >= 64 else 0)
+    # With 128 sums a thread has no register to spare, and may reload a few addresses in each stage.
+    for function in code.split("Function :"):
+        main_loop = function.partition("DEPBAR.LE")[2].rpartition("HMMA")[0]
+        assert len(re.findall("LDL|STL", main_loop)) <= (8 if sums == 128 else 0)
+
+
 @pytest.mark.builds("sm90", "sm90_fp8", "sm90_grouped")
 def test_sm90(build):
     library = build.library()

@@ -1,6 +1,5 @@
 """The product of an FP8 layer, against float64."""
 
-import math
 import warnings
 
 import pytest
@@ -10,49 +9,33 @@ import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats.fp8 import FP8Tensor
 from nvfp4_cutlass.kernels.fallback import torch_fp8
 from nvfp4_cutlass.kernels.hopper.sm90_fp8 import SM90_FP8
+from nvfp4_cutlass.kernels.portable.sm80 import SM80_FP8
 from nvfp4_cutlass.nn.fp8 import FP8Linear
 from nvfp4_cutlass.ops import fp8
+from tests.support.fp8 import assert_product, random_weight
 from tests.support.producers import relative_error
 
-CONFIGS = SM90_FP8.configs
+CONFIGS = SM90_FP8.configs | SM80_FP8.configs
 WHOLE = 1 << 20
 BLOCKS = [(WHOLE, WHOLE), (1, WHOLE), (128, 128), (1, 64), (1, 256), (128, WHOLE), (WHOLE, 128)]
 DTYPES = [torch.float16, torch.bfloat16]
 
 
-@pytest.fixture(
-    params=["pretend", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.hopper])]
-)
-def hopper(request, pretend):
-    device = request.getfixturevalue("cuda") if request.param == "cuda" else pretend(90).device
+@pytest.fixture(params=[89, 90, *(pytest.param(k, marks=pytest.mark.gpu) for k in ("cuda", "ptx"))])
+def gpu(request, pretend):
+    kind = request.param
+    device = pretend(kind).device if isinstance(kind, int) else request.getfixturevalue(kind)
     with warnings.catch_warnings():
         warnings.simplefilter("error", nv.PerformanceWarning)
         yield device
 
 
-def random_weight(n, k, block, device, *, powers_of_two=False):
-    """With every code but NaN; and the values that it stands for."""
-    data = (torch.randint(0, 127, (n, k)) + 128 * torch.randint(0, 2, (n, k))).byte()
-    exponents = torch.rand(math.ceil(n / block[0]), math.ceil(k / block[1])) * 4 - 12
-    scale = 2 ** (exponents.round() + 3 if powers_of_two else exponents)
-    each = scale[torch.arange(n)[:, None] // block[0], torch.arange(k) // block[1]]
-    exact = data.view(torch.float8_e4m3fn).double() * each
-    return FP8Tensor(data, scale).to(device), exact.to(device)
-
-
-def assert_product(x, weight, exact, config=None):
-    bias = torch.randn(len(exact), device=x.device)
-    result = fp8.fp8_linear(x, weight.data, weight.scale, bias, config)
-    expected, terms = x.double() @ exact.T + bias, x.double().abs() @ exact.abs().T + bias.abs()
-    bound = torch.finfo(x.dtype).eps / 2 * expected.abs() + (x.shape[-1] / 16 + 16) * 2**-23 * terms
-    assert result.dtype == x.dtype and ((result - expected).abs() <= bound).all()
-    assert torch.equal(result, fp8.fp8_linear(x, weight.data, weight.scale, bias, config))
-
-
-@pytest.mark.hopper
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("config", CONFIGS)
+@pytest.mark.parametrize(
+    "config",
+    [pytest.param(c, marks=[pytest.mark.hopper] * (c in SM90_FP8.configs)) for c in CONFIGS],
+)
 def test_every_configuration(cuda, config, dtype):
     tokens = CONFIGS[config].tokens
     for m, n, block in ((tokens * 3 // 2 + 3, 333, (128, 128)), (tokens, 1200, (1, WHOLE))):
@@ -62,12 +45,11 @@ def test_every_configuration(cuda, config, dtype):
 
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 16), (7, 333, 1040), (300, 520, 784)])
-def test_ragged_shapes(hopper, m, n, k, block):
-    weight, exact = random_weight(n, k, block, hopper, powers_of_two=True)
-    assert_product(torch.randn(m, k, device=hopper).bfloat16(), weight, exact)
+def test_ragged_shapes(gpu, m, n, k, block):
+    weight, exact = random_weight(n, k, block, gpu, powers_of_two=True)
+    assert_product(torch.randn(m, k, device=gpu).bfloat16(), weight, exact)
 
 
-@pytest.mark.hopper
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [3, 1500])
 def test_blocks_that_take_several_tiles(cuda, m):
@@ -77,9 +59,9 @@ def test_blocks_that_take_several_tiles(cuda, m):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("block", BLOCKS[:3], ids=str)
-def test_each_weight_is_rounded_once(hopper, block, dtype):
-    weight, exact = random_weight(333, 528, block, hopper)
-    x, info = torch.eye(528, device=hopper, dtype=dtype), torch.finfo(dtype)
+def test_each_weight_is_rounded_once(gpu, block, dtype):
+    weight, exact = random_weight(333, 528, block, gpu)
+    x, info = torch.eye(528, device=gpu, dtype=dtype), torch.finfo(dtype)
     error = (fp8.fp8_linear(x, weight.data, weight.scale, None).T - exact).abs()
     # The spacing of subnormals is what is left of a block's scale's second part.
     assert (error <= info.eps * (0.51 * exact.abs() + 2 * info.tiny)).all()
@@ -88,7 +70,7 @@ def test_each_weight_is_rounded_once(hopper, block, dtype):
 @pytest.mark.parametrize(
     ("arch", "k", "block", "dtype", "cause"),
     [
-        (89, 512, (1, WHOLE), torch.float16, "needs tensors on a Hopper GPU"),
+        (89, 512, (1, 32), torch.float16, "sm80_fp8 takes no scales for blocks of 1 x 32"),
         (90, 520, (1, WHOLE), torch.float16, "K to be a multiple of 16"),
         (90, 512, (1, 32), torch.float16, "blocks of 1 x 32"),
         (90, 512, (64, 128), torch.float16, "blocks of 64 x 128"),

@@ -49,6 +49,8 @@ SAMPLE = """
     finish_fusion-sm_87 routing-sm_90a combine-sm_110f expert_gemv-bf16-sm_89
     gemv-nvfp4-sm_80 gemv-fp16-sm_100f gemv-bf16-sm_90a gemv-nvfp4-sm_120f
     small_batch-nvfp4-16x8-sm_100f small_batch-fp16-32x8-sm_89 small_batch-bf16-32x32-sm_80
+    sm80-bf16-64x16x256-sm_80 sm80-bf16-256x64x128-sm_89 sm80-bf16-64x32x256-sm_120f
+    sm80-fp16-32x16x512-sm_100f sm80_fp8-fp16-64x16x128-sm_89
     sm90-nvfp4-64x8-sm_90a sm90-bf16-128x16-sm_90a sm90-fp16-128x64-sm_90a sm90-bf16-64x64-sm_90a
     sm90-bf16-128x256-sm_90a sm90-nvfp4-64x48-prepared-sm_90a sm90-fp16-128x80-prepared-sm_90a
     sm90_grouped-bf16-64x16_grouped_teams2-sm_90a sm90_grouped-fp16-256x96_grouped-sm_90a

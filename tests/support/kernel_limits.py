@@ -81,6 +81,12 @@ def check_product(name, args):
     if family == "expert_gemv":
         check_for_expert_gemv(args)
         return False
+    if family.startswith("sm80"):
+        assert args.a.scales.data is None and (args.split == 1 or not args.groups.tiles)
+        for operand in (args.a, args.b, args.up):
+            is_blocked = operand.scales.group_stride != 4
+            assert_aligned(operand, *((16, 4) if "fp8" in family else (8, 4 if is_blocked else 1)))
+        return args.split > 1
     for operand in (args.a, args.b, getattr(args, "up", args.b)):
         assert_aligned(operand, *((16, 2) if family.startswith("sm90") else (8, 1)))
     if family.startswith("sm90"):

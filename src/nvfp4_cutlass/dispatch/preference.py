@@ -25,28 +25,24 @@ def _fills_fp4_tensor_cores(p: Problem) -> bool:
 
 
 _PLAIN_PYTORCH = [Tier("reference"), Tier("torch_fp8"), Tier("torch_experts")]
-# sm90_fp8 is listed for every GPU, so that its refusal tells users why their layer is slow.
-_FIRST = [
-    Tier("expert_gemv sm90_experts sorted_experts"),
-    Tier("sm90_fp8"),
-    Tier("gemv", lambda p: p.m == 1),
-]
+_FIRST = [Tier("expert_gemv sm90_experts sorted_experts"), Tier("gemv", lambda p: p.m == 1)]
 _PORTABLE = [
-    Tier("small_batch", lambda p: p.m <= 128),
-    Tier("dense", lambda p: p.m > 8),
+    # The estimate for small_batch leaves out its reads of the tokens, so it holds only for a few.
+    Tier("small_batch sm80", lambda p: p.m <= 16 * max(1, p.groups)),
+    Tier("sm80 dense"),
     Tier("small_batch"),
+    Tier("sm80_fp8"),
 ]
 _WITHOUT_NVCC = [Tier("triton"), *_PLAIN_PYTORCH]
 
 HOPPER = [
     *_FIRST,
     # If K is no multiple of 64, scales are slow to gather, and a few tokens cannot hide that.
-    Tier("sm90", lambda p: p.m > (12 if p.k % 64 else 1)),
-    Tier("sm90_grouped"),
-    Tier("small_batch", lambda p: p.m <= 128),
+    Tier("small_batch", lambda p: p.m <= 12 and p.k % 64 != 0 and not p.groups),
     Tier("sm90", lambda p: p.m > 1),
-    Tier("dense", lambda p: p.m > 1),
-    Tier("small_batch"),
+    Tier("sm90_grouped"),
+    Tier("sm90_fp8"),
+    *_PORTABLE,
     *_WITHOUT_NVCC,
 ]
 AMPERE_AND_ADA = [*_FIRST, *_PORTABLE, *_WITHOUT_NVCC]

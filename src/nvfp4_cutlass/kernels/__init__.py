@@ -17,6 +17,7 @@ from .hopper.sm90 import SM90
 from .hopper.sm90_fp8 import SM90_FP8
 from .hopper.sm90_grouped import SM90_GROUPED
 from .portable.gemv import GEMV
+from .portable.sm80 import SM80, SM80_FP8
 from .portable.small_batch import SMALL_BATCH
 
 BACKENDS: dict[str, Backend[Any]] = {
@@ -24,6 +25,7 @@ BACKENDS: dict[str, Backend[Any]] = {
     for backend in (
         GEMV,
         SMALL_BATCH,
+        SM80,
         SM90,
         SM90_GROUPED,
         SM100,
@@ -34,6 +36,7 @@ BACKENDS: dict[str, Backend[Any]] = {
         SCALED_MM,
         TRITON,
         REFERENCE,
+        SM80_FP8,
         SM90_FP8,
         TORCH_FP8,
         EXPERT_GEMV,

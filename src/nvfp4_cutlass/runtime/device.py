@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -17,20 +17,21 @@ class _Card(NamedTuple):
     shared_kibibytes: int  # the most that one CTA may have
     gigabytes_per_second: float
     teraflops: float  # dense, on 16-bit tensor cores with float32 sums
+    gigahertz: float  # the boost clock
 
 
 # NVIDIA's published figures for a common card of each architecture that has a build target.
 _CARDS = {
-    80: _Card(108, 163, 2039, 312),  # A100 SXM 80 GB
-    86: _Card(84, 99, 1008, 80),  # RTX 3090 Ti
-    87: _Card(16, 163, 205, 43),  # Jetson AGX Orin 64 GB
-    89: _Card(128, 99, 1008, 165),  # RTX 4090
-    90: _Card(132, 227, 3350, 989),  # H100 SXM
-    100: _Card(148, 227, 8000, 2250),  # B200
-    103: _Card(148, 227, 8000, 2250),  # B300
-    110: _Card(20, 227, 273, 258),  # Jetson Thor: an eighth of its sparse FP4 rate
-    120: _Card(170, 99, 1792, 210),  # RTX 5090
-    121: _Card(48, 99, 273, 125),  # DGX Spark: an eighth of its sparse FP4 rate
+    80: _Card(108, 163, 2039, 312, 1.41),  # A100 SXM 80 GB
+    86: _Card(84, 99, 1008, 80, 1.86),  # RTX 3090 Ti
+    87: _Card(16, 163, 205, 43, 1.3),  # Jetson AGX Orin 64 GB
+    89: _Card(128, 99, 1008, 165, 2.52),  # RTX 4090
+    90: _Card(132, 227, 3350, 989, 1.98),  # H100 SXM
+    100: _Card(148, 227, 8000, 2250, 1.97),  # B200
+    103: _Card(148, 227, 8000, 2250, 1.97),  # B300
+    110: _Card(20, 227, 273, 258, 1.57),  # Jetson Thor: an eighth of its sparse FP4 rate
+    120: _Card(170, 99, 1792, 210, 2.41),  # RTX 5090
+    121: _Card(48, 99, 273, 125, 2.52),  # DGX Spark: an eighth of its sparse FP4 rate
 }
 TYPICAL_SM_COUNT = {arch: card.sm_count for arch, card in _CARDS.items()}
 # This is CUDA 12's sm_110. It is not of sm_100's family, and CUDA 13 has no target for it.
@@ -43,6 +44,13 @@ class Gpu:
     arch: int  # 90 for sm_90
     sm_count: int
     name: str = ""  # empty unless it is a device in this machine
+    is_stand_in: bool = False  # a later GPU runs this architecture's PTX
+
+    def standing_in_for(self, arch: int) -> "Gpu":
+        """Returns this GPU as it poses for an older architecture, with its own number of SMs."""
+        if arch > self.arch:
+            raise ValueError(f"{self.name} cannot run code for sm_{arch}")
+        return replace(self, arch=arch, name=f"{self.name} as sm_{arch}", is_stand_in=True)
 
     @property
     def _card(self) -> _Card:
@@ -55,8 +63,12 @@ class Gpu:
 
     @property
     def bytes_per_second(self) -> float:
-        """Returns the published memory bandwidth of a common card of this architecture."""
-        return self._card.gigabytes_per_second * 1e9
+        """Returns the published bandwidth of a common card of this architecture, scaled by SMs."""
+        return self._card.gigabytes_per_second * 1e9 * self.sm_count / self._card.sm_count
+
+    @property
+    def hertz(self) -> float:
+        return self._card.gigahertz * 1e9
 
     @property
     def flops(self) -> float:
@@ -66,6 +78,8 @@ class Gpu:
     @property
     def target(self) -> str:
         """Returns the nvcc target. Plain sm_100 and sm_120 lack the FP4 instructions."""
+        if self.is_stand_in:
+            return f"compute_{self.arch}"
         if self.arch == 90:
             return "sm_90a"
         if self.arch // 10 in (10, 11, 12) and self.arch != _OLD_THOR:
@@ -97,11 +111,15 @@ def _describe(device: torch.device) -> Gpu | None:
     return gpu if arch >= OLDEST_ARCH else None
 
 
+# The benchmark and the tests put a GPU here, for a device to pose as.
+STAND_INS: dict[torch.device, Gpu] = {}
+
+
 def gpu_of(device: torch.device) -> Gpu | None:
     """Returns the device's GPU, or None unless it is an NVIDIA GPU that our kernels run on."""
     if device.type == "cuda" and device.index is None:
         device = default_device()
-    return _describe(device)
+    return STAND_INS.get(device) or _describe(device)
 
 
 def default_device() -> torch.device:

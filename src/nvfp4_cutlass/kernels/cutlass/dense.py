@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from ...formats import dequantize
+from ...formats.codes import BYTES_PER_VALUE
 from ...formats.dtypes import DTYPES
 from ...runtime.device import Gpu
 from ...runtime.kernel import Kernel
@@ -16,8 +17,11 @@ from ..base.call import GPU_ACTIVATIONS, Call, Problem
 from ..base.config import Config
 from ..elementwise import finish_sums
 from ..elementwise.finish_fusion import Unfused
+from ..portable import rates
 from . import wrapper
 
+_LAUNCH = 2.5  # microseconds
+_USED_FLOPS = 0.8  # cuBLAS reaches this share of the published rate on an H100.
 _CUBLAS = Config("cublas")
 _CUTLASS = [
     wrapper.Config("wgmma_128x256", rows=256, tokens=128, depth=64),
@@ -38,9 +42,17 @@ class Dense(Unfused[Config]):
         return config.split_refusal(problem.k, 64)
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
+        """Estimates microseconds to decode the weights, and then to multiply them."""
+        p, weights = problem, problem.batch * problem.weight_rows * problem.k
+        decoding = rates.moving_microseconds(weights * (BYTES_PER_VALUE + 2), gpu)
+        multiplying = 2 * p.m * weights / (_USED_FLOPS * gpu.flops) * 1e6
+        time = (
+            2 * _LAUNCH + decoding + max(multiplying, rates.moving_microseconds(2 * weights, gpu))
+        )
         if isinstance(config, wrapper.Config):
-            return float(config.swapped != (problem.m <= 64))
-        return 2  # cuBLAS's epilogue is a pass of its own
+            return time + (config.swapped != (p.m <= 64))
+        # After cuBLAS, another launch reads the float32 sums and writes the result.
+        return time + _LAUNCH + rates.moving_microseconds(p.batch * p.m * p.weight_rows * 10, gpu)
 
     def plain_kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
         if isinstance(config, wrapper.Config):

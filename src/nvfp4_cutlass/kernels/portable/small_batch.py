@@ -12,9 +12,12 @@ from ..base.backend import Backend
 from ..base.call import FUSED_FEATURES, GPU_ACTIVATIONS, Call, Problem
 from ..base.config import Tiled
 from ..elementwise import routing
+from . import rates
 
 # For each tile of (weight rows, tokens), these are the numbers of warps that it may have.
 _TILES = {(16, 8): (4, 8, 16), (32, 8): (4, 8, 16), (32, 16): (4, 8), (32, 32): (4, 8)}
+# These were fitted on an H200, with the estimate of sm80_time.py. The first is in microseconds.
+_START, _CYCLES_PER_INSTRUCTION = 1.2, 0.52
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class SmallBatch(Backend[Config]):
     features = ("bias", "alpha", *FUSED_FEATURES, "groups")
 
     def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
-        """Estimates the instructions on the busiest SM, with a penalty if it has few warps."""
+        """Estimates microseconds from the busiest SM's work, with a penalty if it has few warps."""
         tiles = config.tile_count(problem)
         if problem.groups:
             each = ceil_div(problem.weight_rows, config.rows)
@@ -49,7 +52,11 @@ class SmallBatch(Backend[Config]):
         blocks = ceil_div(tiles, gpu.sm_count)
         steps = ceil_div(problem.k, config.warps * 128)
         per_warp = 500 + steps * (config.rows * 10 + ceil_div(config.tokens, 8) * 60)
-        return per_warp * max(blocks * config.warps, 16)
+        cycles = _CYCLES_PER_INSTRUCTION * per_warp * max(blocks * config.warps, 16)
+        # The fit includes MMAs as quick as Hopper's, so only a slower tensor core adds to it.
+        mmas = blocks * config.rows * config.tokens * problem.k / (16 * 8 * 16) / 4
+        cycles += mmas * (rates.cycles_per_mma(gpu) - rates.FEWEST_MMA_CYCLES)
+        return _START + rates.with_memory(cycles / gpu.hertz * 1e6, problem, gpu)
 
     def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
         return [_kernel(config, problem.activations), *[routing.KERNEL] * bool(problem.groups)]

@@ -1,0 +1,204 @@
+// Fills the ring by cp.async. Whatever lies past the end of K is filled with zeros. Rows and tokens
+// past the edge keep stale bytes, whose sums are never stored.
+#pragma once
+
+#include "portable/sm80/schedule.cuh"
+
+namespace nvfp4::sm80 {
+
+// Copies kBytes, or writes zeros if the source is not inside its operand. Does nothing unless
+// `is_wanted`. The hint makes L2 fetch whole lines, whose rest a later stage or another CTA needs.
+template <int kBytes>
+__device__ inline void copy_async(uint32_t to, const uint8_t* from, bool is_inside,
+                                  bool is_wanted) {
+#define NVFP4_COPY(cache)                                                                     \
+  asm volatile(                                                                               \
+      "{ .reg .pred zeros, wanted; setp.eq.u32 zeros, %3, 0; setp.ne.u32 wanted, %4, 0;"      \
+      "@wanted cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, zeros; }" ::"r"(to), \
+      "l"(from), "n"(kBytes), "r"(int(is_inside)), "r"(int(is_wanted)))
+  if constexpr (kBytes == 16) {
+    NVFP4_COPY("cg");
+  } else {
+    NVFP4_COPY("ca");
+  }
+#undef NVFP4_COPY
+}
+
+// Copies a word, of which only the first `bytes` are read. The rest are zeros.
+__device__ inline void copy_partial_word(uint32_t to, const uint8_t* from, int bytes,
+                                         bool is_wanted) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0;"
+      "@wanted cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2; }" ::"r"(to),
+      "l"(from), "r"(min(max(bytes, 0), 4)), "r"(int(is_wanted)));
+}
+
+// Waits until at most this many of the thread's latest groups of copies are unfinished.
+template <int kAtMost = kMostStages - 2>
+__device__ inline void wait_for_copies(int unfinished) {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kAtMost) : "memory");
+  if constexpr (kAtMost > 0) {
+    if (unfinished < kAtMost) wait_for_copies<kAtMost - 1>(unfinished);
+  }
+}
+
+// Returns whether rows of codes are not whole 16-byte units, or rows of scales not whole words.
+inline bool has_ragged_rows(const Args& args) {
+  auto is_ragged = [](const Operand& each) {
+    const Scales& scales = each.scales;
+    return (uintptr_t(each.data) | each.row_stride | each.batch_stride) % 16 ||
+           (uintptr_t(scales.data) | scales.row_stride_1 | scales.batch_stride) % 4;
+  };
+  return args.k % kPanel || is_ragged(args.b) || is_ragged(args.up);
+}
+
+// Divides kRows rows of kUnits units among a CTA. A thread copies the same unit of several rows.
+template <int kRows, int kUnits, int kThreads>
+struct Spread {
+  static constexpr int kRowStep = kThreads / kUnits, kCopies = ceil_div(kRows, kRowStep);
+
+  __device__ static int unit() { return threadIdx.x % kUnits; }
+  __device__ static int row(int copy) { return threadIdx.x / kUnits + copy * kRowStep; }
+  __device__ static bool has(int copy) {
+    return (copy + 1) * kRowStep <= kRows || row(copy) < kRows;
+  }
+};
+
+// A thread's share of the copies. A stage is load_part() for each of its parts, and then commit().
+template <class C, bool kRagged>
+class Loader {
+  using Codes = Spread<C::kHalfRows, C::kCodeRowBytes / 16, C::kThreads>;
+  using Scales = Spread<C::kHalfRows, C::kPanels, C::kThreads>;
+  using Tokens = Spread<C::kTokens, kPanel / 8, C::kThreads>;  // This is of each panel.
+  static_assert(Codes::kRowStep % 4 == 0 && Tokens::kRowStep % 2 == 0,
+                "a thread's rows must have the same swizzle");
+
+ public:
+  __device__ Loader(const Params& params, const Work& work, const uint8_t* ring) : params_(params) {
+    const Args& args = params.args;
+    const uint32_t start = __cvta_generic_to_shared(ring);
+    codes_to_ = pinned(start + C::code_offset(Codes::row(0), Codes::unit() * 16));
+    scales_to_ = pinned(start + C::scale_offset(Scales::row(0), Scales::unit() * 4));
+    tokens_to_ = pinned(start + C::token_offset(Tokens::row(0), Tokens::unit() * 16));
+    const int k = work.end_k - work.first_k;
+    const unsigned panel = work.first_k / kPanel;
+    k_past_codes_ = pinned(k - Codes::unit() * (C::kIsFp8 ? 16 : 32));
+    k_past_scales_ = pinned(args.b.scales.data ? k - Scales::unit() * kPanel : 0);
+    k_past_tokens_ = pinned(k - Tokens::unit() * 8);
+    tokens_left_ = pinned(work.tokens - Tokens::row(0));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Operand& weights = work.weights(args, half);
+      const int column = work.column_of_half<C>(args, half);
+      rows_left_[half] = pinned(min(args.n - column, C::kHalfRows) - Codes::row(0));
+      codes_[half] = pinned(weights.row(work.batch, column + Codes::row(0)) +
+                            (panel * C::kPanelCodeBytes + Codes::unit() * 16));
+#pragma unroll
+      for (int copy = 0; copy < Scales::kCopies; ++copy) {
+        scales_[half][copy] =
+            pinned(weights.scales.row(work.batch, min(column + Scales::row(copy), args.n - 1)) +
+                   uint64_t{panel + Scales::unit()} * weights.scales.group_stride);
+      }
+    }
+    first_token_ =
+        args.a.row(work.input_batch(args), 0) + (int64_t{work.first_k} * 2 + Tokens::unit() * 16);
+#pragma unroll
+    for (int copy = 0; copy < Tokens::kCopies; ++copy) {
+      token_rows_[copy] = pinned(work.input_row(args, min(Tokens::row(copy), work.tokens - 1)));
+    }
+  }
+
+  __device__ void prefetch_weights() const {
+    for_each_copy<Codes>([&](int half, int copy) {
+      if (has_row(half, copy) && k_past_codes_ > 0) prefetch_to_l2(codes(half, copy));
+    });
+    for_each_copy<Scales>([&](int half, int copy) {
+      if (k_past_scales_ > 0) prefetch_to_l2(scales_[half][copy]);
+    });
+  }
+
+  // Issues this part of a stage's copies. Both numbers must be known when it is compiled.
+  __device__ __forceinline__ void load_part(unsigned stage, int part, int parts) const {
+    constexpr int kCopies = 2 * (Scales::kCopies + Codes::kCopies) + Tokens::kCopies * C::kPanels;
+    int index = 0;
+    auto is_due = [&] { return index++ * parts / kCopies == part; };
+    for_each_copy<Scales>([&](int half, int copy) {
+      if (is_due()) load_scales(stage, half, copy);
+    });
+    for_each_copy<Codes>([&](int half, int copy) {
+      if (is_due()) load_codes(stage, half, copy);
+    });
+#pragma unroll
+    for (int i = 0; i < Tokens::kCopies * C::kPanels; ++i) {
+      if (is_due()) load_token(stage, i / C::kPanels, i % C::kPanels);
+    }
+  }
+
+  __device__ void commit() {
+    asm volatile("cp.async.commit_group;");
+    for (int* left : {&k_past_codes_, &k_past_scales_, &k_past_tokens_}) *left -= C::kDepth;
+    // Unless they are pinned, the compiler gives each copy a pointer of its own, and spills.
+    first_token_ = pinned(first_token_ + C::kTokenBytes);
+    for (const uint8_t*& each : codes_) each = pinned(each + C::kCodeRowBytes);
+    for_each_copy<Scales>([&](int half, int copy) {
+      scales_[half][copy] += C::kPanels * params_.args.b.scales.group_stride;
+    });
+  }
+
+ private:
+  template <class Of, class Body>
+  __device__ __forceinline__ static void for_each_copy(Body body) {
+#pragma unroll
+    for (int i = 0; i < 2 * Of::kCopies; ++i) body(i / Of::kCopies, i % Of::kCopies);
+  }
+
+  __device__ bool has_row(int half, int copy) const {
+    return copy * Codes::kRowStep < rows_left_[half];
+  }
+  __device__ const uint8_t* codes(int half, int copy) const {
+    return codes_[half] + copy * (Codes::kRowStep * params_.row_strides[half]);
+  }
+
+  __device__ __forceinline__ void load_codes(unsigned stage, int half, int copy) const {
+    constexpr int kBytes = kRagged ? 8 : 16;
+    const int row = half * C::kHalfRows + copy * Codes::kRowStep;
+#pragma unroll
+    for (int byte = 0; byte < 16; byte += kBytes) {
+      copy_async<kBytes>(codes_to_ + stage + row * C::kCodeRowBytes + byte,
+                         codes(half, copy) + byte, k_past_codes_ > 2 * byte, has_row(half, copy));
+    }
+  }
+
+  __device__ __forceinline__ void load_scales(unsigned stage, int half, int copy) const {
+    const int row = half * C::kHalfRows + copy * Scales::kRowStep;
+    const uint32_t to = scales_to_ + stage + row * C::kScaleRowBytes;
+    // A ragged row may start within a word, and so may a panel of FP8 that shares its scale.
+    const int before = kRagged || C::kIsFp8 ? uintptr_t(scales_[half][copy]) % 4 : 0;
+    const uint8_t* word = scales_[half][copy] - before;
+    if constexpr (kRagged) {
+      // The padding of blocked scales may be NaN, so no byte past the end of K may be read.
+      const int bytes = before + (k_past_scales_ >> 4);
+      const bool is_last = Scales::unit() == C::kPanels - 1;
+      copy_partial_word(to, word, bytes, Scales::has(copy));
+      copy_partial_word(to + 4, word + 4, bytes - 4, Scales::has(copy) && is_last && before);
+    } else {
+      copy_async<4>(to, word, k_past_scales_ > 0, Scales::has(copy));
+    }
+  }
+
+  __device__ __forceinline__ void load_token(unsigned stage, int copy, int panel) const {
+    const int token = copy * Tokens::kRowStep, byte = panel * kPanel * 2;
+    copy_async<16>(tokens_to_ + stage + token * C::kTokenBytes + byte,
+                   first_token_ + token_rows_[copy] * params_.args.a.row_stride + byte,
+                   k_past_tokens_ > panel * kPanel, token < tokens_left_);
+  }
+
+  const Params& params_;
+  // Each of these counts the values of K from the thread's unit of the next stage to the end.
+  int k_past_codes_, k_past_scales_, k_past_tokens_;
+  int tokens_left_, rows_left_[2];
+  uint32_t codes_to_, scales_to_, tokens_to_, token_rows_[Tokens::kCopies];
+  const uint8_t *codes_[2], *scales_[2][Scales::kCopies], *first_token_;
+};
+
+}  // namespace nvfp4::sm80

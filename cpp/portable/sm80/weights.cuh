@@ -1,0 +1,97 @@
+// A thread's 16 weights of a panel, for one row in each half of the tile, and their decoding.
+//
+// Each decoder gives the pairs of eight weights in its own order, and says which pair of eight
+// activations goes with each. A sum of their products must be multiplied by kCorrection.
+#pragma once
+
+#include "common/fp8.cuh"
+#include "portable/sm80/config.cuh"
+
+namespace nvfp4::sm80 {
+
+// Returns what decode_scales() would. For bf16 that lets one scale's NaN reach the other, which is
+// harmless only within a row.
+template <class T>
+__device__ inline Pair<T> scales_of_two_rows(uint32_t first, uint32_t second) {
+  if constexpr (kIsHalf<T>) {
+    return decode_scales<T>(first | second << 8);
+  } else {
+    auto constant = [](float value) { return __float2bfloat162_rn(value); };
+    const auto tiny = bit_cast<Pair<T>>(first * 0x10 + second * 0x100000);
+    const Pair<T> scales = __hmul2(tiny, constant(0x1p120f));
+    // The byte for NaN reads as 480. Only that overflows here, and infinity times zero is NaN.
+    const Pair<T> enlarged = __hmul2(scales, constant(0x1.2p119f));
+    return __hfma2(enlarged, constant(0), __hmul2(scales, constant(0x1p119f)));
+  }
+}
+
+template <class T>
+struct Nvfp4Weights {
+  static constexpr float kCorrection = kDecodeCorrection<T>;
+  uint2 codes[2];
+  Pair<T> scales;
+
+  __device__ void load(const uint8_t* const (&codes_at)[2], const uint8_t* const (&scales_at)[2],
+                       bool /* has_scales */) {
+    for (int half = 0; half < 2; ++half)
+      codes[half] = *reinterpret_cast<const uint2*>(codes_at[half]);
+    scales = scales_of_two_rows<T>(*scales_at[0], *scales_at[1]);
+  }
+  __device__ uint32_t word(int half, int eight) const {
+    return eight ? codes[half].y : codes[half].x;
+  }
+  __device__ uint32_t pair(int half, int eight, int index) const {
+    return decode_pair<T>(word(half, eight), index, broadcast(scales, half));
+  }
+  __device__ static uint32_t activations(const uint4& values, int index) {
+    return matching_pair<T>(values, index);
+  }
+};
+
+// Blackwell converts e2m1 only to fp16. Times 2^-19 that is a subnormal with at most eight bits,
+// and those same bits read as bf16 are the code's value times 2^-128. This takes three instructions
+// for a pair, which is fewer than moving the bits, and it keeps neighbours together.
+struct ConvertedToBf16 : Nvfp4Weights<__nv_bfloat16> {
+  static constexpr float kCorrection = 0x1p9f;
+
+  __device__ uint32_t pair(int half, int eight, int index) const {
+    const auto exact = bit_cast<__half2>(spread_pair<__half>(word(half, eight), index));
+    const auto tiny = bit_cast<__nv_bfloat162>(__hmul2(exact, bit_cast<__half2>(0x00200020)));
+    return bit_cast<uint32_t>(__hmul2(tiny, broadcast(scales, half)));
+  }
+  __device__ static uint32_t activations(const uint4& values, int index) {
+    return word_of(values, index);
+  }
+};
+
+template <class T>
+struct Fp8Weights {
+  static constexpr float kCorrection = 1;
+  uint4 bytes[2];
+  Fp8Multiplier<T, true> multipliers[2];
+
+  __device__ void load(const uint8_t* const (&codes_at)[2], const uint8_t* const (&scales_at)[2],
+                       bool has_scales) {
+    for (int half = 0; half < 2; ++half) {
+      bytes[half] = *reinterpret_cast<const uint4*>(codes_at[half]);
+      const float scale = *reinterpret_cast<const float*>(scales_at[half]);
+      multipliers[half] = Fp8Multiplier<T, true>::of(has_scales ? scale : 1);
+    }
+  }
+  __device__ uint32_t pair(int half, int eight, int index) const {
+    const uint4& own = bytes[half];
+    return multipliers[half].decode(word_of(own, 2 * eight), word_of(own, 2 * eight + 1), index);
+  }
+  __device__ static uint32_t activations(const uint4& values, int index) {
+    return word_of(values, index);
+  }
+};
+
+// Only device code may depend on this choice, because it depends on kHardwareDecode.
+template <class C>
+using WeightsOf =
+    std::conditional_t<C::kIsFp8, Fp8Weights<typename C::T>,
+                       std::conditional_t<kHardwareDecode<__half> && !kIsHalf<typename C::T>,
+                                          ConvertedToBf16, Nvfp4Weights<typename C::T>>>;
+
+}  // namespace nvfp4::sm80
