@@ -8,6 +8,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from nvfp4_cutlass.bench import humming, peers, stand_in
+from nvfp4_cutlass.dispatch import first_use
+from nvfp4_cutlass.runtime.device import Gpu, gpu_of
 from nvfp4_cutlass.tuning import timer
 from tests.support.paths import ROOT
 
@@ -148,3 +151,25 @@ def test_diffusion(script, results, capsys, monkeypatch):
     sys.argv += ["--blocks", "1", "1", "--pixels", "32", "--steps", "1"]
     diffusion.main()
     assert len(re.findall(r"\| [01]\.\d\d% \|", capsys.readouterr().out)) == 3
+
+
+def test_the_stand_in_selects_as_the_older_gpu_and_then_stops(results, pretend, monkeypatch):
+    gpu = pretend(90, sm_count=2)
+    # A stand-in builds PTX alone, which the emulator reads from a build for that architecture.
+    monkeypatch.setattr(Gpu, "target", "sm_80")
+    monkeypatch.setattr(first_use, "TESTED_ARCHS", {80, 90})
+    monkeypatch.setattr(
+        humming, "Humming", lambda w, copies, dtype, *_: AsHumming(w, copies, dtype)
+    )
+    monkeypatch.setattr(stand_in, "TOKENS", [32])
+    with stand_in.posing_as(80, gpu.device):
+        (cell,) = stand_in.products(128, 8192, 80, gpu.device)
+    assert gpu.launches[-1].startswith("sm80-bf16") and "32x128x8192 sm80" in str(cell)
+    assert gpu_of(gpu.device).arch == 90
+    cells = [cell._replace(peer=2.0), cell._replace(peer=8.0)]
+    assert list(stand_in.summary(cells))[2].split()[-3:] == ["4.00", "(2.00)", "-"]
+
+
+class AsHumming(peers.Cublas):
+    def contenders(self, x):
+        return {"humming": super().contenders(x)["cublas"]}

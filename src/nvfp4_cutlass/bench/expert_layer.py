@@ -44,7 +44,9 @@ def measure(
     skew: float,
     humming: bool,
     device: torch.device,
+    arch: int | None = None,
 ) -> Iterator[Measurement]:
+    """With an `arch`, Humming uses its configurations for that older GPU."""
     gate_up = samples.random_nvfp4((shape.experts, 2 * shape.inner, shape.hidden), "linear", device)
     down = samples.random_nvfp4((shape.experts, shape.hidden, shape.inner), "linear", device)
     copies = timer.copies_for(shape.experts * shape.bytes_per_expert)
@@ -60,7 +62,9 @@ def measure(
         from .expert_peers import MODES, HummingExperts
 
         try:
-            peer = HummingExperts(gate_up, down, copies, [t * shape.top_k for t in token_counts])
+            peer = HummingExperts(
+                gate_up, down, copies, [t * shape.top_k for t in token_counts], arch
+            )
             makers |= {name: functools.partial(peer.routed, mode) for name, mode in MODES.items()}
         except Exception as error:  # it refuses some shapes, with assertions among other things
             print(f"Humming cannot run {shape.name}: {error!r}", file=sys.stderr)

@@ -8,29 +8,31 @@ import torch
 
 from ..formats.tensor import NVFP4Tensor
 from . import expert_glue
-from .humming import layer_of
+from .humming import config_on, layer_of
 
 MODES = {"humming_indexed": "indexed", "humming_grouped": "grouped_contiguous"}
 
 
-def _ranges_in_use(table: Any, row_counts: Sequence[int]) -> list[Any]:
+def _table(layer: Any, mode: str, row_counts: Sequence[int], arch: int | None) -> list[Any]:
     """Returns the entries of Humming's table that these sizes use, so that only those compile."""
+    from humming.tune import get_heuristics_config
+
+    if arch:
+        return [(m - 1, m, config_on(arch, layer, m, mode)) for m in sorted(row_counts)]
+    table = get_heuristics_config(layer.humming_config, gemm_type=mode)
     return [entry for entry in table if any(entry[0] < m <= entry[1] for m in row_counts)]
 
 
 class _Product:
     """Holds several copies of one stack of weights as Humming's layers."""
 
-    def __init__(self, weights: NVFP4Tensor, copies: int, row_counts: Sequence[int]) -> None:
-        from humming.tune import get_heuristics_config
-
+    def __init__(
+        self, weights: NVFP4Tensor, copies: int, row_counts: Sequence[int], arch: int | None
+    ) -> None:
         self._experts = weights.shape[0]
         self._layers = [layer_of(weights, torch.bfloat16) for _ in range(copies)]
         self._tables = {
-            mode: _ranges_in_use(
-                get_heuristics_config(self._layers[0].humming_config, gemm_type=mode), row_counts
-            )
-            for mode in MODES.values()
+            mode: _table(self._layers[0], mode, row_counts, arch) for mode in MODES.values()
         }
 
     def routed(
@@ -57,9 +59,14 @@ class _Product:
 
 class HummingExperts:
     def __init__(
-        self, gate_up: NVFP4Tensor, down: NVFP4Tensor, copies: int, row_counts: Sequence[int]
+        self,
+        gate_up: NVFP4Tensor,
+        down: NVFP4Tensor,
+        copies: int,
+        row_counts: Sequence[int],
+        arch: int | None,
     ) -> None:
-        self._first, self._second = (_Product(w, copies, row_counts) for w in (gate_up, down))
+        self._first, self._second = (_Product(w, copies, row_counts, arch) for w in (gate_up, down))
 
     def routed(
         self, mode: str, copy: int, ids: torch.Tensor, weights: torch.Tensor

@@ -67,14 +67,38 @@ def is_installed() -> bool:
     return importlib.util.find_spec("humming") is not None
 
 
+def config_on(arch: int, layer: Any, m: int, mode: str = "dense") -> Config:
+    """Returns the mma.sync configuration that Humming would choose on an Ampere or Ada GPU."""
+    from humming.config import GemmType
+    from humming.tune import _apply_raster_group_m, heuristics_map
+
+    settings, kind = layer.humming_config, GemmType(mode)
+    config: Config = heuristics_map[arch].get_config(settings, m, gemm_type=kind)
+    config["mma_type"] = "mma"
+    _apply_raster_group_m(config, settings, kind)
+    return config
+
+
 class Humming:
+    """With an `arch`, its only contender is what Humming would run on that older GPU."""
+
     def __init__(
-        self, weights: NVFP4Tensor, copies: int, dtype: torch.dtype, token_counts: Sequence[int]
+        self,
+        weights: NVFP4Tensor,
+        copies: int,
+        dtype: torch.dtype,
+        token_counts: Sequence[int],
+        arch: int | None = None,
     ) -> None:
         from humming.tune import get_heuristics_config
 
         (n, k), linear = weights.shape, weights.to_layout("linear")
         self._layers = [layer_of(linear, dtype) for _ in range(copies)]
+        if arch:
+            self._configs = {
+                "humming": {m: config_on(arch, self._layers[0], m) for m in token_counts}
+            }
+            return
         usual = {m: get_heuristics_config(self._layers[0].humming_config, m) for m in token_counts}
         self._configs = {
             "humming": usual,

@@ -102,7 +102,7 @@ def _measure_layer(
             contenders.update(library.contenders(x))
         if scaled_mm and isinstance(a, NVFP4Tensor):
             contenders.update(scaled_mm.contenders(a))
-        _check(problem, contenders, samples.Expected(a, original))
+        check(problem, contenders, samples.Expected(a, original))
         contenders["read_only"] = read_only
         choice = selection.usable(problem, device, settings.backend, settings.config)
         times = timer.time_calls(_finalists(contenders, copies, device), copies)
@@ -142,7 +142,7 @@ def _ours(
     return lambda copy: gemv(weights[copy], vector, backend=backend, config=config)
 
 
-def _check(
+def check(
     problem: Problem, contenders: dict[str, peers.Contender], expected: samples.Expected
 ) -> None:
     for name, contender in contenders.items():

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from ..formats.fp8 import FP8Tensor
 from ..formats.scale_layout import to_blocked
 from ..formats.tensor import NVFP4Tensor
 from ..kernels.elementwise.read_only import READ_ONLY, ReadArgs
@@ -35,7 +36,7 @@ def read_only(size: int, copies: int, device: torch.device) -> Contender:
 class Cublas:
     """Runs torch.matmul on weights that were decoded beforehand."""
 
-    def __init__(self, weights: NVFP4Tensor, copies: int, dtype: torch.dtype) -> None:
+    def __init__(self, weights: NVFP4Tensor | FP8Tensor, copies: int, dtype: torch.dtype) -> None:
         self._weights = [weights.dequantize(dtype) for _ in range(copies)]
 
     def contenders(self, x: torch.Tensor) -> dict[str, Contender]:

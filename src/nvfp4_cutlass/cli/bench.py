@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..bench import expert_cases, expert_layer, expert_report, plot, report
+from ..bench import expert_cases, expert_layer, expert_report, humming, plot, report, stand_in
 from ..bench.cases import SUITES
 from ..bench.measure import Settings, measure
 from ..dispatch.builds import build_for
@@ -24,11 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group()
     what.add_argument(
         "--suite",
-        choices=[*SUITES, "experts"],
+        choices=[*SUITES, "experts", "stand-in"],
         default="nvfp4",
         help="nvfp4: six NVFP4 x NVFP4 shapes (default); grid: five layers at ten sizes of M; "
         "models: twelve real layers at eight sizes; "
-        "experts: four models' expert layers at seven sizes",
+        "experts: four models' expert layers at seven sizes; "
+        "stand-in: what sm_80 and sm_89 would select, beside Humming's kernels for them",
     )
     what.add_argument(
         "--shape",
@@ -73,8 +74,10 @@ def run(arguments: argparse.Namespace) -> int:
     for path in filter(None, (arguments.json, arguments.plot)):
         if not path.absolute().parent.is_dir():
             raise ValueError(f"the folder of {path} does not exist")
-    of_experts = arguments.experts or arguments.suite == "experts"
-    document = (_run_experts if of_experts else _run_products)(arguments)
+    suite = "experts" if arguments.experts else arguments.suite
+    document = {"experts": _run_experts, "stand-in": _run_stand_in}.get(suite, _run_products)(
+        arguments
+    )
     if arguments.json:
         arguments.json.write_text(json.dumps(document, indent=1) + "\n")
     return 0
@@ -111,12 +114,35 @@ def _run_products(arguments: argparse.Namespace) -> dict[str, Any]:
     return report.as_json(report.results(measurements), gpu_name, layout=settings.layout)
 
 
-def _run_experts(arguments: argparse.Namespace) -> dict[str, Any]:
+def _refuse_options(arguments: argparse.Namespace, what: str, *further: str) -> None:
     allowed: dict[str, Any] = {"activations": "bf16", "layout": "linear", "backend": "auto"}
-    allowed |= dict.fromkeys(("config", "plot"))
+    allowed |= dict.fromkeys(("config", "plot", *further))
     for name, value in allowed.items():
         if (given := getattr(arguments, name)) not in (None, value):
-            raise ValueError(f"expert layers cannot be measured with --{name} {given}")
+            raise ValueError(f"{what} cannot be measured with --{name} {given}")
+
+
+def _run_stand_in(arguments: argparse.Namespace) -> dict[str, Any]:
+    _refuse_options(arguments, "a stand-in", "skew")
+    if arguments.no_humming or not humming.is_installed():
+        raise ValueError("--suite stand-in needs Humming: pip install humming-kernels")
+    device = required_gpu()
+    gpu_name = torch.cuda.get_device_name(device)
+    print(f"{gpu_name} as a stand-in, torch {torch.__version__}", stand_in.HEADER, sep="\n\n")
+    cells = []
+    for cell in stand_in.measure(device):
+        print(cell, flush=True)
+        cells.append(cell)
+    print("", *stand_in.summary(cells), sep="\n")
+    results = [
+        {"arch": c.arch, "case": c.case, "microseconds": {"ours": c.ours, "peer": c.peer}}
+        for c in cells
+    ]
+    return report.as_json(results, gpu_name, stand_in=True)
+
+
+def _run_experts(arguments: argparse.Namespace) -> dict[str, Any]:
+    _refuse_options(arguments, "expert layers")
     skew = arguments.skew or 0.0
     if not 0 <= skew <= 4:
         raise ValueError(f"--skew must be from 0 to 4, got {skew}")
@@ -126,8 +152,8 @@ def _run_experts(arguments: argparse.Namespace) -> dict[str, Any]:
     print(expert_report.LEGEND, expert_report.HEADER, sep="\n\n", flush=True)
     measurements = []
     for shape in arguments.experts or expert_cases.MODELS:
-        humming = not arguments.no_humming
-        for measurement in expert_layer.measure(shape, expert_cases.TOKENS, skew, humming, device):
+        has_peer = not arguments.no_humming
+        for measurement in expert_layer.measure(shape, expert_cases.TOKENS, skew, has_peer, device):
             print(expert_report.row(measurement), flush=True)
             measurements.append(measurement)
     print("", *expert_report.summary(measurements), sep="\n")

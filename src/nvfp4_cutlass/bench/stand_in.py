@@ -1,0 +1,140 @@
+"""Times what an older GPU would select on this one, beside Humming's kernels for that GPU.
+
+The code is that architecture's, through PTX. The rates are this GPU's, so it is only a stand-in.
+"""
+
+import contextlib
+import functools
+import statistics
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..dispatch import selection
+from ..formats.fp8 import FP8Tensor
+from ..formats.tensor import NVFP4Tensor
+from ..kernels.base.call import Problem
+from ..ops.fp8 import fp8_linear
+from ..ops.gemm import gemm
+from ..runtime import device as devices
+from ..runtime import planner
+from ..tuning import samples, timer
+from . import cases, expert_cases, expert_layer, humming, peers
+from .measure import check
+
+ARCHS = (80, 89)
+LAYERS = cases.two_layers_each(cases.UNFITTED)
+TOKENS = (8, 16, 32, 64, 128, 256, 1024, 4096)
+EXPERT_TOKENS = (16, 64, 256, 1024, 4096)
+FP8_TOKENS = (1, 8, 16)
+_BANDS = {16: "M = 8 to 16", 128: "M = 32 to 128", 4096: "M = 256 to 4096, never dense"}
+_EXPERTS, _FP8 = "Experts, 16 to 4096 tokens", "FP8 weights at M <= 16, over cuBLAS bf16"
+
+
+class Cell(NamedTuple):
+    arch: int
+    band: str
+    case: str
+    ours: float  # microseconds
+    peer: float
+
+    def __str__(self) -> str:
+        times = f"{self.ours:>9.1f}{self.peer:>9.1f}{self.peer / self.ours:>7.2f}"
+        return f"sm_{self.arch}  {self.case:<64}{times}"
+
+
+HEADER = f"{'as':<7}{'case':<64}{'our us':>9}{'peer us':>9}{'speed':>7}"
+
+
+@contextlib.contextmanager
+def posing_as(arch: int, device: torch.device) -> Iterator[None]:
+    """Makes calls on `device` select and build as a GPU of this older architecture would."""
+    gpu = devices.gpu_of(device)
+    assert gpu is not None
+    devices.STAND_INS[device] = gpu.standing_in_for(arch)
+    planner.forget_plans()
+    try:
+        yield
+    finally:
+        del devices.STAND_INS[device]
+        planner.forget_plans()
+
+
+def products(n: int, k: int, arch: int, device: torch.device) -> Iterator[Cell]:
+    original = samples.random_nvfp4((n, k), "linear", device)
+    weights = [original.clone() for _ in range(timer.copies_for(original.nbytes))]
+    try:
+        peer = humming.Humming(original, len(weights), torch.bfloat16, TOKENS, arch)
+    except Exception as error:  # It refuses some shapes, with assertions among other things.
+        print(f"Humming cannot run {n}x{k}: {error!r}", file=sys.stderr)
+        return
+    for m in TOKENS:
+        x, problem = torch.randn(m, k, device=device).bfloat16(), Problem(m, n, k, 1, "bf16")
+        backend = "auto" if m <= 128 else "sm80"
+        contenders = peer.contenders(x)
+        contenders["ours"] = functools.partial(_multiply, x, weights, backend)
+        check(problem, contenders, samples.Expected(x, original))
+        times = timer.time_calls(contenders, len(weights))
+        if "humming" in times:
+            case = f"{m}x{n}x{k} {selection.usable(problem, device, backend)}"
+            band = next(band for most, band in _BANDS.items() if m <= most)
+            yield Cell(arch, band, case, times["ours"], times["humming"])
+
+
+def _multiply(x: torch.Tensor, weights: list[NVFP4Tensor], backend: str, copy: int) -> torch.Tensor:
+    return gemm(x, weights[copy], backend=backend)
+
+
+def _multiply_fp8(x: torch.Tensor, weights: list[FP8Tensor], copy: int) -> torch.Tensor:
+    return fp8_linear(x, weights[copy].data, weights[copy].scale, None)
+
+
+def fp8_products(n: int, k: int, arch: int, device: torch.device) -> Iterator[Cell]:
+    original = samples.random_fp8((n, k), device)
+    weights = [
+        FP8Tensor(original.data.clone(), original.scale) for _ in range(timer.copies_for(n * k))
+    ]
+    cublas = peers.Cublas(original, len(weights), torch.bfloat16)
+    for m in FP8_TOKENS:
+        x, problem = (
+            torch.randn(m, k, device=device).bfloat16(),
+            Problem(m, n, k, 1, "bf16", weights="fp8"),
+        )
+        contenders = cublas.contenders(x)
+        contenders["ours"] = functools.partial(_multiply_fp8, x, weights)
+        check(problem, contenders, samples.Expected(x, original))
+        times = timer.time_calls(contenders, len(weights))
+        case = f"{m}x{n}x{k} {selection.usable(problem, device)}"
+        yield Cell(arch, _FP8, case, times["ours"], times["cublas"])
+
+
+def experts(shape: expert_cases.ExpertShape, arch: int, device: torch.device) -> Iterator[Cell]:
+    for each in expert_layer.measure(shape, EXPERT_TOKENS, 0, True, device, arch):
+        if each.humming:
+            case = f"{shape.name}, {each.tokens} tokens"
+            yield Cell(arch, _EXPERTS, case, each.microseconds["ours"], each.humming)
+
+
+def measure(device: torch.device) -> Iterator[Cell]:
+    for arch in ARCHS:
+        with posing_as(arch, device):
+            for n, k in LAYERS:
+                yield from products(n, k, arch, device)
+                yield from fp8_products(n, k, arch, device)
+            for shape in expert_cases.MODELS:
+                yield from experts(shape, arch, device)
+
+
+def summary(cells: Sequence[Cell]) -> Iterator[str]:
+    """Yields a table of our speed over the peer's: geometric means, with the worst in brackets."""
+
+    def column(chosen: Iterable[Cell]) -> str:
+        ratios = [cell.peer / cell.ours for cell in chosen]
+        return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else "-"
+
+    yield f"{'':<44}" + "".join(f"{f'as sm_{arch}':>14}" for arch in ARCHS)
+    for band in (*_BANDS.values(), _EXPERTS, _FP8):
+        columns = (column(c for c in cells if (c.arch, c.band) == (arch, band)) for arch in ARCHS)
+        yield f"{band:<44}" + "".join(f"{each:>14}" for each in columns)
