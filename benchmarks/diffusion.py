@@ -27,7 +27,7 @@ def models_on(device: torch.device, double: int, single: int) -> dict[str, Any]:
     for module in model.modules():
         if hasattr(module, "reset_parameters"):
             module.reset_parameters()
-    everything = nv.quantize_model(copy.deepcopy(model), ignore=[], method="max")
+    everything = nv.quantize_model(model, ignore=[], method="max")
     # Quantizing decoded weights again changes next to nothing, so all three are one model.
     floats = nv.dequantize_model(copy.deepcopy(everything))
     default = nv.quantize_model(copy.deepcopy(floats), method="max")

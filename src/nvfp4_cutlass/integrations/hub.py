@@ -30,7 +30,7 @@ class ModelFiles:
 
     def __init__(self, name: PathLike, subfolder: str, options: dict[str, Any]) -> None:
         self.name, self.subfolder, self.options = name, subfolder, options
-        self.root = path = Path(name).expanduser()
+        path = Path(name).expanduser()
         self.is_local = path.is_dir()
         if self.is_local:
             self.folder = path / subfolder

@@ -13,12 +13,12 @@ from ..checkpoint.fp8_source import with_fp8_decoded
 from ..checkpoint.survey import FP4_KINDS, survey
 from ..checkpoint.writer import SHARD_BYTES, Writer
 from ..formats.dtypes import KERNEL_DTYPES
+from ..integrations.diffusers.placeholders import placeholder_of
 from ..integrations.diffusers.placement import of_folder
 from ..integrations.diffusers.pretrained import check_loadable, skeleton
 from ..integrations.diffusers.quantizer import (
     attach_quantizer,
     check_savable,
-    placeholder_of,
     settings_of,
 )
 from ..integrations.hub import ModelFiles

@@ -23,6 +23,11 @@ _RAW_READERS = {
         "peft cannot merge an adapter into a quantized weight. Use "
         "nvfp4_cutlass.merge_adapters(model), or call nvfp4_cutlass.dequantize_model first",
     ),
+    "dequantize_module_weight": (
+        "peft.",
+        "this adapter needs the layer's weight as floats, as DoRA does, but it is quantized. Use a "
+        "plain LoRA, or call nvfp4_cutlass.dequantize_model first",
+    ),
     "fuse_projections": (
         "diffusers.",
         "fuse_qkv_projections cannot join quantized layers before "

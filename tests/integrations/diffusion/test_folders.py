@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import shutil
+from fnmatch import fnmatch
 
 import pytest
 import torch
@@ -206,6 +207,28 @@ def test_a_folder_that_contradicts_itself_is_refused(changes, message, tmp_path)
         nv.from_pretrained(tmp_path, device=CPU)
 
 
+def test_from_the_hub_only_the_model_and_variant_asked_for_come(tmp_path, monkeypatch):
+    model, twin = quantized_with_twin("flux", CPU)
+    remote, cache = tmp_path / "remote", tmp_path / "cache"
+    pipeline_of("flux", twin).save_pretrained(remote)
+    model.save_pretrained(remote / "transformer", variant="nvfp4", max_shard_size="40KB")
+
+    def download(name, allow_patterns, revision):
+        assert (name, revision) == ("owner/model", "v2")
+        for own in (file.relative_to(remote) for file in remote.rglob("*.*")):
+            if any(fnmatch(str(own), pattern) for pattern in allow_patterns):
+                (cache / own).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(remote / own, cache / own)
+        return cache
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with pytest.raises(ValueError, match=r"owner/model: is a whole pipeline.*transformer"):
+        nv.from_pretrained("owner/model", revision="v2")
+    keywords = {"subfolder": "transformer", "variant": "nvfp4", "revision": "v2", "device": CPU}
+    assert torch.equal(output_of(nv.from_pretrained("owner/model", **keywords)), output_of(model))
+    assert not (cache / "transformer" / WEIGHTS).exists()
+
+
 def test_device_maps(tmp_path):
     model, _ = quantized_with_twin("flux", CPU)
     nv.save_pretrained(model, tmp_path)
@@ -239,6 +262,9 @@ def test_a_save_destroys_neither_its_source_nor_another_model(tmp_path):
     with pytest.raises(ValueError, match="only as safetensors"):
         model.save_pretrained(tmp_path / "out", safe_serialization=False)
     nv.save_pretrained(model, tmp_path / "other", overwrite=True)
+    model.hf_quantizer = diffusers.quantizers.bfl.BFLQuantizer(diffusers.BFLQuantizationConfig())
+    with pytest.raises(ValueError, match="a BFLQuantizer has quantized it too"):
+        nv.save_pretrained(model, tmp_path / "out")
     loaded = nv.from_pretrained(tmp_path / "other", device=CPU)
     assert torch.equal(output_of(loaded), output_of(model))
 

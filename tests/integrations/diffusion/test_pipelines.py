@@ -109,6 +109,18 @@ def test_fusing_or_saving_a_lora_is_refused_before_anything_changes(tmp_path):
     assert error_of(latents_of(ours, CPU), merged) > 0.05
 
 
+def test_lokr_works_and_dora_is_refused_by_name():
+    models = quantized_with_twin("flux", CPU)
+    plain = output_of(models[0])
+    for model in models:
+        torch.manual_seed(0)
+        model.add_adapter(peft.LoKrConfig(init_weights=False, target_modules=["net.2"]))
+    assert_same(*map(output_of, models))
+    assert error_of(output_of(models[0]), plain) > 1e-3
+    with pytest.raises(TypeError, match="DoRA"):
+        models[0].add_adapter(peft.LoraConfig(use_dora=True, target_modules=["to_q"]), "dora")
+
+
 def test_a_lora_trains_as_on_the_decoded_model(device):
     gradients = []
     for model in quantized_with_twin("flux", device):
@@ -200,6 +212,29 @@ def test_sequential_offload_takes_the_quantized_weights(
         assert {codes.device.type for codes in codes_of(ours.transformer)} == {"meta"}
     with pytest.raises(ValueError, match="offloaded"):
         ours.transformer.save_pretrained(tmp_path)
+
+
+def test_layers_that_were_replaced_by_hand(device, offloads_anywhere):
+    nv.register_diffusers()
+    (source, twin), (_, ours) = pipelines("flux", device), pipelines("flux", device)
+    name = "transformer_blocks.0.attn.to_q"
+    ours.transformer.set_submodule(name, source.transformer.get_submodule(name))
+    ours.enable_sequential_cpu_offload(device=device)
+    for each in (ours, twin):
+        each.load_lora_weights(lora_for(float_model("flux"), 1))
+    assert_same(latents_of(ours, device), latents_of(twin, device))
+    assert [codes.is_meta for codes in codes_of(ours.transformer)] == [True]
+
+
+def test_sequential_offload_of_a_model_that_has_blackwells_scales(
+    device, offloads_anywhere, monkeypatch
+):
+    ours, twin = pipelines("flux", device)
+    with monkeypatch.context() as patch:
+        patch.setattr(nv.NVFP4Linear, "_wanted_layout", lambda layer, device: "blocked")
+        assert ours.transformer.cpu().transformer_blocks[0].attn.to_q.weight.layout == "blocked"
+    ours.enable_sequential_cpu_offload(device=device)
+    assert_same(latents_of(ours, device), latents_of(twin, device))
 
 
 def test_model_offload(device, offloads_anywhere):

@@ -126,13 +126,19 @@ def test_a_layout_that_the_file_does_not_tell_is_asked_for(producer, answer, tmp
     assert_same(output_of(case.load(**answer)), output_of(case.twin()))
 
 
-def test_an_unmarked_file_of_flux_3_has_modelopts_layout(tmp_path, monkeypatch):
-    from nvfp4_cutlass.integrations.diffusers import single_file
+def test_an_unmarked_file_of_flux_3_has_modelopts_layout(tmp_path):
+    """diffusers' own code for these files is the oracle. The shapes would fit ComfyUI's too."""
+    from diffusers.quantizers.bfl.utils import dequantize_nvfp4, quantize_nvfp4
 
-    assert all(hasattr(diffusers, name) for name in single_file._UNMARKED_AS_MODELOPT)
-    case = wide_case(tmp_path, "bfl")
-    monkeypatch.setattr(single_file, "_UNMARKED_AS_MODELOPT", [case.kind.__name__])
-    assert_same(output_of(case.load()), output_of(case.twin()))
+    sizes = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 1}
+    floats = diffusers.Flux3Transformer2DModel(**sizes, joint_attention_dim=32, mlp_ratio=1.0)
+    floats.save_config(tmp_path)
+    state, name = floats.state_dict(), "single_transformer_blocks.0.attn.to_q"
+    parts = quantize_nvfp4(state.pop(f"{name}.weight"))
+    keys = (f"single_blocks.0.q_proj.weight{suffix}" for suffix in ("", "_scale", "_scale_2"))
+    file = written(tmp_path / "model.safetensors", state | dict(zip(keys, parts, strict=True)))
+    layer = type(floats).from_single_file(file, config=str(tmp_path)).get_submodule(name)
+    torch.testing.assert_close(layer.weight.dequantize(), dequantize_nvfp4(*parts))
 
 
 def test_a_state_dict_loads_and_is_left_as_it_was(tmp_path):
@@ -169,6 +175,22 @@ def test_tensors_that_were_left_in_plain_fp8(tmp_path):
     model = case.load()
     assert isinstance(model.blocks[0].ffn.net[0].proj, FP8Linear)
     assert_same(output_of(model), output_of(case.twin()))
+
+
+def test_a_link_and_a_device_map(tmp_path, monkeypatch):
+    case, asked = Case(tmp_path, "sd3"), []
+
+    def download(repository, weights_name, **options):
+        asked.append((repository, weights_name, options["revision"]))
+        return case.file()
+
+    monkeypatch.setattr(single_file_utils, "_get_model_file", download)
+    link = "https://huggingface.co/owner/model/blob/main/nvfp4.safetensors"
+    model = case.load(link, revision="v2", device_map="cpu")
+    assert asked == [("owner/model", "nvfp4.safetensors", "v2")]
+    assert_same(output_of(model), output_of(case.twin()))
+    with pytest.raises(ValueError, match="onto one device, not by 'auto'"):
+        case.load(device_map="auto")
 
 
 def test_the_files_input_scales_serve_w4a4(tmp_path):

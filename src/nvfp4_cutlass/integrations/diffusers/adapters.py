@@ -1,10 +1,12 @@
-"""Refuses what diffusers' LoRA methods would do wrongly or by halves to a quantized model."""
+"""Lets diffusers load LoRAs onto our layers, and refuses what it would do wrongly or by halves."""
 
 from collections.abc import Callable
 from typing import Any
 
 from diffusers.loaders import PeftAdapterMixin
+from diffusers.loaders.lora_pipeline import FluxLoraLoaderMixin
 
+from . import placeholders
 from .fusing import bypassed_layers
 from .patching import our_layers, wrap
 
@@ -13,6 +15,16 @@ def install() -> None:
     wrap(PeftAdapterMixin, "load_lora_adapter", _add_unless_bypassed)
     wrap(PeftAdapterMixin, "add_adapter", _add_unless_bypassed)
     wrap(PeftAdapterMixin, "fuse_lora", _fuse_only_into_floats)
+    wrap(FluxLoraLoaderMixin, "_maybe_expand_lora_state_dict", _with_placeholders)
+
+
+def _with_placeholders(
+    usual: Callable[..., Any], cls: type, transformer: Any, *args: Any, **named: Any
+) -> Any:
+    """A model whose layers were replaced by hand has none yet."""
+    if our_layers(transformer):
+        placeholders.add_to(transformer)
+    return usual(cls, transformer, *args, **named)
 
 
 def _add_unless_bypassed(usual: Callable[..., Any], model: Any, *args: Any, **named: Any) -> Any:

@@ -8,7 +8,9 @@ import torch
 
 # Within a block, a layer that has one of these words in its name embeds a condition or modulates
 # the block. It multiplies only a few rows, and its error reaches every token alike.
-_CONDITIONING = re.compile(r"norm\d*|mod|modulation|adaln|t?emb\w*|time\w*|caption", re.I)
+_CONDITIONING = re.compile(
+    r"norm\d*|mod|modulations?|adaln|t?emb\w*|time\w*|caption|guidance", re.I
+)
 
 
 def float_by_default(model: Any) -> Iterator[torch.nn.Module]:

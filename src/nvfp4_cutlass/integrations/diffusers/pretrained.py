@@ -23,13 +23,8 @@ def load(loading: Loading, keywords: dict[str, Any]) -> Any:
     files.check_declarations()
     # This downloads the weights, and says what is wrong with a file more clearly than diffusers.
     files.checkpoint(keywords.get("variant"))
-    return model_class.from_pretrained(
-        files.root if files.is_local else files.name,
-        subfolder=files.subfolder or None,
-        dtype=loading.dtype,
-        quantization_config=Config(request),
-        **files.options | keywords | {"use_safetensors": True, "force_download": False},
-    )
+    ours = {"dtype": loading.dtype, "quantization_config": Config(request), "use_safetensors": True}
+    return model_class.from_pretrained(str(files.folder), **keywords | ours)
 
 
 def skeleton(folder: Path) -> Any:

@@ -25,7 +25,7 @@ from ...nn import peft_hook
 from ...nn.checks import FORMAT_VERSION, check_format_version
 from .. import is_peft
 from ..sites import quantized_inputs_of
-from . import adapters, fusing, offloading
+from . import adapters, fusing, offloading, placeholders
 from .patching import our_layers, wrap
 from .placement import Placement, of_folder
 
@@ -135,12 +135,12 @@ class Quantizer(DiffusersQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **keywords: Any) -> Any:
         assert self._plan is not None
+        if self._request.device is not None:
+            model.to(self._request.device)
         # diffusers maps the file, and a mapped tensor changes, or crashes Python, with it.
         for tensor in (*model.parameters(), *model.buffers()):
             if tensor.device.type == "cpu":
                 tensor.data = tensor.data.clone()
-        if self._request.device is not None:
-            model.to(self._request.device)
         plan, self._plan = self._plan, None
         plan.fill(self._request.activations, tqdm)
         self._request.single_file = None  # It may hold all of the file's tensors.
@@ -167,28 +167,19 @@ def settings_of(dtype: torch.dtype, quantized_inputs: dict[str, bool]) -> dict[s
 def attach_quantizer(model: Any) -> None:
     """Makes a model with our layers save, offload, fuse and take LoRAs as its users expect."""
     fusing.install()  # The model's class may have been imported since.
+    placeholders.add_to(model)
+    if _has_foreign_quantizer(model):
+        return
     model.register_to_config(
         quantization_config=settings_of(model.dtype, quantized_inputs_of(model))
     )
     model.hf_quantizer = Quantizer(Config())
     # With this set, diffusers forbids a change of dtype, which our layers take in stride.
     model.is_quantized = False
-    offloading.set_buffers_offloaded(model, True)
-    if _add_placeholders not in model._state_dict_hooks.values():
-        model.register_state_dict_post_hook(_add_placeholders)
 
 
-def placeholder_of(layer: Any) -> torch.Tensor:
-    """Returns the empty tensor, [0, K], that a state dict has under the float weight's key.
-
-    diffusers looks there for K when it loads a LoRA, and a loader of floats stops at the shape.
-    """
-    return torch.empty(0, layer.weight.shape[-1], dtype=torch.uint8, device=layer.weight.device)
-
-
-def _add_placeholders(model: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    for name, layer in our_layers(model).items():
-        state[f"{prefix}{name}.weight"] = placeholder_of(layer)
+def _has_foreign_quantizer(model: Any) -> bool:
+    return not isinstance(getattr(model, "hf_quantizer", None), Quantizer | None)
 
 
 def detach_quantizer(model: Any) -> None:
@@ -199,7 +190,6 @@ def detach_quantizer(model: Any) -> None:
         model._internal_dict = type(model.config)(rest)
         for name in ("hf_quantizer", "is_quantized", "quantization_method"):
             vars(model).pop(name, None)
-        offloading.set_buffers_offloaded(model, False)
 
 
 def check_savable(model: Any) -> None:
@@ -209,6 +199,8 @@ def check_savable(model: Any) -> None:
             f"{heading} it has a LoRA or another adapter. Save that by itself and unload it, or "
             "call nvfp4_cutlass.merge_adapters(model)"
         )
+    if _has_foreign_quantizer(model):
+        raise ValueError(f"{heading} a {type(model.hf_quantizer).__name__} has quantized it too")
     if offloading.is_on_disk(model) or any(buffer.is_meta for buffer in model.buffers()):
         raise ValueError(f"{heading} its weights are offloaded. Save it before offloading")
 

@@ -22,6 +22,7 @@ _DOWNLOAD_OPTIONS = (
     "force_download", "proxies", "token", "cache_dir", "local_files_only", "revision",
     "disable_mmap",
 )  # fmt: skip
+_SPREADING = ("auto", "balanced", "balanced_low_0", "sequential")
 # Black Forest Labs gives these models ModelOpt's layout, and no marker. Its files of FLUX.1 and
 # FLUX.2 have ComfyUI's layout, and ComfyUI's marker.
 _UNMARKED_AS_MODELOPT = ("Flux3Transformer2DModel",)
@@ -103,7 +104,11 @@ def _request(kind: str, checkpoint: Checkpoint, keywords: dict[str, Any]) -> Req
     )
     if kind in _UNMARKED_AS_MODELOPT and is_silent and choices["format"] == "auto":
         choices["format"] = "modelopt"
-    if keywords.get("device_map") is not None:
-        raise ValueError("from_single_file places nothing by a device_map; pass device")
+    # diffusers accepts a device_map here, but places nothing by it.
+    if (device_map := keywords.pop("device_map", None)) is not None:
+        if isinstance(device_map, dict) or device_map in _SPREADING:
+            raise ValueError(f"from_single_file loads onto one device, not by {device_map!r}")
+        keywords["device"] = keywords.get("device") or device_map
     device = None if keywords.get("device") is None else torch.device(keywords["device"])
+    keywords["device"] = device
     return Request(device, activations, choices, checkpoint)
