@@ -20,7 +20,8 @@ def test_floats_that_transformers_renames_get_the_dtype_that_was_asked_for(tmp_p
     model = nv.from_pretrained(source.write(tmp_path / "4"), device="cpu", dtype=torch.float16)
     source.model.save_pretrained(tmp_path / "float")
     plain = type(source.model).from_pretrained(tmp_path / "float", dtype=torch.float16).state_dict()
-    ours = {name: tensor.dtype for name, tensor in model.state_dict().items() if name in plain}
+    held = model.state_dict(keep_vars=True)
+    ours = {name: tensor.dtype for name, tensor in held.items() if name in plain}
     assert len(ours) > 4 and ours == {name: plain[name].dtype for name in ours}
 
 

@@ -13,7 +13,7 @@ from ..checkpoint.fp8_source import with_fp8_decoded
 from ..checkpoint.survey import FP4_KINDS, survey
 from ..checkpoint.writer import SHARD_BYTES, Writer
 from ..formats.dtypes import KERNEL_DTYPES
-from ..integrations.diffusers.placeholders import placeholder_of
+from ..integrations.diffusers.guards import guard_of
 from ..integrations.diffusers.placement import of_folder
 from ..integrations.diffusers.pretrained import check_loadable, skeleton
 from ..integrations.diffusers.quantizer import (
@@ -96,7 +96,7 @@ class Job:
             for target in tqdm(self._targets, desc="Quantizing"):
                 for _, sides in quantize_stored([target], read, method, activations, {}, summary):
                     layer = target.layer(sides, activations)
-                    tensors = layer.state_dict() | {"weight": placeholder_of(layer)}
+                    tensors = layer.state_dict() | {"weight": guard_of(layer)}
                     writer.add_layer(target.names[0], tensors)
             for key, entry in left.items():
                 writer.add_tensor(key, entry.read())

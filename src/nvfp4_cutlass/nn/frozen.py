@@ -130,7 +130,7 @@ class FrozenLayer(KernelLayer):
             return
         # Module.load_state_dict hands us a copy of the dict, which we may change.
         if getattr(state_dict.get(prefix + "weight"), "shape", ())[:1] == (0,):
-            del state_dict[prefix + "weight"]  # A diffusers model's has this placeholder.
+            del state_dict[prefix + "weight"]  # A diffusers model's has this empty tensor.
         held = self._held()
         device = next(self.buffers()).device
         added = {

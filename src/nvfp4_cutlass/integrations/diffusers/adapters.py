@@ -6,7 +6,7 @@ from typing import Any
 from diffusers.loaders import PeftAdapterMixin
 from diffusers.loaders.lora_pipeline import FluxLoraLoaderMixin
 
-from . import placeholders
+from . import guards
 from .fusing import bypassed_layers
 from .patching import our_layers, wrap
 
@@ -15,15 +15,15 @@ def install() -> None:
     wrap(PeftAdapterMixin, "load_lora_adapter", _add_unless_bypassed)
     wrap(PeftAdapterMixin, "add_adapter", _add_unless_bypassed)
     wrap(PeftAdapterMixin, "fuse_lora", _fuse_only_into_floats)
-    wrap(FluxLoraLoaderMixin, "_maybe_expand_lora_state_dict", _with_placeholders)
+    wrap(FluxLoraLoaderMixin, "_maybe_expand_lora_state_dict", _with_guards)
 
 
-def _with_placeholders(
+def _with_guards(
     usual: Callable[..., Any], cls: type, transformer: Any, *args: Any, **named: Any
 ) -> Any:
     """A model whose layers were replaced by hand has none yet."""
     if our_layers(transformer):
-        placeholders.add_to(transformer)
+        guards.add_to(transformer)
     return usual(cls, transformer, *args, **named)
 
 

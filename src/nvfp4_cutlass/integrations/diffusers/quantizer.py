@@ -25,7 +25,7 @@ from ...nn import peft_hook
 from ...nn.checks import FORMAT_VERSION, check_format_version
 from .. import is_peft
 from ..sites import quantized_inputs_of
-from . import adapters, fusing, offloading, placeholders
+from . import adapters, fusing, guards, offloading
 from .patching import our_layers, wrap
 from .placement import Placement, of_folder
 
@@ -167,7 +167,7 @@ def settings_of(dtype: torch.dtype, quantized_inputs: dict[str, bool]) -> dict[s
 def attach_quantizer(model: Any) -> None:
     """Makes a model with our layers save, offload, fuse and take LoRAs as its users expect."""
     fusing.install()  # The model's class may have been imported since.
-    placeholders.add_to(model)
+    guards.add_to(model)
     if _has_foreign_quantizer(model):
         return
     model.register_to_config(

@@ -10,7 +10,7 @@ import torch
 from .patching import our_layers
 
 
-def placeholder_of(layer: Any) -> torch.Tensor:
+def guard_of(layer: Any) -> torch.Tensor:
     return torch.empty(0, layer.weight.shape[-1], dtype=torch.uint8, device=layer.weight.device)
 
 
@@ -21,4 +21,4 @@ def add_to(model: Any) -> None:
 
 def _add(model: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for name, layer in our_layers(model).items():
-        state[f"{prefix}{name}.weight"] = placeholder_of(layer)
+        state[f"{prefix}{name}.weight"] = guard_of(layer)
