@@ -129,8 +129,10 @@ def _target_of(name: str, module: torch.nn.Module) -> Target | None:
 
 
 def _always_float(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """Yields routers, which servers keep in floats, and layers that are never called."""
+    """Yields routers, which servers keep in floats, and layers never called or called in fp32."""
     yield from map(model.get_submodule, servers.routers(model))
+    for inner in diffusers_models(model).values():
+        yield from (m for name, m in inner.named_modules() if defaults.needs_float32(inner, name))
     for owner in model.modules():
         for name, child in owner.named_children():
             if (type(owner).__name__, name) in NEVER_CALLED:

@@ -96,7 +96,9 @@ def test_only_the_attention_and_feed_forward_parts_are_quantized_by_default(fami
     linears = {n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
     wanted = {name for name in linears if "blocks." in name and name.endswith((*leaves.split(),))}
     assert quantized_names(nv.quantize_model(model, method="max")) == wanted < linears
-    assert quantized_names(nv.quantize_model(model, ignore=[], method="max")) == linears
+    in_float32 = {name for name in linears if ".time_embedder." in name}  # These are Wan's.
+    everything = nv.quantize_model(model, ignore=[], method="max")
+    assert quantized_names(everything) == linears - in_float32
 
 
 def test_a_unet_keeps_its_time_embeddings_and_round_trips(tmp_path):

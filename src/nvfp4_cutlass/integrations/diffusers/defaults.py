@@ -22,7 +22,7 @@ def float_by_default(model: Any) -> Iterator[torch.nn.Module]:
         if isinstance(module, torch.nn.Linear):
             name = name.removesuffix(".base_layer")
             is_conditioning = any(map(_CONDITIONING.fullmatch, re.split(r"[._]", name)))
-            if is_conditioning or needs_float32(model, name) or not _is_in_a_block(model, name):
+            if is_conditioning or not _is_in_a_block(model, name):
                 yield module
 
 
