@@ -27,8 +27,9 @@ from ..runtime.memory import ceil_div
 
 # K has more steps than any kernel has stages, also when split four ways, with a ragged last one.
 _K = 4 * 12 * 256 + 96
-# With many tiles, a few steps will do: one for each of four splits, and a ragged one.
-_SHORT_K = 4 * 256 + 96
+# With many tiles, a few steps will do: one for each of four splits, and a partial one. This is a
+# multiple of 64, as most layers' K are, because sm80 has another kernel for those.
+_SHORT_K = 4 * 256 + 64
 _TILES_OF_AN_SM = 3  # it then uses both its accumulators, and comes back to the first
 _TIMEOUT = 60  # seconds, for work that takes milliseconds
 _CPU = torch.device("cpu")
@@ -72,7 +73,7 @@ def further_kernels(backend: Backend[Any], config: Config, like: Problem, gpu: G
 def check(
     backend: Backend[Any], config: Config, like: Problem, gpu: Gpu, device: torch.device
 ) -> str | None:
-    def judge(call: Call, expected: torch.Tensor) -> str | None:
+    def judge(call: Call, expected: torch.Tensor, config: Config = config) -> str | None:
         backend.bind(call, config)(call)
         wait_for(device)
         out = call.out.to(expected.device)
@@ -80,7 +81,15 @@ def check(
         return f"{wrong} of {expected.numel()} elements were wrong" if wrong else None
 
     if like.top_k:
-        return judge(known_call(like, "linear", device), _known_answer(like))
+        # Only a layer's first product gathers its tokens, so each of the two takes that place.
+        orders = [config]
+        if isinstance(config, Sorted):
+            orders.append(replace(config, products=config.products[::-1]))
+        failures = (
+            judge(known_call(like, "linear", device), _known_answer(like), each)
+            for each in dict.fromkeys(orders)
+        )
+        return next(filter(None, failures), None)
 
     def with_k(problem: Problem, least: int) -> Problem:
         k = max(least, getattr(config, "splits", 1) * 256 + 96)
@@ -96,9 +105,13 @@ def check(
             if failure := judge(known_call(problem, layout, device), _known_answer(problem)):
                 return failure
 
-    problem = _in_waves(config, with_k(replace(next(_variants(like)), batch=1), _SHORT_K), gpu)
-    if problem.is_fused or backend.refusal(problem, gpu):  # fusing does not change the schedule
+    problem = with_k(replace(next(_variants(like)), batch=1, m=m, n=n), _SHORT_K)
+    if not problem.is_fused:  # Fusing does not change the schedule.
+        problem = _in_waves(config, problem, gpu)
+    if backend.refusal(problem, gpu):
         return None
+    if problem.is_fused:
+        return judge(known_call(problem, layouts[-1], device), _known_answer(problem))
     call = known_call(problem, layouts[-1], device, drawn_on=device)
     expected = torch.empty_like(call.out)
     reference.compute(replace(call, out=expected))

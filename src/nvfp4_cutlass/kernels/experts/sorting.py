@@ -18,6 +18,7 @@ from ..base.config import Config
 from ..elementwise import gate_and_quantize, routing
 from ..hopper import sm90_grouped
 from ..hopper.sm90_grouped import SM90_GROUPED
+from ..portable.sm80 import SM80
 from ..portable.small_batch import SMALL_BATCH
 from . import layer
 from .layer import LayerBackend, experts_of, first_call, second_call
@@ -146,8 +147,10 @@ class Sm90Experts(SortedExperts):
         _combine(steps, call, rows, rows_of_pairs)
 
 
+_CHECKED = [(SMALL_BATCH, "16x8_warps4"), (SM80, "sm80_64x16x256")]
 SORTED_EXPERTS = SortedExperts(
-    "sorted_experts", [Sorted("sorted", ((SMALL_BATCH, SMALL_BATCH.configs["16x8_warps4"]),) * 2)]
+    "sorted_experts",
+    [Sorted("sorted", tuple((backend, backend.configs[name]) for backend, name in _CHECKED))],
 )
 SM90_EXPERTS = Sm90Experts(
     "sm90_experts",
