@@ -173,6 +173,7 @@ Status prepare_with(const GemmArgs& args, const Operand& prepared, int threads,
 template <class Unquantized>
 Status quantize_and_prepare(const GemmArgs& args, bool fits_rows, const Operand& prepared) {
   if (fits_rows) {
+    if (args.batch > 1) return "scales can be fitted to the rows of only one batch";
     return prepare_with<fitting_kernel<Unquantized>>(args, prepared, kFittingThreads,
                                                      ceil_div(args.k, kChunk));
   }

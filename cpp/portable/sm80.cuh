@@ -41,10 +41,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
   const unsigned ring_bytes = args.stages * C::kStageBytes;
 #pragma unroll 1
   for (unsigned stage = 0; stage < ring_bytes - C::kStageBytes; stage += C::kStageBytes) {
-    loader.load_part(stage, 0, 1);
+    loader.load_burst(stage, 0, 1);
     loader.commit();
   }
-  // Using these bits stalls until the whole ring has loaded, so narrow tiles put that off.
+  // The fetches of the multipliers and biases queue behind the ring's copies. Storing them would
+  // wait for all of those, so a tile that has the registers keeps them until after the mainloop.
   constexpr bool kHasSpareRegisters = C::kSumsPerThread <= 64;
   const TermBits<C> bits(args, work);
   if (!kHasSpareRegisters) bits.store(args, terms);
@@ -55,9 +56,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
   for (int left = work.end_k - work.first_k; left > 0; left -= C::kDepth) {
     wait_for_copies(args.stages - 2);
     __syncthreads();  // Now one stage is full, and every warp has finished with the one before it.
-    // A burst of copies would hold up the reads of shared memory, so they go between the MMAs.
+    // All the copies at once would hold up the reads of shared memory, so they go between the MMAs.
     warp_tile.multiply(ring + reading,
-                       [&](int part, int parts) { loader.load_part(writing, part, parts); });
+                       [&](int burst, int bursts) { loader.load_burst(writing, burst, bursts); });
     loader.commit();
     writing = reading;
     reading = reading + C::kStageBytes == ring_bytes ? 0 : reading + C::kStageBytes;

@@ -64,11 +64,12 @@ struct Spread {
   }
 };
 
-// A thread's share of the copies. A stage is load_part() for each of its parts, and then commit().
+// A thread's share of the copies. A stage is load_burst() for each of its bursts, and then
+// commit().
 template <class C, bool kRagged>
 class Loader {
   using Codes = Spread<C::kHalfRows, C::kCodeRowBytes / 16, C::kThreads>;
-  using Scales = Spread<C::kHalfRows, C::kPanels, C::kThreads>;
+  using ScaleWords = Spread<C::kHalfRows, C::kPanels, C::kThreads>;
   using Tokens = Spread<C::kTokens, kPanel / 8, C::kThreads>;  // This is of each panel.
   static_assert(Codes::kRowStep % 4 == 0 && Tokens::kRowStep % 2 == 0,
                 "a thread's rows must have the same swizzle");
@@ -78,13 +79,13 @@ class Loader {
     const Args& args = params.args;
     const uint32_t start = __cvta_generic_to_shared(ring);
     codes_to_ = pinned(start + C::code_offset(Codes::row(0), Codes::unit() * 16));
-    scales_to_ = pinned(start + C::scale_offset(Scales::row(0), Scales::unit() * 4));
+    scales_to_ = pinned(start + C::scale_offset(ScaleWords::row(0), ScaleWords::unit() * 4));
     tokens_to_ = pinned(start + C::token_offset(Tokens::row(0), Tokens::unit() * 16));
     const int k = work.end_k - work.first_k;
     const unsigned panel = work.first_k / kPanel;
-    k_past_codes_ = pinned(k - Codes::unit() * (C::kIsFp8 ? 16 : 32));
-    k_past_scales_ = pinned(args.b.scales.data ? k - Scales::unit() * kPanel : 0);
-    k_past_tokens_ = pinned(k - Tokens::unit() * 8);
+    codes_k_left_ = pinned(k - Codes::unit() * (C::kIsFp8 ? 16 : 32));
+    scales_k_left_ = pinned(args.b.scales.data ? k - ScaleWords::unit() * kPanel : 0);
+    tokens_k_left_ = pinned(k - Tokens::unit() * 8);
     tokens_left_ = pinned(work.tokens - Tokens::row(0));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -94,13 +95,13 @@ class Loader {
       codes_[half] = pinned(weights.row(work.batch, column + Codes::row(0)) +
                             (panel * C::kPanelCodeBytes + Codes::unit() * 16));
 #pragma unroll
-      for (int copy = 0; copy < Scales::kCopies; ++copy) {
+      for (int copy = 0; copy < ScaleWords::kCopies; ++copy) {
         scales_[half][copy] =
-            pinned(weights.scales.row(work.batch, min(column + Scales::row(copy), args.n - 1)) +
-                   uint64_t{panel + Scales::unit()} * weights.scales.group_stride);
+            pinned(weights.scales.row(work.batch, min(column + ScaleWords::row(copy), args.n - 1)) +
+                   uint64_t{panel + ScaleWords::unit()} * weights.scales.group_stride);
       }
     }
-    first_token_ =
+    tokens_ =
         args.a.row(work.input_batch(args), 0) + (int64_t{work.first_k} * 2 + Tokens::unit() * 16);
 #pragma unroll
     for (int copy = 0; copy < Tokens::kCopies; ++copy) {
@@ -110,19 +111,20 @@ class Loader {
 
   __device__ void prefetch_weights() const {
     for_each_copy<Codes>([&](int half, int copy) {
-      if (has_row(half, copy) && k_past_codes_ > 0) prefetch_to_l2(codes(half, copy));
+      if (has_row(half, copy) && codes_k_left_ > 0) prefetch_to_l2(codes(half, copy));
     });
-    for_each_copy<Scales>([&](int half, int copy) {
-      if (k_past_scales_ > 0) prefetch_to_l2(scales_[half][copy]);
+    for_each_copy<ScaleWords>([&](int half, int copy) {
+      if (scales_k_left_ > 0) prefetch_to_l2(scales_[half][copy]);
     });
   }
 
-  // Issues this part of a stage's copies. Both numbers must be known when it is compiled.
-  __device__ __forceinline__ void load_part(unsigned stage, int part, int parts) const {
-    constexpr int kCopies = 2 * (Scales::kCopies + Codes::kCopies) + Tokens::kCopies * C::kPanels;
+  // Issues this burst of a stage's copies. Both numbers must be known when it is compiled.
+  __device__ __forceinline__ void load_burst(unsigned stage, int burst, int bursts) const {
+    constexpr int kCopies =
+        2 * (ScaleWords::kCopies + Codes::kCopies) + Tokens::kCopies * C::kPanels;
     int index = 0;
-    auto is_due = [&] { return index++ * parts / kCopies == part; };
-    for_each_copy<Scales>([&](int half, int copy) {
+    auto is_due = [&] { return index++ * bursts / kCopies == burst; };
+    for_each_copy<ScaleWords>([&](int half, int copy) {
       if (is_due()) load_scales(stage, half, copy);
     });
     for_each_copy<Codes>([&](int half, int copy) {
@@ -136,11 +138,11 @@ class Loader {
 
   __device__ void commit() {
     asm volatile("cp.async.commit_group;");
-    for (int* left : {&k_past_codes_, &k_past_scales_, &k_past_tokens_}) *left -= C::kDepth;
+    for (int* left : {&codes_k_left_, &scales_k_left_, &tokens_k_left_}) *left -= C::kDepth;
     // Unless they are pinned, the compiler gives each copy a pointer of its own, and spills.
-    first_token_ = pinned(first_token_ + C::kTokenBytes);
+    tokens_ = pinned(tokens_ + C::kTokenBytes);
     for (const uint8_t*& each : codes_) each = pinned(each + C::kCodeRowBytes);
-    for_each_copy<Scales>([&](int half, int copy) {
+    for_each_copy<ScaleWords>([&](int half, int copy) {
       scales_[half][copy] += C::kPanels * params_.args.b.scales.group_stride;
     });
   }
@@ -165,40 +167,40 @@ class Loader {
 #pragma unroll
     for (int byte = 0; byte < 16; byte += kBytes) {
       copy_async<kBytes>(codes_to_ + stage + row * C::kCodeRowBytes + byte,
-                         codes(half, copy) + byte, k_past_codes_ > 2 * byte, has_row(half, copy));
+                         codes(half, copy) + byte, codes_k_left_ > 2 * byte, has_row(half, copy));
     }
   }
 
   __device__ __forceinline__ void load_scales(unsigned stage, int half, int copy) const {
-    const int row = half * C::kHalfRows + copy * Scales::kRowStep;
+    const int row = half * C::kHalfRows + copy * ScaleWords::kRowStep;
     const uint32_t to = scales_to_ + stage + row * C::kScaleRowBytes;
     // A ragged row may start within a word, and so may a panel of FP8 that shares its scale.
     const int before = kRagged || C::kIsFp8 ? uintptr_t(scales_[half][copy]) % 4 : 0;
     const uint8_t* word = scales_[half][copy] - before;
     if constexpr (kRagged) {
       // The padding of blocked scales may be NaN, so no byte past the end of K may be read.
-      const int bytes = before + (k_past_scales_ >> 4);
-      const bool is_last = Scales::unit() == C::kPanels - 1;
-      copy_partial_word(to, word, bytes, Scales::has(copy));
-      copy_partial_word(to + 4, word + 4, bytes - 4, Scales::has(copy) && is_last && before);
+      const int bytes = before + (scales_k_left_ >> 4);
+      const bool is_last = ScaleWords::unit() == C::kPanels - 1;
+      copy_partial_word(to, word, bytes, ScaleWords::has(copy));
+      copy_partial_word(to + 4, word + 4, bytes - 4, ScaleWords::has(copy) && is_last && before);
     } else {
-      copy_async<4>(to, word, k_past_scales_ > 0, Scales::has(copy));
+      copy_async<4>(to, word, scales_k_left_ > 0, ScaleWords::has(copy));
     }
   }
 
   __device__ __forceinline__ void load_token(unsigned stage, int copy, int panel) const {
     const int token = copy * Tokens::kRowStep, byte = panel * kPanel * 2;
     copy_async<16>(tokens_to_ + stage + token * C::kTokenBytes + byte,
-                   first_token_ + token_rows_[copy] * params_.args.a.row_stride + byte,
-                   k_past_tokens_ > panel * kPanel, token < tokens_left_);
+                   tokens_ + token_rows_[copy] * params_.args.a.row_stride + byte,
+                   tokens_k_left_ > panel * kPanel, token < tokens_left_);
   }
 
   const Params& params_;
   // Each of these counts the values of K from the thread's unit of the next stage to the end.
-  int k_past_codes_, k_past_scales_, k_past_tokens_;
+  int codes_k_left_, scales_k_left_, tokens_k_left_;
   int tokens_left_, rows_left_[2];
   uint32_t codes_to_, scales_to_, tokens_to_, token_rows_[Tokens::kCopies];
-  const uint8_t *codes_[2], *scales_[2][Scales::kCopies], *first_token_;
+  const uint8_t *codes_[2], *scales_[2][ScaleWords::kCopies], *tokens_;
 };
 
 }  // namespace nvfp4::sm80

@@ -47,10 +47,10 @@ class WarpTile {
     }
   }
 
-  // Adds a stage's products. It calls between(part, parts) before each of its first steps.
+  // Adds a stage's products. It calls between(burst, bursts) before each of its first steps.
   template <class Between>
   __device__ __forceinline__ void multiply(const uint8_t* stage, Between between) {
-    constexpr int kParts = kGroups > 1 ? C::kWarpPanels * kGroups : 1;
+    constexpr int kBursts = kGroups > 1 ? C::kWarpPanels * kGroups : 1;
     // No read of shared memory can move ahead of a copy, so the activations are read a step early.
     uint4 values[kGroup], next[kGroup];
     load(next, stage, 0);
@@ -72,7 +72,7 @@ class WarpTile {
 #pragma unroll
           for (int t = 0; t < kGroup; ++t) values[t] = next[t];
           if (step + 1 < 2 * C::kWarpPanels * kGroups) load(next, stage, step + 1);
-          if (step < kParts) between(step, kParts);
+          if (step < kBursts) between(step, kBursts);
           if (!C::kSkips || group == 0 || 8 * kGroup * group < tokens_) {
             add_products(fragments, values, group);
           }

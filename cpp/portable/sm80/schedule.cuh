@@ -38,7 +38,7 @@ struct Schedule {
   static constexpr unsigned kBand = 8;
 
   Divisor split, batch_tiles, band_tiles, last_band;
-  unsigned full_bands, whole_tiles, split_tiles, steps, ctas;
+  unsigned full_bands, whole_tiles, split_tiles, k_stages, ctas;
 
   template <class C>
   static int64_t row_tiles(const Args& args) {
@@ -59,9 +59,9 @@ struct Schedule {
   template <class C>
   static Schedule of(const Args& args) {
     const unsigned across = row_tiles<C>(args), down = token_tiles<C>(args);
-    const unsigned tiles = batches(args) * across * down, steps = ceil_div(args.k, C::kDepth);
+    const unsigned tiles = batches(args) * across * down, k_stages = ceil_div(args.k, C::kDepth);
     // A row's place in its group varies between runs, so its sums must not depend on that place.
-    const unsigned split = args.groups.exist() ? 1 : std::min<unsigned>(args.split, steps);
+    const unsigned split = args.groups.exist() ? 1 : std::min<unsigned>(args.split, k_stages);
     const unsigned split_tiles = split > 1 ? tiles % args.queue.sm_count : 0;
     return {Divisor(split),
             Divisor(across * down),
@@ -70,7 +70,7 @@ struct Schedule {
             down / kBand,
             tiles - split_tiles,
             split_tiles,
-            steps,
+            k_stages,
             tiles + split_tiles * (split - 1)};
   }
 
@@ -88,8 +88,8 @@ struct Schedule {
       work.parts = split.value;
       work.part = tile - whole_tiles - split_tile * split.value;
       work.first_mailbox = split_tile * (split.value - 1);
-      work.first_k = steps * work.part / split * C::kDepth;
-      work.end_k = min(steps * (work.part + 1) / split * C::kDepth, unsigned(args.k));
+      work.first_k = k_stages * work.part / split * C::kDepth;
+      work.end_k = min(k_stages * (work.part + 1) / split * C::kDepth, unsigned(args.k));
       tile = whole_tiles + split_tile;
     }
     const unsigned in_batch = tile % batch_tiles;

@@ -9,8 +9,8 @@
 
 namespace nvfp4::sm80 {
 
-// Returns what decode_scales() would. For bf16 that lets one scale's NaN reach the other, which is
-// harmless only within a row.
+// Returns the multipliers that decode_pair() takes. decode_scales() will not do for bf16, because
+// it lets a NaN in one scale reach the other, and here they belong to different rows.
 template <class T>
 __device__ inline Pair<T> scales_of_two_rows(uint32_t first, uint32_t second) {
   if constexpr (kIsHalf<T>) {

@@ -83,8 +83,16 @@ def measure(
         ]
         expected, contenders = _expected(x, gate_up, down, places[ids], shares), {}
         for name, make in makers.items():
-            contenders[name] = functools.partial(_call, [make(*call) for call in calls], x)
-            errors = (contenders[name](0) - expected).norm(dim=1) / expected.norm(dim=1)
+            try:
+                contender = functools.partial(_call, [make(*call) for call in calls], x)
+                result = contender(0)
+            except Exception as error:  # Humming compiles at its first call, and may refuse then.
+                if name == "ours":
+                    raise
+                print(f"{name} cannot run {shape.name}: {error!r:.200}", file=sys.stderr)
+                continue
+            contenders[name] = contender
+            errors = (result - expected).norm(dim=1) / expected.norm(dim=1)
             if not errors.max() < _TOLERANCE:
                 raise WrongResultError(f"{name} is wrong for {tokens} tokens of {shape.name}")
         yield Measurement(shape, tokens, active, timer.time_calls(contenders, len(calls)))

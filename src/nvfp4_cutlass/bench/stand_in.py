@@ -1,6 +1,7 @@
-"""Times what an older GPU would select on this one, beside Humming's kernels for that GPU.
+"""Times what an older GPU would select on this one, beside Humming's tiles for that GPU.
 
-The code is that architecture's, through PTX. The rates are this GPU's, so it is only a stand-in.
+Our code is that architecture's, through PTX. Humming has its tiles for that architecture, but
+compiles them for this GPU. The rates are this GPU's too, so it is only a stand-in.
 """
 
 import contextlib
@@ -39,6 +40,11 @@ class Cell(NamedTuple):
     case: str
     ours: float  # microseconds
     peer: float
+
+    @property
+    def result(self) -> dict[str, object]:
+        times = {"ours": self.ours, "cublas" if self.band == _FP8 else "humming": self.peer}
+        return {"arch": self.arch, "case": self.case, "microseconds": times}
 
     def __str__(self) -> str:
         times = f"{self.ours:>9.1f}{self.peer:>9.1f}{self.peer / self.ours:>7.2f}"
@@ -118,7 +124,8 @@ def experts(shape: expert_cases.ExpertShape, arch: int, device: torch.device) ->
 
 
 def measure(device: torch.device) -> Iterator[Cell]:
-    for arch in ARCHS:
+    gpu = devices.gpu_of(device)
+    for arch in (arch for arch in ARCHS if gpu and arch <= gpu.arch):
         with posing_as(arch, device):
             for n, k in LAYERS:
                 yield from products(n, k, arch, device)

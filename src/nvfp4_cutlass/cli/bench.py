@@ -134,11 +134,7 @@ def _run_stand_in(arguments: argparse.Namespace) -> dict[str, Any]:
         print(cell, flush=True)
         cells.append(cell)
     print("", *stand_in.summary(cells), sep="\n")
-    results = [
-        {"arch": c.arch, "case": c.case, "microseconds": {"ours": c.ours, "peer": c.peer}}
-        for c in cells
-    ]
-    return report.as_json(results, gpu_name, stand_in=True)
+    return report.as_json([cell.result for cell in cells], gpu_name, stand_in=True)
 
 
 def _run_experts(arguments: argparse.Namespace) -> dict[str, Any]:

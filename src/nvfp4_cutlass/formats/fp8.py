@@ -60,7 +60,7 @@ class FP8Tensor:
     def validate(self) -> None:
         if not (self.scale.isfinite() & (self.scale >= 0)).all():
             raise ValueError("its FP8 scales must be finite and not negative")
-        if self.has_blocks and (self.scale >= 255).any():  # see cpp/hopper/sm90/fp8.cuh
+        if self.has_blocks and (self.scale >= 255).any():  # see cpp/common/fp8.cuh
             raise ValueError("its FP8 scales for blocks must be less than 255")
         if any((part | 0x80).max() == 0xFF for part in self.data.flatten().split(PIECE_VALUES)):
             raise ValueError("its FP8 weight holds NaN")

@@ -17,6 +17,9 @@ _START = 2.95  # microseconds to launch, and for the first stage to arrive
 _DECODING_TOKENS = 2.2  # microseconds for the launch that decodes NVFP4 activations
 # A CTA that is alone on its SM is this much slower, because nothing fills its waits.
 _ALONE = 0.35
+_CTA_CYCLES, _STORING_CYCLES = 830, 0.47  # for each CTA, and for each of its sums
+# A split tile waits this many microseconds for the flags, and then adds each sum of each sender.
+_HANDOVER, _COLLECTING = 0.9, 0.087e-3
 _SKIPPED_TOKENS = 16  # A tile that skips absent tokens does so in steps of this many.
 
 
@@ -58,9 +61,9 @@ def microseconds(config: Config, p: Problem, gpu: Gpu) -> float:
     # A slower tensor core adds its own cycles, but no more waits.
     stalled = (cycles_per_mma(gpu) - FEWEST_MMA_CYCLES) * tokens / 8
     stage = fragments * (issuing * (1 + _ALONE * alone**2) + stalled)
-    sums = config.rows * min(config.tokens, p.batch * p.m / tiles) / 1024
-    cycles = all_steps * stage + (whole + parts) * (830 + 480 * sums)
+    sums = config.rows * min(config.tokens, p.batch * p.m / tiles)
+    cycles = all_steps * stage + (whole + parts) * (_CTA_CYCLES + _STORING_CYCLES * sums)
 
-    extra = 0.9 + (0.086 * (split - 1) + 0.011) * sums if split > 1 else 0
+    extra = _HANDOVER + _COLLECTING * (split - 1) * sums if split > 1 else 0
     extra += _DECODING_TOKENS * (p.activations == "nvfp4")
     return _START + extra + with_memory(cycles / gpu.hertz * 1e6, p, gpu)
