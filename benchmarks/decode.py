@@ -1,14 +1,16 @@
 """Tokens per second of generate(), with random weights of a real model's shapes: bf16 and NVFP4.
 
 Both models go through nv.optimize. The embedding, the head and any router stay in bf16.
+--more also times sampling, new batch sizes, a cache that grows, and prompt lookup.
 """
 
 import argparse
+import functools
 import gc
 import statistics
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -25,12 +27,23 @@ SHAPES = {
         num_experts=128, num_experts_per_tok=8, norm_topk_prob=True, num_hidden_layers=48,
         num_attention_heads=32, num_key_value_heads=4, head_dim=128,
     ),
+    "qwen3.5-9b": dict(
+        model_type="qwen3_5_text", vocab_size=248320, hidden_size=4096, intermediate_size=12288,
+        num_hidden_layers=32, num_attention_heads=16, num_key_value_heads=4, head_dim=256,
+        linear_num_key_heads=16, linear_num_value_heads=32,
+    ),
+    "qwen3.5-35b-a3b": dict(
+        model_type="qwen3_5_moe_text", vocab_size=248320, hidden_size=2048, num_experts=256,
+        num_experts_per_tok=8, moe_intermediate_size=512, shared_expert_intermediate_size=512,
+        num_hidden_layers=40, num_attention_heads=16, num_key_value_heads=2, head_dim=256,
+        linear_num_key_heads=16, linear_num_value_heads=32,
+    ),
     "tiny": dict(
         model_type="llama", vocab_size=256, hidden_size=64, intermediate_size=128,
         num_hidden_layers=3, num_attention_heads=4, num_key_value_heads=2, initializer_range=0.1,
     ),
 }  # fmt: skip
-CONTEXT, CHECKED_TOKENS = 128, 16
+CONTEXT, CHECKED_TOKENS, CANDIDATES = 128, 16, 7
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -67,12 +80,70 @@ def disagreement(model: torch.nn.Module, prompt: torch.Tensor) -> float:
 
 def step_seconds(model: torch.nn.Module) -> float:
     """Times the graph alone, at the length where the last generate() ended."""
-    (graph,) = model.generate.__self__.graphs.values()
+    ((graph,),) = (each.values() for each in model.generate.__self__.steps.graphs.values())
     return seconds(lambda: [graph.replay() for _ in range(32)]) / 32
 
 
+def bytes_per_token(model: torch.nn.Module) -> float:
+    """Returns the bytes of the weights that one token reads."""
+    config, total = model.config, 0.0
+    for name, tensor in model.state_dict().items():
+        if ".experts." in name:
+            total += tensor.nbytes * config.num_experts_per_tok / config.num_experts
+        elif "embed_tokens" not in name:
+            total += tensor.nbytes
+    return total
+
+
+def bandwidth() -> float:
+    """Returns the GPU's peak bytes per second. Its memory moves data twice in each clock."""
+    gpu = torch.cuda.get_device_properties(DEVICE)
+    return 2 * gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 8
+
+
+def stall_seconds(model: torch.nn.Module, prompt: torch.Tensor, **options: int) -> float:
+    """Returns how much longer the first generate() of its kind takes than the second."""
+    first, second = (
+        seconds(lambda: model.generate(prompt, max_new_tokens=2, **options), 1) for _ in range(2)
+    )
+    return first - second
+
+
+def lookup_speed(model: torch.nn.Module, prompt: torch.Tensor, tokens: int) -> float:
+    """Returns prompt lookup's speed over the plain fast step's, if every candidate is right.
+
+    Random weights copy nothing, so a logits processor makes both runs repeat the prompt.
+    """
+
+    def copy_the_prompt(text: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return scores.scatter(1, text[:, -CONTEXT, None], 1e4)
+
+    def timed(**options: int) -> float:
+        options |= {"max_new_tokens": tokens}
+        return seconds(
+            lambda: model.generate(prompt, logits_processor=[copy_the_prompt], **options)
+        )
+
+    return timed() / timed(prompt_lookup_num_tokens=CANDIDATES)
+
+
+def more_figures(
+    model: torch.nn.Module, prompt: torch.Tensor, tokens: int
+) -> Iterator[tuple[str, float]]:
+    greedy, sampled = (
+        seconds(functools.partial(model.generate, prompt, max_new_tokens=tokens, **options))
+        for options in ({}, {"do_sample": True, "temperature": 0.7, "top_p": 0.9})
+    )
+    yield "sampling, over greedy", greedy / sampled
+    yield "a larger cache, s", stall_seconds(model, prompt, max_cache_len=16384)
+    yield "the first batch above 1, s", stall_seconds(model, prompt.repeat(2, 1))
+    yield "a further batch size, s", stall_seconds(model, prompt.repeat(7, 1))
+    if "linear_attention" not in (getattr(model.config, "layer_types", None) or ()):
+        yield "prompt lookup, over greedy", lookup_speed(model, prompt, tokens)
+
+
 @torch.no_grad()
-def measure(kind: str, shape: str, tokens: int) -> dict[str, float]:
+def measure(kind: str, shape: str, tokens: int, more: bool = False) -> dict[str, float]:
     model = build(kind, shape)
     prompt = torch.randint(model.config.vocab_size, (1, CONTEXT), device=DEVICE)
     # The plain model differs from itself by rounding, which sets the scale.
@@ -83,14 +154,23 @@ def measure(kind: str, shape: str, tokens: int) -> dict[str, float]:
     print(f"{kind:>6}  the logits differ by {error:.4f}; {allowed:.4f} is allowed", flush=True)
     if not error < allowed:
         raise SystemExit("The optimized model is wrong.")
-    return {
-        "generate(), tokens/s": tokens
-        / seconds(lambda: model.generate(prompt, max_new_tokens=tokens)),
-        "the step alone, tokens/s": 1 / step_seconds(model),
-        "without optimize, tokens/s": plain,
-        "optimize to second token, s": start_up,
-        "weights, MB": sum(t.nbytes for t in (*model.parameters(), *model.buffers())) / 1e6,
-    }
+    figures = {}
+
+    def report(what: str, value: float) -> None:
+        figures[what] = value
+        print(f"{kind:>6}  {what:<28}{value:10.2f}", flush=True)
+
+    rate = tokens / seconds(lambda: model.generate(prompt, max_new_tokens=tokens))
+    report("generate(), tokens/s", rate)
+    if DEVICE.type == "cuda":
+        report("share of what reads allow", rate * bytes_per_token(model) / bandwidth())
+    report("the step alone, tokens/s", 1 / step_seconds(model))
+    report("without optimize, tokens/s", plain)
+    report("optimize to second token, s", start_up)
+    report("weights, MB", sum(t.nbytes for t in (*model.parameters(), *model.buffers())) / 1e6)
+    for what, value in more_figures(model, prompt, tokens) if more else ():
+        report(what, value)
+    return figures
 
 
 def main() -> None:
@@ -98,6 +178,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["bf16", "nvfp4"], help="run one of the two models")
     parser.add_argument("--shape", choices=SHAPES, default="llama-8b")
     parser.add_argument("--tokens", type=int, default=256, help="to generate in each timed run")
+    parser.add_argument("--more", action="store_true", help="time more than greedy decoding")
     options = parser.parse_args()
     if options.tokens < 2:
         parser.error("--tokens must be 2 or more")
@@ -108,10 +189,8 @@ def main() -> None:
 
     results = {}
     for kind in [options.only] if options.only else ["nvfp4", "bf16"]:
-        results[kind] = measure(kind, options.shape, options.tokens)
+        results[kind] = measure(kind, options.shape, options.tokens, options.more)
         gc.collect()
-        for what, value in results[kind].items():
-            print(f"{kind:>6}  {what:<28}{value:10.2f}", flush=True)
     if not options.only:
         for what, value in results["nvfp4"].items():
             print(f"{'ratio':>6}  {what:<28}{value / results['bf16'][what]:10.3f}")

@@ -1,4 +1,4 @@
-"""optimize. On the CPU, a step is traced, fused and split as on a GPU, and then run as it is."""
+"""optimize, on models whose layers all have attention."""
 
 import copy
 import gc
@@ -14,16 +14,21 @@ import safetensors.torch
 import torch
 
 import nvfp4_cutlass as nv
-from tests.support.paths import MODELS, ROOT
+from tests.support.generation import (
+    GREEDY,
+    PROMPT,
+    WITH_LOGITS,
+    assert_agrees_with_forward,
+    left_padded,
+    sample,
+    tiny,
+)
+from tests.support.paths import ROOT
 
 transformers = pytest.importorskip("transformers")
-from nvfp4_cutlass.generation import cache, decode_graph, fusion, hooks, segments  # noqa: E402
+from nvfp4_cutlass.generation import fusion, segments  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:generate.. is not sped up")
-PROMPT = torch.tensor([[5, 9, 33, 71, 20, 8]])
-GREEDY = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
-WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
-
 GEMMA_WITH_SHARED_KEYS = {
     "num_hidden_layers": 4,
     "num_kv_shared_layers": 2,
@@ -35,68 +40,10 @@ GEMMA_WITH_SHARED_KEYS = {
 }
 
 
-@pytest.fixture
-def counts(monkeypatch, request):
-    """Of captures, replays and compiled segments."""
-    counts, on_gpu = Counter(), request.node.get_closest_marker("gpu")
-    capture, compile_segment = decode_graph._captured, segments._compile
-
-    def captured(run, device):
-        counts["captures"] += 1
-        run = capture(run, device) if on_gpu else run
-        return lambda: counts.update(["replays"]) or run()
-
-    def compiled(segment):
-        counts["segments"] += 1
-        return compile_segment(segment) if on_gpu else segment
-
-    monkeypatch.setattr(decode_graph, "_captured", captured)
-    monkeypatch.setattr(segments, "_compile", compiled)
-    if not on_gpu:
-        monkeypatch.setattr(segments, "_compiled", {})
-        monkeypatch.setattr(hooks, "_is_gpu", lambda device: True)
-        monkeypatch.setattr(cache, "_USUAL_TOKENS", 32)
-    return counts
-
-
-def sample(name="llama-ct-nvfp4a16", device="cpu", **keywords):
-    dtype = torch.float32 if str(device) == "cpu" else torch.bfloat16
-    return nv.from_pretrained(MODELS / name, device=device, dtype=dtype, **keywords)
-
-
-def tiny(kind, **settings):
-    sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
-    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
-    tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
-    config = transformers.AutoConfig.for_model(
-        kind, **(sizes | tokens | settings), initializer_range=0.2
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
-            parameter.data.normal_(0, 0.2)
-    return nv.quantize_model(model)
-
-
-def assert_agrees_with_forward(model, prompt=PROMPT, mask=None, **keywords):
-    """The logits of generate() against those of one plain call on all of its tokens."""
-    prompt = prompt.to(model.device)
-    mask = torch.ones_like(prompt) if mask is None else mask.to(model.device)
-    out = model.generate(prompt, attention_mask=mask, **(GREEDY | WITH_LOGITS | keywords))
-    ours, tokens = torch.stack(out.logits, 1), out.sequences[:, :-1]
-    mask = torch.nn.functional.pad(mask, (0, tokens.shape[1] - mask.shape[1]), value=1)
-    with torch.no_grad():
-        positions = (mask.cumsum(1) - 1).clamp(min=0)
-        plain = model(tokens, attention_mask=mask, position_ids=positions).logits
-    plain = plain[:, prompt.shape[1] - 1 :].float()
-    assert (ours - plain).norm() / plain.norm() < (1e-5 if model.dtype == torch.float32 else 0.02)
-    return out
-
-
 def launches(model):
     """How often each kind of product is in the last step."""
-    *_, last = model.generate.__self__.graphs.values()
-    targets = (getattr(node.target, "__name__", "") for node in last._kept[0].graph.nodes)
+    *_, (last,) = model.generate.__self__.steps.programs.values()
+    targets = (getattr(node.target, "__name__", "") for node in last.traced.graph.nodes)
     found = Counter(name.strip("_").removesuffix(".default") for name in targets)
     names = ("linear", "fp8_linear", "gated", "with_residual", "moe", "attend")
     return {name: found[name] // model.config.num_hidden_layers for name in names if found[name]}
@@ -174,11 +121,49 @@ def test_padded_batches(device, counts):
     assert counts["captures"] == 1 and counts["replays"] == 10
 
 
-@pytest.mark.parametrize("window", [None, 5])
-def test_the_cache_grows(counts, window):
-    model = nv.optimize(tiny("mistral", sliding_window=window))
+@pytest.mark.parametrize("window", [None, 5, 33])
+def test_the_cache_grows_without_compiling(device, counts, window):
+    model = nv.optimize(tiny("mistral", device, sliding_window=window))
+    assert_agrees_with_forward(model)
+    before = counts["segments"]
     assert_agrees_with_forward(model, torch.randint(1, 128, (1, 30)))
-    assert counts["captures"] == 2 and counts["replays"] == 5
+    assert counts == {"traces": 1, "segments": before, "captures": 2, "replays": 10}
+
+
+def test_batches_share_a_program_and_a_few_graphs(device, counts):
+    model = nv.optimize(sample("qwen3moe-ct-nvfp4", device))
+    assert_agrees_with_forward(model, *left_padded(4, 9), max_new_tokens=3)
+    before = counts["segments"]
+    for batch in (3, 2, 17, 20):
+        assert_agrees_with_forward(model, *left_padded(batch, 9), max_new_tokens=3)
+    assert counts == {"traces": 1, "segments": before, "captures": 3, "replays": 10}
+
+
+def test_torch_compiles_a_segment_once_for_all_sizes(counts, monkeypatch):
+    compiled = []
+
+    def backend(graph, inputs):
+        compiled.append(graph)
+        return graph.forward
+
+    options = {"fullgraph": True, "dynamic": False, "backend": backend}
+    monkeypatch.setattr(segments, "_compile", lambda s: torch.compile(s.forward, **options))
+    model = nv.optimize(tiny("llama", num_hidden_layers=1))
+    for batch, length in ((2, 5), (16, 5), (4, 70)):
+        assert_agrees_with_forward(model, *left_padded(batch, length), max_new_tokens=2)
+    assert len(compiled) == len(segments._compiled) > 0
+
+
+def test_a_branch_on_the_batch_size_is_traced_again(counts):
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return x * 2 if x.shape[0] > 2 else x
+
+    model = tiny("llama", num_hidden_layers=1)
+    model.model.norm = Branching().eval()
+    for batch in (2, 4, 8):
+        assert_agrees_with_forward(nv.optimize(model), *left_padded(batch, 5), max_new_tokens=2)
+    assert counts["traces"] == 2
 
 
 def test_max_cache_len_makes_room_ahead(counts):
@@ -277,57 +262,6 @@ def test_adapters_can_be_switched(counts):
     with model.disable_adapter():
         assert not torch.allclose(assert_agrees_with_forward(model).logits[0], adapted.logits[0])
     assert counts["replays"] == 10
-
-
-def _with_hook(model):
-    model.model.norm.register_forward_hook(lambda module, inputs, output: None)
-
-
-def _with_a_wait(model):
-    class Waiting(torch.nn.Module):
-        def forward(self, x):
-            return x / x.abs().max().item()
-
-    model.model.norm = Waiting().eval()
-
-
-def _with_a_branch(model):
-    model.model.rotary_emb.rope_type = model.config.rope_parameters["rope_type"] = "dynamic"
-
-
-@pytest.mark.parametrize(
-    ("change", "keywords", "reason"),
-    [
-        (None, {"num_beams": 2}, "only greedy search and sampling"),
-        (None, {"prompt_lookup_num_tokens": 2}, "only greedy search and sampling"),
-        (None, {"use_cache": False}, "without a cache"),
-        (None, {"cache_implementation": "static"}, "StaticCache"),
-        (None, {"output_hidden_states": True}, "hidden states"),
-        (lambda model: model.train(), {}, "training mode"),
-        (_with_hook, {}, "model.norm has a hook"),
-        (_with_a_wait, {}, "waits for the GPU"),
-        (_with_a_branch, {}, "waits for the GPU"),
-    ],
-)
-def test_what_cannot_be_sped_up_still_runs_and_says_why(counts, change, keywords, reason):
-    model = sample()
-    if change:
-        change(model)
-    plain = model.generate(PROMPT, **GREEDY, **keywords)
-    with pytest.warns(nv.PerformanceWarning, match=reason) as caught:
-        assert torch.equal(nv.optimize(model).generate(PROMPT, **GREEDY, **keywords), plain)
-    assert [w.category for w in caught].count(nv.PerformanceWarning) == 1
-    assert counts["replays"] == 0
-
-
-def test_the_cpu_says_so():
-    with pytest.warns(nv.PerformanceWarning, match="is on cpu, and not on one GPU"):
-        assert_agrees_with_forward(nv.optimize(nv.optimize(sample())))
-
-
-def test_an_unknown_architecture_says_so(counts):
-    with pytest.warns(nv.PerformanceWarning, match="StableLmForCausalLM is not a decoder with"):
-        assert_agrees_with_forward(nv.optimize(tiny("stablelm")))
 
 
 def test_a_second_thread_does_not_disturb_the_first(counts):

@@ -1,78 +1,67 @@
-"""Captures a model's call for one new token, with its inputs and its cache at fixed addresses."""
+"""Holds a step's keywords at fixed addresses, padded to the sizes of a captured graph."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
-from . import fusion, segments
-from .cache import FixedCache, for_tracing
-from .joined_weights import JoinedWeights
-from .trace import Tensors, attribute_tensors_of, trace, weights_of
+from .capture import Run
+from .trace import UNKNOWN, Sized
 
 
-def _captured(run: Callable[[], torch.Tensor], device: torch.device) -> Callable[[], torch.Tensor]:
-    with torch.cuda.device(device):
-        run()  # The first run compiles and tunes, which cannot be captured.
-        graph = torch.cuda.CUDAGraph()
-        # The capture is local to this thread, because others may be using the GPU.
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-            result = run()
+def _is_per_token(name: str, tensor: torch.Tensor, batch: int, count: int) -> bool:
+    if tensor.shape[-1:] != (count,) or tensor.shape[-2:-1] not in ((), (1,), (batch,)):
+        return False
+    return count == 1 or name.endswith(("_ids", "_position"))  # An image's sizes could match too.
 
-    def replay() -> torch.Tensor:
-        graph.replay()
-        return result
 
-    return replay
+def kind_of(keywords: dict[str, Any]) -> tuple[Any, ...]:
+    """Returns all that a program assumes of these keywords, apart from their sizes."""
+    batch, count = keywords["input_ids"].shape
+    kind: list[Any] = []
+    for name, x in keywords.items():
+        if not isinstance(x, torch.Tensor):
+            kind.append((name, x))
+        else:
+            is_held = _is_per_token(name, x, batch, count)
+            kind.append((name, x.dtype, x.ndim, x.shape[:-2] if is_held else None))
+    return tuple(kind)
 
 
 class DecodeGraph:
-    """Decodes one token. `inputs` are the model's keywords, other than the cache and the mask."""
+    """Replays a step for up to `batch` texts and `count` tokens. Its builder sets `replay`."""
 
-    def __init__(
-        self,
-        model: Any,
-        cache_name: str,
-        cache: Any,
-        inputs: dict[str, Any],
-        capacity: int,
-        joined: JoinedWeights,
-    ) -> None:
-        device = model.device
-        self.capacity, self.cache = capacity, FixedCache(cache, capacity)
-        self._inputs = {n: t.clone() for n, t in inputs.items() if isinstance(t, torch.Tensor)}
-        self._attributes = [tensor.clone() for tensor in attribute_tensors_of(model)]
-        self._length = torch.zeros((), dtype=torch.int64, device=device)
-        self._mask = torch.ones(len(inputs["input_ids"]), capacity, dtype=torch.bool, device=device)
+    replay: Run
 
-        def logits_of(model_copy: Any, tensors: Tensors) -> Any:
-            length, mask, *rest = tensors
-            own: dict[str, Any] = dict(zip(self._inputs, rest, strict=False))
-            own[cache_name] = for_tracing(rest[len(own) :], length)
-            return model_copy(**(inputs | own), attention_mask=mask).logits
+    def __init__(self, keywords: dict[str, Any], batch: int, count: int) -> None:
+        self._own: dict[str, torch.Tensor] = {}
+        self._filled = batch, count
+        for name, x in keywords.items():
+            if isinstance(x, torch.Tensor) and _is_per_token(name, x, *keywords["input_ids"].shape):
+                self._own[name] = x.new_zeros((*x.shape[:-2], batch, count)[-x.ndim :])
+        self._views = self._own
 
-        own = [self._length, self._mask, *self._inputs.values(), *self.cache.tensors]
-        traced, weights = trace(model, logits_of, own), weights_of(model)
-        fusion.fuse(traced, weights, joined)
-        segments.compile_segments(traced)
-        tensors = [tensor.detach() for tensor in (*weights, *self._attributes, *own)]
-        with torch.autocast(device.type, enabled=False):  # The trace holds any casts.
-            self.replay = _captured(lambda: traced(*tensors), device)
-        self._kept = traced, tensors  # A CUDA graph holds only their addresses.
+    def inputs(self, keywords: dict[str, Any]) -> dict[Hashable, Sized]:
+        inputs: dict[Hashable, Sized] = {}
+        for name, x in keywords.items():
+            if name in self._own:
+                axes = (*[None] * x.ndim, "batch", "tokens")[-x.ndim :]
+                inputs["keyword", name] = Sized(self._own[name], axes)
+            elif isinstance(x, torch.Tensor):  # generate() passes on what only the prompt needed.
+                inputs["keyword", name] = Sized(x, (UNKNOWN,) * max(1, x.ndim))
+        return inputs
 
-    def begin(self, model: Any, cache: Any) -> None:
-        self.cache.copy_from(cache)
-        self._mask.fill_(True)
-        for own, current in zip(self._attributes, attribute_tensors_of(model), strict=True):
-            own.copy_(current)
+    def fill(self, keywords: dict[str, Any]) -> None:
+        batch, count = filled = keywords["input_ids"].shape
+        if filled != self._filled:
+            # The padding gets position 0, as rotary scaling goes by the largest position.
+            self._filled, self._views = filled, {}
+            for name, own in self._own.items():
+                rows = own.zero_()[..., :batch, :] if own.ndim > 1 else own.zero_()
+                self._views[name] = rows[..., :count]
+        for name, view in self._views.items():
+            view.copy_(keywords[name])
 
-    def __call__(
-        self, inputs: dict[str, Any], mask: torch.Tensor | None, length: int
-    ) -> torch.Tensor:
-        """Returns the logits of the token that follows `length` earlier ones."""
-        for name, own in self._inputs.items():
-            own.copy_(inputs[name])
-        if mask is not None:
-            self._mask[:, : length + 1] = mask
-        self._length.fill_(length)
-        return self.replay().clone()
+    def logits(self) -> torch.Tensor:
+        batch, count = self._filled
+        return self.replay()[:batch, :count].clone()

@@ -1,5 +1,6 @@
 """Fuses a trace's products by their data flow: gate with up, q with k and v, and residuals."""
 
+import functools
 import itertools
 import operator
 from collections import defaultdict
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ..formats.tensor import NVFP4Tensor
 from ..ops.fp8 import Fp8Linear
@@ -50,6 +52,14 @@ def _is_fusable(node: Any) -> bool:
     return is_layer and len(node.users) == 1 and not _operands(node).quantizes
 
 
+def _are_alike(a: Any, b: Any) -> bool:
+    """Returns whether two arguments are tensors of the same type and shape, at any size."""
+    x, y = (getattr(arg, "meta", {}).get("val") for arg in (a, b))
+    if not isinstance(x, torch.Tensor) or not isinstance(y, torch.Tensor):
+        return False
+    return x.dtype == y.dtype and statically_known_true(sym_eq(tuple(x.shape), tuple(y.shape)))
+
+
 def _activation(node: Any) -> str | None:
     if not isinstance(node, Node) or len(node.users) > 1:
         return None
@@ -73,23 +83,29 @@ class _Fuser:
             for each in others:
                 self._graph.erase_node(each)
 
+    def drop_copies(self) -> None:
+        """Removes what dropout leaves outside training: a copy of a product."""
+        for node in self._graph.find_nodes(op="call_function", target=aten.clone.default):
+            if _is_fusable(node.args[0]):
+                node.replace_all_uses_with(node.args[0])
+                self._graph.erase_node(node)
+
     def fuse_gates(self) -> None:
         for node in self._graph.find_nodes(op="call_function", target=aten.mul.Tensor):
             for act, up in itertools.permutations(node.args):
                 if (name := _activation(act)) and all(map(_is_fusable, (act.args[0], up))):
                     a, b = _operands(act.args[0]), _operands(up)
-                    if a.input is b.input and act.meta["val"].shape == up.meta["val"].shape:
+                    if a.input is b.input and _are_alike(act, up):
                         args = (a.input, _weight(a), _weight(b), name, (a.bias, b.bias))
                         self._replace(node, [act, act.args[0], up], _gated, *args)
 
     def fuse_residuals(self) -> None:
         for node in self._graph.find_nodes(op="call_function", target=aten.add.Tensor):
-            values: list[Any] = [getattr(arg, "meta", {}).get("val") for arg in node.args]
-            if node.kwargs or any(value is None for value in values):
+            if node.kwargs or not _are_alike(*node.args):
                 continue
             products = [arg for arg in node.args if _is_fusable(arg)]
             others = [arg for arg in node.args if products and arg is not products[-1]]
-            if others and len({(value.shape, value.dtype) for value in values}) == 1:
+            if others:
                 layer = _operands(products[-1])
                 args = (layer.input, _weight(layer), layer.bias, others[0])
                 self._replace(node, products[-1:], _with_residual, *args)
@@ -101,12 +117,22 @@ class _Fuser:
             fields = _operands(node)._asdict().items()
             shared = tuple((name, value) for name, value in fields if name not in _PER_LAYER)
             sets[shared, self._writes_before[node]].append(node)
-        for nodes in sets.values():
-            if len(nodes) > 1:
-                with self._graph.inserting_before(nodes[0]):
-                    self._join(nodes, joined)
-                for node in nodes:
-                    self._graph.erase_node(node)
+        siblings = [nodes for nodes in sets.values() if len(nodes) > 1]
+        allowed = joined.joinable([[*self._matrices(nodes).values()] for nodes in siblings])
+        for nodes in itertools.compress(siblings, allowed):
+            with self._graph.inserting_before(nodes[0]):
+                self._join(nodes, joined)
+            for node in nodes:
+                self._graph.erase_node(node)
+
+    def _of_each(self, nodes: list[Any], field: str) -> list[Any]:
+        return [self._weights.get(getattr(_operands(node), field)) for node in nodes]
+
+    def _matrices(self, nodes: list[Any]) -> dict[str, list[torch.Tensor]]:
+        fields = [
+            name for name in ("weight", "weight_scales") if name in _operands(nodes[0])._fields
+        ]
+        return {field: self._of_each(nodes, field) for field in fields}
 
     def _is_joinable(self, node: Node) -> bool:
         if node.target not in _OPERANDS:
@@ -122,8 +148,7 @@ class _Fuser:
         return layer.input_scale is None and not (layer.layout == "blocked" and rows % 128)
 
     def _join(self, nodes: list[Any], joined: JoinedWeights) -> None:
-        def of_each(field: str) -> list[Any]:
-            return [self._weights.get(getattr(_operands(node), field)) for node in nodes]
+        of_each = functools.partial(self._of_each, nodes)
 
         def constant(tensor: torch.Tensor | None) -> Node | None:
             if tensor is None:
@@ -132,29 +157,35 @@ class _Fuser:
             return self._graph.get_attr(f"joined_{id(tensor)}")
 
         sizes, first = [len(data) for data in of_each("weight")], _operands(nodes[0])
-        new: dict[str, Any] = {"weight": joined.matrix(of_each("weight"))}
+        new: dict[str, Any] = {
+            n: joined.matrix(parts) for n, parts in self._matrices(nodes).items()
+        }
         new["bias"] = joined.vector(of_each("bias"), sizes)
         if isinstance(first, Fp8Linear):
             scales = joined.vector(of_each("weight_scale"), sizes)
             assert scales is not None
             new["weight_scale"] = scales[:, None]
         else:
-            new["weight_scales"] = joined.matrix(of_each("weight_scales"))
             new["weight_global_scale"] = joined.vector(of_each("weight_global_scale"), sizes)
         operands: Any = first._replace(**{name: constant(each) for name, each in new.items()})
         call = self._graph.call_function
         product = call(nodes[0].target, tuple(operands))
+        value = nodes[0].meta["val"]
+        product.meta["val"] = value.new_empty(*value.shape[:-1], sum(sizes))
         pieces = call(aten.split_with_sizes.default, (product, sizes, -1))
         for index, node in enumerate(nodes):
             # What follows may view it as contiguous. The compiler leaves out the copy.
             piece = call(operator.getitem, (pieces, index))
             keywords: Any = {"memory_format": torch.contiguous_format}
-            node.replace_all_uses_with(call(aten.clone.default, (piece,), keywords))
+            copy = call(aten.clone.default, (piece,), keywords)
+            piece.meta["val"] = copy.meta["val"] = node.meta["val"]
+            node.replace_all_uses_with(copy)
 
 
 def fuse(traced: GraphModule, weights: Sequence[torch.Tensor], joined: JoinedWeights) -> None:
     """Rewrites the graph in place. `weights` are the values of its first inputs."""
     fuser = _Fuser(traced, weights)
+    fuser.drop_copies()
     fuser.fuse_gates()
     fuser.fuse_siblings(joined)
     fuser.fuse_residuals()

@@ -9,13 +9,16 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
+from ..runtime.torch_private import mark_dynamic
 from .fusion import LAUNCHES
 
 # Coordinate descent also lets the compiler write its own kernels for products with one token.
 # Combo kernels run independent pieces, such as those for q, k and v, as one launch.
 _OPTIONS: Any = {"coordinate_descent_tuning": True, "combo_kernels": True}
 _LONGEST_SORT = 512  # The compiler writes its own kernel for a sort up to this long.
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _compiled: dict[object, Callable[..., Any]] = {}
 
 
@@ -23,12 +26,32 @@ def _compile(segment: GraphModule) -> Callable[..., Any]:
     return torch.compile(segment.forward, fullgraph=True, dynamic=False, options=_OPTIONS)
 
 
-def _launcher(segment: GraphModule) -> Callable[..., Any]:
-    def run_segment(*inputs: torch.Tensor) -> Any:
-        key = segment.code, *((t.shape, t.stride(), t.dtype, t.device) for t in inputs)
+def _varying_axes(node: Node) -> list[int]:
+    value = node.meta.get("val")
+    if isinstance(value, torch.SymInt):
+        return [0]
+    shape = value.shape if isinstance(value, torch.Tensor) else ()
+    return [axis for axis, size in enumerate(shape) if not is_concrete_int(size)]
+
+
+def _signature(value: Any, varying: list[int]) -> object:
+    if not isinstance(value, torch.Tensor):
+        return value
+    shape = [None if axis in varying else size for axis, size in enumerate(value.shape)]
+    return *shape, value.dtype, value.device, None if varying else value.stride()
+
+
+def _launcher(segment: GraphModule, varying: list[list[int]]) -> Callable[..., Any]:
+    def run_segment(*given: Any) -> Any:
+        # The compiler takes a number for a constant, so a size travels as an empty tensor's.
+        inputs = [torch.empty(x, 0) if type(x) is int else x for x in given]
+        key = segment.code, *map(_signature, inputs, varying)
         if key not in _compiled:
             # Each shape gets a copy, because torch limits how often one function is recompiled.
             _compiled[key] = _compile(copy.deepcopy(segment))
+        for value, axes in zip(inputs, varying, strict=True):
+            if axes:
+                mark_dynamic(value, axes)
         return _compiled[key](*inputs)
 
     return run_segment
@@ -50,14 +73,19 @@ def _extract_segment(graph: Graph, nodes: list[Node]) -> None:
     # The nodes get new names, so that equal segments have equal code.
     own = Graph()
     copies = {node: own.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
+    for node in inputs:
+        if isinstance(node.meta.get("val"), torch.SymInt):
+            copies[node] = own.call_method("size", (copies[node], 0))
     for node in nodes:
         args, keywords = map_arg((node.args, node.kwargs), copies.__getitem__)
         copies[node] = own.create_node(node.op, node.target, args, keywords)
     own.output(tuple(copies[node] for node in outputs))
     with graph.inserting_before(nodes[0]):
-        call = graph.call_function(_launcher(GraphModule({}, own)), tuple(inputs))
+        launcher = _launcher(GraphModule({}, own), [*map(_varying_axes, inputs)])
+        call = graph.call_function(launcher, tuple(inputs))
         for index, node in enumerate(outputs):
-            node.replace_all_uses_with(graph.call_function(operator.getitem, (call, index)))
+            result = graph.call_function(operator.getitem, (call, index))
+            node.replace_all_uses_with(result, propagate_meta=True)
     for node in reversed(nodes):
         graph.erase_node(node)
 
@@ -74,22 +102,60 @@ def _sort_in_place_of_topk(graph: Graph) -> None:
         values, count, axis, largest = args[:4]
         shape = values.meta["val"].shape if "val" in values.meta else (math.inf,)
         is_last_axis = axis in (-1, len(shape) - 1)
-        if largest and is_last_axis and shape[-1] <= _LONGEST_SORT and not node.kwargs:
+        is_short = isinstance(shape[-1], int) and shape[-1] <= _LONGEST_SORT
+        if largest and is_last_axis and is_short and not node.kwargs:
             node.target, node.args = _top_by_sorting, (values, count)
 
 
-def compile_segments(traced: GraphModule) -> None:
+def _is_number(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), _SYMBOLIC)
+
+
+def _compute_sizes_first(graph: Graph, evaluate: Callable[[Any], Any]) -> None:
+    """Computes each symbolic number once, at the start, so that no segment returns one."""
+    first = next(node for node in graph.nodes if node.op == "call_function")
+    known, new = dict[object, Any](), dict[Node, Any]()
+    for node in [*filter(_is_number, graph.nodes)]:
+        value = node.meta["val"]
+        expression = value.node.expr
+        if not expression.free_symbols:
+            known[expression] = value.node.pytype(expression)
+        elif expression not in known:
+            with graph.inserting_before(first):
+                known[expression] = graph.call_function(_size_getter(evaluate, value))
+            known[expression].meta["val"] = value
+        new[node] = known[expression]
+    for user in {user for node in new for user in node.users}:
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda arg: new.get(arg, arg))
+    graph.eliminate_dead_code()
+
+
+def _size_getter(evaluate: Callable[[Any], Any], value: Any) -> Callable[[], Any]:
+    def size() -> Any:
+        return evaluate(value)
+
+    return size
+
+
+def _writes_an_input(node: Node) -> bool:
+    is_write = node.target in (torch.ops.aten.index_copy_.default, torch.ops.aten.copy_.default)
+    return is_write and getattr(node.args[0], "op", None) == "placeholder"
+
+
+def compile_segments(traced: GraphModule, evaluate: Callable[[Any], Any]) -> None:
+    """Rewrites the graph in place. As it runs, `evaluate` gives the value of a symbolic number."""
     graph = traced.graph
     _sort_in_place_of_topk(graph)
+    _compute_sizes_first(graph, evaluate)
     first = next(node for node in graph.nodes if node.op == "call_function")
     for node in [*graph.nodes]:
         if node.op == "get_attr":
             first.prepend(node)
-        elif node.target is torch.ops.aten.index_copy_.default:
+        elif _writes_an_input(node):
             node.replace_all_uses_with(node.args[0])  # Now no segment returns the cache.
         elif node.target is operator.getitem:
             node.args[0].append(node)  # Now no tuple passes between segments.
-    calls = [node for node in graph.nodes if node.op == "call_function"]
+    calls = [node for node in graph.nodes if node.op == "call_function" and not _is_number(node)]
     for is_launch, run in [(key, [*run]) for key, run in itertools.groupby(calls, _is_launch)]:
         if not is_launch and sum(map(_computes, run)) > 1:
             _extract_segment(graph, run)

@@ -1,129 +1,169 @@
-"""Traces a transformers model's call for one new token into a graph of operators."""
+"""Traces a function of tensors into a graph of operators, in which some sizes are symbols."""
 
-import copy
-from collections.abc import Callable, Iterator
-from typing import Any
+import contextlib
+import threading
+import traceback
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
-from transformers.masking_utils import sdpa_mask
+from transformers.integrations import hub_kernels
 
-from ..ops.attention import attend, span_of
+from .refusals import UnsupportedError
 
-_ATTENTION = "nvfp4_cutlass_step"
-MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-Tensors = list[torch.Tensor]
+aten = torch.ops.aten
+UNKNOWN = "?"  # This names a size that the function must not depend on.
+_LONGEST_FILTER = 8
 
 
-class UnsupportedError(Exception):
-    """The model cannot be captured. The message follows "generate() is not sped up, because"."""
+class Sized(NamedTuple):
+    """`axes` names the first few sizes of `tensor`, or has None where one never changes."""
+
+    tensor: torch.Tensor
+    axes: tuple[str | None, ...] = ()
 
 
-def _attention(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: Any,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
-    **others: Any,
-) -> tuple[torch.Tensor, None]:
-    unknown = {name for name, given in others.items() if isinstance(given, torch.Tensor)}
-    if unknown := unknown - {"position_ids"}:
-        raise UnsupportedError(f"its attention takes {min(unknown)}")
-    size = (len(key), 1, 1, key.shape[2])
-    if attention_mask is None or attention_mask.dtype != torch.bool or attention_mask.shape != size:
-        raise UnsupportedError("its attention has a mask of its own")
-    if not hasattr(attention_mask, "with_span"):  # Layers that share a mask share this work.
-        mask = attention_mask[:, 0, 0].contiguous()
-        attention_mask.with_span = mask, span_of(mask)
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    mask, span = attention_mask.with_span
-    query = query[:, :, 0].contiguous()
-    return attend(query, key, value, mask, span, s_aux, scale, float(softcap or 0))[:, None], None
+def sizes_of(inputs: dict[Hashable, Sized]) -> dict[str, int]:
+    pairs = (pair for x in inputs.values() for pair in zip(x.axes, x.tensor.shape, strict=False))
+    return {name: size for name, size in pairs if name not in (None, UNKNOWN)}
 
 
-def weights_of(model: torch.nn.Module) -> Tensors:
-    return [*model.parameters(), *model.buffers()]
+class Symbols:
+    """Has a symbol for each named size. A size of 1 stays 1, because tensors broadcast along it."""
+
+    def __init__(self, sizes: dict[str, int]) -> None:
+        # torch has no public constructor for a fake mode, but a symbolic trace comes with one.
+        example = make_fx(lambda x: x, tracing_mode="symbolic")(torch.empty(()))
+        self.mode = next(iter(example.graph.nodes)).meta["val"].fake_mode
+        self.mode.allow_fallback_kernels = True
+        varying = [symbolic_shapes.DimDynamic.DYNAMIC] * len(sizes)
+        context: Any = symbolic_shapes.StatelessSymbolicContext(dynamic_sizes=varying)
+        carrier = torch.empty(*sizes.values(), device="meta")
+        shape = self.mode.from_tensor(carrier, symbolic_context=context).shape
+        self._symbols = dict(zip(sizes, shape, strict=True))
+        self._names = {s.node.expr: n for n, s in self._symbols.items() if not isinstance(s, int)}
+
+    def stand_in(self, given: Sized) -> torch.Tensor:
+        tensor = given.tensor
+        if not given.axes:
+            return self.mode.from_tensor(tensor.detach(), static_shapes=True)  # type: ignore[no-any-return]
+        shape = [*tensor.shape]
+        for axis, name in enumerate(given.axes[: tensor.ndim]):
+            if name == UNKNOWN:
+                with self.mode.shape_env.ignore_fresh_unbacked_symbols():
+                    shape[axis] = self.mode.shape_env.create_unbacked_symint()
+            elif name:
+                shape[axis] = self._symbols[name]
+        with self.mode:
+            return torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
+
+    def condition(self) -> Callable[[dict[str, int]], bool]:
+        """Returns a test of whether other sizes take the branches that the traced ones took."""
+        environment, names = self.mode.shape_env, [*self._symbols]
+        code = environment.produce_guards_expression([*self._symbols.values()], ignore_static=False)
+        return lambda sizes: bool(
+            environment.evaluate_guards_expression(code or "True", [sizes[n] for n in names])
+        )
+
+    def evaluate(self, sizes: dict[str, int], value: Any) -> Any:
+        """Returns what a symbolic number comes to for these sizes."""
+        number = value.node.expr.subs({symbol: sizes[n] for symbol, n in self._names.items()})
+        return value.node.pytype(number)
 
 
-def attribute_tensors_of(model: torch.nn.Module) -> Iterator[torch.Tensor]:
-    """Yields the tensors that modules keep as plain attributes, and may replace for each prompt."""
-    for module in model.modules():
-        yield from (value for value in vars(module).values() if isinstance(value, torch.Tensor))
+def _short_convolution(
+    x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, *others: Any
+) -> Any:
+    """Spells out a short filter for each channel, so that it fuses with what is around it."""
+    is_transposed, _, groups = others
+    is_plain = [*stride, *dilation] == [1, 1] and not is_transposed
+    taps = weight.shape[-1]
+    if not is_plain or weight.shape != (groups, 1, taps) or taps > _LONGEST_FILTER:
+        return NotImplemented
+    wide, weight = aten.constant_pad_nd(x, [*padding] * 2).float(), weight.float()
+    count = wide.shape[2] - taps + 1
+    total = wide.narrow(2, 0, count) * weight[:, :, 0]
+    for tap in range(1, taps):
+        total = total + wide.narrow(2, tap, count) * weight[:, :, tap]
+    return (total if bias is None else total + bias[:, None]).to(x.dtype)
 
 
-def _copy_for_tracing(model: Any, stand_ins: dict[int, torch.Tensor]) -> Any:
-    """Returns a copy with these tensors and our attention, so that tracing leaves `model` alone."""
-    copies = {id(module): object.__new__(type(module)) for module in model.modules()}
-    replacements, configs = copies | stand_ins, dict[int, Any]()
+@contextlib.contextmanager
+def _without_kernel_packages() -> Iterator[None]:
+    """Makes this thread take transformers' PyTorch code where fla or mamba_ssm is installed.
 
-    def copy_of(value: Any) -> Any:
-        if isinstance(value, PreTrainedConfig):
-            config = copy.deepcopy(value, configs)
-            config._attn_implementation = _ATTENTION
-            return config
-        return replacements.get(id(value), value)
-
-    for module in model.modules():
-        own = vars(copies[id(module)])
-        own.update({name: copy_of(value) for name, value in vars(module).items()})
-        for table in MODULE_TABLES:
-            own[table] = {name: copy_of(value) for name, value in own[table].items()}
-        own.pop("forward", None)  # accelerate sets one that is bound to the original module.
-    return copies[id(model)]
+    Their kernels cannot be traced, so transformers avoids them for an export too.
+    """
+    name, thread = "is_torchdynamo_exporting", threading.get_ident()
+    with contextlib.ExitStack() as afterwards:
+        if own := getattr(hub_kernels, name, None):
+            afterwards.callback(setattr, hub_kernels, name, own)
+            setattr(hub_kernels, name, lambda: threading.get_ident() == thread or own())
+        yield
 
 
 def trace(
-    model: Any, call: Callable[[Any, Tensors], torch.Tensor], inputs: Tensors
-) -> torch.fx.GraphModule:
-    """Traces `call(model, inputs)`. The graph takes the weights, attribute tensors and `inputs`."""
-    AttentionInterface.register(_ATTENTION, _attention)
-    AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
-    held = [*weights_of(model), *attribute_tensors_of(model)]
+    call: Callable[[dict[Hashable, Any]], torch.Tensor],
+    inputs: dict[Hashable, Sized],
+    symbols: Symbols,
+    device: torch.device,
+) -> GraphModule:
+    """Traces `call` on a stand-in for each of `inputs`. The graph takes them in their order."""
 
-    def on_copy(*given: torch.Tensor) -> torch.Tensor:
-        stand_ins = dict(zip(map(id, held), given, strict=False))
-        return call(_copy_for_tracing(model, stand_ins), [*given[len(held) :]])
+    def flat(*given: torch.Tensor) -> torch.Tensor:
+        return call(dict(zip(inputs, given, strict=True)))
 
+    stand_ins = [*map(symbols.stand_in, inputs.values())]
+    table: Any = {aten.convolution.default: _short_convolution}
     try:
-        traced = make_fx(on_copy, tracing_mode="fake")(*(t.detach() for t in (*held, *inputs)))
-    except GuardOnDataDependentSymNode as error:
-        raise UnsupportedError("its forward waits for the GPU, to take a branch") from error
+        with _without_kernel_packages():
+            traced = make_fx(flat, table, tracing_mode="symbolic")(*stand_ins)
+    except symbolic_shapes.GuardOnDataDependentSymNode as error:
+        raise UnsupportedError(f"{_culprit(error)} waits for the GPU, to take a branch") from error
     traced.graph.eliminate_dead_code()
-    _move_constants(traced)
-    _refuse_host_work(traced.graph, inputs[0].device)
+    _move_constants(traced, device)
+    _refuse_host_work(traced.graph, device)
     return traced
 
 
-def _move_constants(traced: torch.fx.GraphModule) -> None:
-    """Makes each torch.tensor(...) a buffer, as a CUDA graph cannot copy from the host."""
-    known: dict[torch.fx.Node, torch.Tensor] = {}
-    copies = ("aten.lift_fresh_copy.default", "aten._to_copy.default")
+def _culprit(error: Exception) -> str:
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [type(owner).__name__ for owner in owners if isinstance(owner, torch.nn.Module)]
+    return f"its {modules[-1] if modules else 'forward'}"
+
+
+def _move_constants(traced: GraphModule, device: torch.device) -> None:
+    """Makes a buffer of each torch.tensor(...) and host range, as a CUDA graph cannot copy them."""
+    known: dict[Node, torch.Tensor] = {}
+    copies = (aten.lift_fresh_copy.default, aten._to_copy.default)
     for node in [*traced.graph.nodes]:
+        is_range = getattr(node.target, "overloadpacket", None) is aten.arange
         if node.op == "get_attr":
             known[node] = getattr(traced, node.target)
-        elif str(node.target) in copies and node.args[0] in known:
+        elif is_range and not node.all_input_nodes and node.meta["val"].device != device:
+            known[node] = node.target(*node.args, **node.kwargs)
+        elif node.target in copies and node.args[0] in known:
             known[node] = node.target(known[node.args[0]], **node.kwargs)
             traced.register_buffer(node.name, known[node])
             with traced.graph.inserting_before(node):
                 constant = traced.graph.get_attr(node.name)
             # The buffer is cloned, because the model may write to the result.
-            node.target, node.args, node.kwargs = torch.ops.aten.clone.default, (constant,), {}
+            node.target, node.args, node.kwargs = aten.clone.default, (constant,), {}
     traced.graph.eliminate_dead_code()
 
 
-def _refuse_host_work(graph: torch.fx.Graph, device: torch.device) -> None:
+def _refuse_host_work(graph: Graph, device: torch.device) -> None:
     waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     for node in graph.nodes:
         value = node.meta.get("val")
         is_tensor = isinstance(value, torch.Tensor)
-        has_known_shape = is_tensor and all(isinstance(size, int) for size in value.shape)
-        if waiting & {*getattr(node.target, "tags", ())} and not has_known_shape:
+        if waiting & {*getattr(node.target, "tags", ())} and (
+            not is_tensor or symbolic_shapes.free_unbacked_symbols(value)
+        ):
             raise UnsupportedError(f"its forward waits for the GPU, in {node.target}")
-        if is_tensor and node.users and value.ndim and value.device != device:
+        is_used = node.users or (node.op == "call_function" and node.is_impure())
+        if is_tensor and is_used and value.ndim and value.device != device:
             raise UnsupportedError(f"its forward uses both {value.device} and {device}")
