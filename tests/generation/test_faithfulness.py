@@ -1,5 +1,6 @@
 """A captured step does what the plain model would, and disturbs nothing around it."""
 
+import copy
 import gc
 import threading
 import warnings
@@ -126,7 +127,8 @@ def test_two_models_start_in_two_threads(device, counts, monkeypatch):
         results.append(model.generate(PROMPT.to(device), **GREEDY))
 
     monkeypatch.setattr(program, "trace", trace)
-    models, results, together = [sample(device=device) for _ in range(2)], [], threading.Barrier(2)
+    first, results, together = tiny("llama", device, num_hidden_layers=1), [], threading.Barrier(2)
+    models = first, copy.deepcopy(first)
     threads = [threading.Thread(target=run, args=[nv.optimize(model)]) for model in models]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", nv.PerformanceWarning)

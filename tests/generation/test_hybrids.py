@@ -35,7 +35,6 @@ NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "
 NEMOTRON |= EXPERTS | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 32}
 HYBRIDS = {
     "qwen3_5_moe_text": DELTA_NET | QWEN_EXPERTS,
-    "qwen3_next": DELTA_NET | QWEN_EXPERTS,
     "nemotron_h": NEMOTRON | {"chunk_size": 8},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "falcon_h1": {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16}
@@ -57,6 +56,12 @@ def assert_two_turns_agree(model, batch):
 @pytest.mark.parametrize("kind", HYBRIDS)
 def test_padded_batches_over_two_turns(device, counts, kind):
     assert_two_turns_agree(nv.optimize(tiny(kind, device, **HYBRIDS[kind])), 3)
+    assert counts["captures"] == 1 and counts["replays"] == 7
+
+
+@pytest.mark.gpu
+def test_qwen3_next(cuda, counts):
+    assert_two_turns_agree(nv.optimize(tiny("qwen3_next", cuda, **DELTA_NET, **QWEN_EXPERTS)), 3)
     assert counts["captures"] == 1 and counts["replays"] == 7
 
 

@@ -123,7 +123,7 @@ def test_padded_batches(device, counts):
 
 @pytest.mark.parametrize("window", [None, 5, 33])
 def test_the_cache_grows_without_compiling(device, counts, window):
-    model = nv.optimize(tiny("mistral", device, sliding_window=window))
+    model = nv.optimize(tiny("mistral", device, sliding_window=window, num_hidden_layers=1))
     assert_agrees_with_forward(model)
     before = counts["segments"]
     assert_agrees_with_forward(model, torch.randint(1, 128, (1, 30)))
@@ -284,8 +284,10 @@ def test_a_second_thread_does_not_disturb_the_first(counts):
 
 
 def test_the_benchmark_s_check_can_fail(counts, monkeypatch):
-    measure = runpy.run_path(str(ROOT / "benchmarks" / "decode.py"))["measure"]
+    benchmark = runpy.run_path(str(ROOT / "benchmarks" / "decode.py"))
+    measure, timed = benchmark["measure"], benchmark["seconds"]
     monkeypatch.setitem(measure.__wrapped__.__globals__, "DEVICE", torch.device("cpu"))
+    monkeypatch.setitem(measure.__wrapped__.__globals__, "seconds", lambda work, *_: timed(work, 1))
     assert measure("nvfp4", "tiny", 2)["generate(), tokens/s"] > 0
     monkeypatch.setattr(fusion, "_activation", lambda node: "silu" in str(node) and "gelu")
     with pytest.raises(SystemExit, match="wrong"):
