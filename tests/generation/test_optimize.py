@@ -131,7 +131,9 @@ def test_the_cache_grows_without_compiling(device, counts, window):
 
 
 def test_batches_share_a_program_and_a_few_graphs(device, counts):
-    model = nv.optimize(sample("qwen3moe-ct-nvfp4", device))
+    # Every expert is chosen, so that rounding cannot change the choice.
+    experts = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
+    model = nv.optimize(tiny("qwen3_moe", device, num_hidden_layers=1, **experts))
     assert_agrees_with_forward(model, *left_padded(4, 9), max_new_tokens=3)
     before = counts["segments"]
     for batch in (3, 2, 17, 20):
