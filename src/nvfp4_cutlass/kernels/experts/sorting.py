@@ -147,10 +147,13 @@ class Sm90Experts(SortedExperts):
         _combine(steps, call, rows, rows_of_pairs)
 
 
-_CHECKED = [(SMALL_BATCH, "16x8_warps4"), (SM80, "sm80_64x16x256")]
+_CHECKED: tuple[Configured, ...] = (
+    (SMALL_BATCH, SMALL_BATCH.configs["16x8_warps4"]),
+    (SM80, SM80.configs["sm80_64x16x256"]),
+)
 SORTED_EXPERTS = SortedExperts(
     "sorted_experts",
-    [Sorted("sorted", tuple((backend, backend.configs[name]) for backend, name in _CHECKED))],
+    [Sorted("sorted", _CHECKED)],
 )
 SM90_EXPERTS = Sm90Experts(
     "sm90_experts",
