@@ -57,8 +57,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
     wait_for_copies(args.stages - 2);
     __syncthreads();  // Now one stage is full, and every warp has finished with the one before it.
     // All the copies at once would hold up the reads of shared memory, so they go between the MMAs.
-    warp_tile.multiply(ring + reading,
-                       [&](int burst, int bursts) { loader.load_burst(writing, burst, bursts); });
+    warp_tile.template multiply<kRagged>(
+        ring + reading, [&](int burst, int bursts) { loader.load_burst(writing, burst, bursts); });
     loader.commit();
     writing = reading;
     reading = reading + C::kStageBytes == ring_bytes ? 0 : reading + C::kStageBytes;

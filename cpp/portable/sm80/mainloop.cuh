@@ -48,12 +48,14 @@ class WarpTile {
   }
 
   // Adds a stage's products. It calls between(burst, bursts) before each of its first steps.
-  template <class Between>
+  template <bool kRagged, class Between>
   __device__ __forceinline__ void multiply(const uint8_t* stage, Between between) {
     constexpr int kBursts = kGroups > 1 ? C::kWarpPanels * kGroups : 1;
     // No read of shared memory can move ahead of a copy, so the activations are read a step early.
+    // Wide tiles have no registers for that if their weights are FP8 or their rows ragged.
+    constexpr bool kReadsAhead = C::kSumsPerThread <= 64 || !(C::kIsFp8 || kRagged);
     uint4 values[kGroup], next[kGroup];
-    load(next, stage, 0);
+    if (kReadsAhead) load(next, stage, 0);
 #pragma unroll
     for (int panel = 0; panel < C::kWarpPanels; ++panel) {
       WeightsOf<C> weights[kRowTiles];
@@ -69,9 +71,10 @@ class WarpTile {
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
           const int step = (2 * panel + eight) * kGroups + group;
+          if (!kReadsAhead) load(next, stage, step);
 #pragma unroll
           for (int t = 0; t < kGroup; ++t) values[t] = next[t];
-          if (step + 1 < 2 * C::kWarpPanels * kGroups) load(next, stage, step + 1);
+          if (kReadsAhead && step + 1 < 2 * C::kWarpPanels * kGroups) load(next, stage, step + 1);
           if (step < kBursts) between(step, kBursts);
           if (!C::kSkips || group == 0 || 8 * kGroup * group < tokens_) {
             add_products(fragments, values, group);
