@@ -18,6 +18,8 @@ PACKAGE = Path(__file__).resolve().parents[1]
 _CHECKOUT = PACKAGE.parents[1]
 # A wheel carries the headers inside the package; a checkout keeps them at its top.
 HEADERS = PACKAGE / "cpp" if (PACKAGE / "cpp").is_dir() else _CHECKOUT / "cpp"
+# These are read at import, because before Python 3.12 two threads' first calls of sysconfig race.
+_SCRIPT_FOLDERS = sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")
 
 OLDEST_CUTLASS = (4, 2, 0)
 NVCC_REMEDY = (
@@ -103,7 +105,7 @@ def find_nvcc(oldest: Version = (12, 0)) -> Nvcc:
 
 def find_ninja() -> Path:
     """Returns the ninja of this Python environment, which need not be active, else one on PATH."""
-    folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"), None]
+    folders = [*_SCRIPT_FOLDERS, None]
     for folder in folders:
         if found := shutil.which("ninja", path=folder):
             return Path(found).absolute()
