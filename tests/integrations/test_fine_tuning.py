@@ -334,7 +334,8 @@ def qlora_script(base, folder, steps, is_reentrant=False, resumes=False, **preci
 def new_trainer(monkeypatch):
     """accelerate keeps one device and precision for the whole process."""
     state = pytest.importorskip("accelerate.state")
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: int(torch.cuda.is_available()))
+    count = int(torch.cuda.is_available())  # That call may itself ask for the count.
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
     state.AcceleratorState._reset_state(reset_partial_state=True)
     with patch.dict(os.environ):
         yield

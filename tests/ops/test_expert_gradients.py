@@ -32,10 +32,12 @@ def place(request):
     return request.getfixturevalue("cuda") if kind == "cuda" else torch.device("cpu"), dtype
 
 
-def assert_close(ours, exact, dtype, roundings=1):
+def assert_close(ours, exact, dtype, roundings=1, terms=None):
     """A rounding to `dtype` leaves less than 0.3 of its epsilon, and several add as squares."""
     assert ours.shape == exact.shape
-    allowed = 0.3 * torch.finfo(dtype).eps * roundings**0.5 * exact.norm()
+    allowed = (
+        0.3 * torch.finfo(dtype).eps * roundings**0.5 * (exact if terms is None else terms).norm()
+    )
     assert (ours.double() - exact).norm() <= allowed
 
 
@@ -205,10 +207,12 @@ def test_a_layer_s_gradients_are_right_and_never_wait(place, is_adapted, activat
         second = step()
     y = exact_layer(case, x, ids, shares, factors)
     expected = (y, *torch.autograd.grad(y, leaves_of(x, shares, factors), grad.double()))
+    # A routing weight's gradient is one sum, whose error follows its terms even if they cancel.
+    slots = torch.eye(ids.shape[1], device=device)[:, None].expand(-1, *ids.shape)
+    terms = torch.stack([exact_layer(case, x, ids, slot, factors) * grad for slot in slots])
     for ours, again, exact in zip(first, second, expected, strict=True):
         assert torch.equal(ours, again)
-        # A routing weight's gradient is one sum, in which the terms may nearly cancel.
-        assert_close(ours, exact.double(), dtype, 100 if ours.shape == shares.shape else 25)
+        assert_close(ours, exact.double(), dtype, 25, terms if ours.shape == shares.shape else None)
 
 
 def test_adapters_beside_quantized_inputs(device):

@@ -131,6 +131,7 @@ def test_a_lora_trains_as_on_the_decoded_model(device):
         gradients.append(
             torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
         )
+    assert [bool(each.isfinite().all()) for each in gradients] == [True, True]
     assert_same(*gradients)
 
 
