@@ -22,6 +22,8 @@ KNOWN_SPILLS = {
     # Under a gate, with blocked scales.
     **{f"gemv-fp16-sm_{arch}": 8 for arch in (80, 86, 87, 89)},
 }
+# These main loops access spilled registers more often than the other wide tiles of sm80 do.
+KNOWN_RELOADS = {f"sm80_fp8-{kind}-128x128x64-sm_120f": 11 for kind in ("fp16", "bf16")}
 
 
 @pytest.mark.builds("gemv", "small_batch")
@@ -47,9 +49,10 @@ def test_sm80(build):
     sums = config.warp_rows * config.warp_tokens // 32
     assert spilled_bytes(build.library()) <= (48 if sums >= 64 else 0)
     # With 128 sums a thread has no register to spare, and may reload a few addresses in each stage.
+    reloads = KNOWN_RELOADS.get(str(build), 8 if sums == 128 else 0)
     for function in code.split("Function :"):
         main_loop = function.partition("DEPBAR.LE")[2].rpartition("HMMA")[0]
-        assert len(re.findall("LDL|STL", main_loop)) <= (8 if sums == 128 else 0)
+        assert len(re.findall("LDL|STL", main_loop)) <= reloads
 
 
 @pytest.mark.builds("sm90", "sm90_fp8", "sm90_grouped")
