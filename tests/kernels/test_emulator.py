@@ -141,7 +141,9 @@ def test_swapped_rows_of_scales(plant, tmp_path):
 
 
 def test_a_negated_bias(plant, tmp_path):
-    headers = edited_headers(tmp_path, "epilogue.cuh", "multiplier, bias);", "multiplier, -bias);")
+    headers = edited_headers(
+        tmp_path, "common/epilogue.cuh", "multiplier, bias);", "multiplier, -bias);"
+    )
     plant(BUILDS["small_batch-nvfp4-16x8-sm_100f"], headers=headers)
     a, b, bias = *(random_operand("nvfp4", (8, 64), "cpu") for _ in range(2)), torch.randn(8) * 1e5
     result = nv.gemm(a.given, b.given, bias=bias, out_dtype=torch.float32, config="16x8_warps4")

@@ -227,7 +227,7 @@ def test_empty_sizes(layer_device, tokens, top_k, experts, inner):
         (90, 2, ["expert_gemv", "expert_gemv"]),
         (90, 70, ["routing", "sm90_grouped", "sm90_grouped", "combine"]),
         (80, 2, ["expert_gemv", "expert_gemv"]),
-        (100, 70, ["routing", "small_batch", "small_batch", "combine"]),
+        (100, 70, ["routing", "sm80", "sm80", "combine"]),
     ],
 )
 @pytest.mark.filterwarnings("error")

@@ -44,7 +44,7 @@ def counted(monkeypatch):
         (90, 1, ["quantize", "gemv"]),
         (90, 100, ["quantize", "sm90"]),
         (100, 100, ["quantize", "sm100"]),
-        (80, 200, ["quantize", "dequantize", "dequantize", "finish_sums"]),
+        (80, 200, ["quantize", "dequantize", "sm80"]),
     ],
 )
 @torch.no_grad()
