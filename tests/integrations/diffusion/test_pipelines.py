@@ -315,3 +315,10 @@ def test_inductor_compiles_the_blocks_with_a_lora(cuda):
     torch.compiler.reset()
     ours.transformer.single_transformer_blocks[0].compile(fullgraph=True)
     assert_same(latents_of(ours, cuda), latents_of(twin, cuda))
+
+
+def test_a_release_of_diffusers_that_lacks_a_wrapped_method_is_refused():
+    from nvfp4_cutlass.integrations.diffusers.patching import wrap
+
+    with pytest.raises(RuntimeError, match=r"diffusers has no ModelMixin\.renamed"):
+        wrap(diffusers.ModelMixin, "renamed", print)

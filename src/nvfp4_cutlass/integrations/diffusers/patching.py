@@ -1,7 +1,6 @@
 """Wraps methods of diffusers' classes, where its quantizer interface has no hook for us."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +12,10 @@ from ...nn.frozen import FrozenLayer
 def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
     """Makes the method call `wrapper(usual, *arguments)`. A second request changes nothing."""
     if (method := vars(owner).get(name)) is None:
-        warnings.warn(
-            f"this release of diffusers has no {owner.__name__}.{name}, so what relies on it may "
-            "not treat 4-bit layers rightly. Upgrade nvfp4-cutlass",
-            stacklevel=2,
+        raise RuntimeError(
+            f"this release of diffusers has no {owner.__name__}.{name}, without which it could "
+            "mishandle 4-bit layers. Upgrade nvfp4-cutlass, or install diffusers 0.44"
         )
-        return
     usual = getattr(method, "__func__", method)
     if getattr(usual, "nvfp4_wrapper", None) is wrapper:
         return
