@@ -97,6 +97,11 @@ class Backend(abc.ABC, Generic[C]):
         tokens = problem.m / max(1, problem.groups)
         return [c for c in ranked if c.cluster_tile[0] >= 64 or tokens <= 8 * c.cluster_tile[0]]
 
+    def near_the_best(self, ranked: list[C], problem: Problem, gpu: Gpu) -> list[C]:
+        """Returns the configurations whose cost is at most 1.5 times the least."""
+        most = 1.5 * self.cost(ranked[0], problem, gpu)
+        return [config for config in ranked if self.cost(config, problem, gpu) <= most]
+
     def kernels(self, config: C, problem: Problem, gpu: Gpu) -> list[Kernel]:
         """Returns the kernels that the steps cannot do without, the main one first."""
         return []

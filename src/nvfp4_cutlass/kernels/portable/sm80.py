@@ -53,8 +53,7 @@ class Sm80(Backend[Config]):
         return microseconds(config, problem, gpu)
 
     def worth_timing(self, ranked: list[Config], problem: Problem, gpu: Gpu) -> list[Config]:
-        most = 1.5 * self.cost(ranked[0], problem, gpu)
-        return [config for config in ranked if self.cost(config, problem, gpu) <= most]
+        return self.near_the_best(ranked, problem, gpu)
 
     def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
         return [
