@@ -1,7 +1,7 @@
 """An estimate of the sm80 kernel's time, by which it competes with other backends.
 
-Work is counted in an SM's cycles and in bytes, and each GPU's own rates turn those into time. Only
-the cycles that instructions take were fitted: on an H200, over the layers of bench.cases.FITTED.
+Work is counted in an SM's cycles and in bytes, and each GPU's own rates turn those into time. The
+constants were fitted on an H200, over the layers of bench.cases.FITTED, with bf16 activations.
 """
 
 import math
@@ -14,7 +14,7 @@ from .rates import FEWEST_MMA_CYCLES, cycles_per_mma, with_memory
 from .sm80_config import Config
 
 _START = 2.95  # microseconds to launch, and for the first stage to arrive
-_DECODING_TOKENS = 2.2  # microseconds for the launch that decodes NVFP4 activations
+_DECODING_TOKENS = 2.2  # microseconds, estimated, for the launch that decodes NVFP4 activations
 # A CTA that is alone on its SM is this much slower, because nothing fills its waits.
 _ALONE = 0.35
 _CTA_CYCLES, _STORING_CYCLES = 830, 0.47  # for each CTA, and for each of its sums
