@@ -10,11 +10,13 @@ import torch
 import nvfp4_cutlass as nv
 from nvfp4_cutlass.formats.fp8 import FP8Tensor
 from nvfp4_cutlass.nn.fp8 import FP8Linear
+from nvfp4_cutlass.ops import delta_rule
 from tests.support.generation import (
     SIZES,
     assert_agrees_with_forward,
     assert_agrees_with_plain,
     cache_in,
+    last_graph,
     left_padded,
     quantized,
     tiny,
@@ -70,6 +72,19 @@ def test_recurrent_states_survive_a_growing_cache(device, counts):
     model = nv.optimize(tiny("qwen3_5_text", device, **DELTA_NET))
     assert_agrees_with_plain(model, *left_padded(1, 30))
     assert counts["traces"] == 1 and counts["captures"] == 2 and counts["replays"] == 5
+    assert len(last_graph(model).find_nodes(op="call_function", target=delta_rule.step)) == 1
+
+
+def test_a_state_that_is_read_again_is_not_updated_early(counts, monkeypatch):
+    def with_the_old_state(*args, initial_state, **keywords):
+        out, state = own(*args, initial_state=initial_state, **keywords)
+        return out + initial_state[:, None, :, 0], state
+
+    qwen = transformers.models.qwen3_5.modeling_qwen3_5
+    own = qwen.torch_recurrent_gated_delta_rule
+    monkeypatch.setattr(qwen, "torch_recurrent_gated_delta_rule", with_the_old_state)
+    assert_agrees_with_plain(nv.optimize(tiny("qwen3_5_text", **DELTA_NET)))
+    assert counts["replays"] == 5
 
 
 def test_a_failed_build_leaves_the_states_as_they_were(counts, monkeypatch):

@@ -22,6 +22,7 @@ from tests.support.generation import (
     WITH_LOGITS,
     assert_agrees_with_forward,
     assert_agrees_with_plain,
+    last_graph,
     left_padded,
     sample,
     tiny,
@@ -42,11 +43,6 @@ GEMMA_WITH_SHARED_KEYS = {
     "vocab_size_per_layer_input": 128,
     "hidden_size_per_layer_input": 16,
 }
-
-
-def last_graph(model):
-    *_, (last,) = model.generate.__self__.steps.programs.values()
-    return last.traced.graph
 
 
 def name_of(node):

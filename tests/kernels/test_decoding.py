@@ -11,6 +11,7 @@ import torch
 
 from nvfp4_cutlass.kernels.decoding import NewTokens, Norm
 from nvfp4_cutlass.ops.attention import span_of, store_and_attend
+from nvfp4_cutlass.ops.delta_rule import step
 from nvfp4_cutlass.ops.norm import normalize
 from nvfp4_cutlass.ops.top_k import top_k_of_softmax
 from nvfp4_cutlass.runtime.device import named_gpu
@@ -42,6 +43,8 @@ ONE_TOKEN = [
 NORMS = [(1, 4096, False, 0), (3, 200, True, 0), (2, 2048, True, 10), (17, 96, False, 5)]
 # Tokens, experts, how many are chosen, and whether their weights add up to 1.
 CHOICES = [(1, 128, 8, True), (5, 60, 6, False), (2, 3, 3, True)]
+# Batch, heads, key size, value size, and whether each of a key's values has a decay of its own.
+DELTA_RULES = [(1, 4, 128, 128, False), (3, 2, 24, 40, True), (2, 1, 512, 16, False)]
 
 
 def assert_close(result, exact, dtype, roundings=1):
@@ -135,6 +138,23 @@ def check_choice(function, case, dtype, device):
     assert_close(weights, exact / exact.sum(1, keepdim=True) if renormalizes else exact, dtype)
 
 
+def check_delta_rule(function, case, device):
+    batch, heads, key_size, value_size, has_own_decays = case
+
+    def random(*shape):
+        return torch.randn(batch, heads, *shape, device=device)
+
+    state, value = random(key_size, value_size), random(value_size)
+    query, key = (torch.nn.functional.normalize(random(key_size), dim=2) for _ in "qk")
+    decay, beta = random(key_size if has_own_decays else 1, 1).sigmoid(), random(1).sigmoid()
+    k, rate = key.double()[..., None], beta.double()[..., None]
+    kept = torch.eye(key_size, device=device) - rate * k @ k.mT
+    exact = kept @ (decay * state.double()) + rate * k @ value.double()[:, :, None]
+    out = function(state, query, key, value, decay, beta)
+    assert_close(state, exact, torch.float32)
+    assert_close(out, (query.double()[:, :, None] @ exact)[:, :, 0], torch.float32)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("case", ATTENTION + ONE_TOKEN)
 def test_attention(device, case, dtype):
@@ -162,6 +182,11 @@ def test_norms_and_routers(device, dtype):
         check_norm(normalize, case, dtype, device)
     for case in CHOICES:
         check_choice(top_k_of_softmax, case, dtype, device)
+
+
+@pytest.mark.parametrize("case", DELTA_RULES)
+def test_the_delta_rule(device, case):
+    check_delta_rule(step, case, device)
 
 
 def test_the_kernels_in_triton_s_interpreter():
@@ -218,15 +243,16 @@ def test_large_heads_fit_in_a_small_gpu_s_shared_memory(compiled):
 
 
 def test_a_kernel_that_starts_early_waits_before_it_reads(compiled):
-    from nvfp4_cutlass.kernels.decoding import attention, norm, top_k
+    from nvfp4_cutlass.kernels.decoding import attention, delta_rule, norm, top_k
 
-    x = torch.empty(1, 1, 1, 64, dtype=torch.bfloat16)
+    x, state = torch.empty(1, 1, 1, 64, dtype=torch.bfloat16), torch.empty(1, 1, 64, 64)
     weights = Norm(x[0, 0, 0], 0.0, 1e-6)
     new = NewTokens(x, x, torch.zeros(1, dtype=torch.int64), weights, weights, x[0], x[0])
     for module, name, operands, guesses in (
         (attention, "_attend_to_part", (*attention_operands(4, 64, 64), new), 2),
         (norm, "_normalize", (x, x, weights, x.new_empty(8, 64)), 0),
         (top_k, "_choose", (x, 2, True, x.dtype), 0),
+        (delta_rule, "_update_state", (state,) * 6, 0),
     ):
         kernel = compiled(module, name, named_gpu("sm_90"), *operands)
         before, wait, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
@@ -235,7 +261,7 @@ def test_a_kernel_that_starts_early_waits_before_it_reads(compiled):
 
 
 if __name__ == "__main__":
-    from nvfp4_cutlass.kernels.decoding import attention, norm, top_k
+    from nvfp4_cutlass.kernels.decoding import attention, delta_rule, norm, top_k
 
     torch.manual_seed(0)
     for module, check, cases in (
@@ -246,3 +272,5 @@ if __name__ == "__main__":
         for case in cases:
             launch = lambda *args, m=module: m.launch(*args, named_gpu("sm_80", 4))  # noqa: E731
             check(launch, case, torch.float16, "cpu")
+    for case in DELTA_RULES:
+        check_delta_rule(lambda *args: delta_rule.launch(*args, named_gpu("sm_80")), case, "cpu")

@@ -43,6 +43,11 @@ def quantized(model, device):
     return nv.quantize_model(model.eval().to(device, dtype), method="max")
 
 
+def last_graph(model):
+    *_, (last,) = model.generate.__self__.steps.programs.values()
+    return last.traced.graph
+
+
 def left_padded(batch, length):
     mask = (torch.arange(length) >= torch.arange(batch)[:, None] % 4) * 1
     return torch.randint(1, 120, (batch, length)) * mask, mask

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from ..ops.fp8 import Fp8Linear
 from ..ops.linear import Linear
 from ..runtime.device import gpu_of
-from . import attention_fusion, norm_fusion, products
+from . import attention_fusion, delta_rule_fusion, norm_fusion, products
 from .joined_weights import JoinedWeights
 from .patterns import are_alike, count_writes, value_of
 
@@ -21,7 +21,11 @@ aten = torch.ops.aten
 _LINEAR = torch.ops.nvfp4_cutlass.linear.default
 _OPERANDS = {_LINEAR: Linear, torch.ops.nvfp4_cutlass.fp8_linear.default: Fp8Linear}
 _PER_LAYER = ("weight", "weight_scale", "weight_scales", "weight_global_scale", "bias")
-_LAUNCHES = (*products.LAUNCHES, *attention_fusion.LAUNCHES, *norm_fusion.LAUNCHES)
+_LAUNCHES = [
+    launch
+    for module in (products, attention_fusion, norm_fusion, delta_rule_fusion)
+    for launch in module.LAUNCHES
+]
 
 
 def is_launch(node: Any) -> bool:
@@ -194,3 +198,4 @@ def fuse(traced: GraphModule, weights: Sequence[torch.Tensor], joined: JoinedWei
     fuser.fuse_residuals()
     norm_fusion.fuse(traced.graph, is_launch)
     attention_fusion.fuse(traced.graph, is_launch)
+    delta_rule_fusion.fuse(traced.graph)
