@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..runtime.torch_private import mark_dynamic, sizes_of_one_vary
 from .fusion import is_launch
@@ -27,12 +27,15 @@ def _compile(segment: GraphModule) -> Callable[..., Any]:
     return torch.compile(segment.forward, fullgraph=True, dynamic=False, options=_OPTIONS)
 
 
+def _varies(size: Any) -> bool:
+    """Returns False for a symbol that a branch has fixed, which can break the compiler."""
+    return isinstance(size, torch.SymInt) and not statically_known_true(size == size.node.hint)
+
+
 def _varying_axes(node: Node) -> list[int]:
     value = node.meta.get("val")
-    if isinstance(value, torch.SymInt):
-        return [0]
-    shape = value.shape if isinstance(value, torch.Tensor) else ()
-    return [axis for axis, size in enumerate(shape) if not is_concrete_int(size)]
+    shape = value.shape if isinstance(value, torch.Tensor) else (value,)
+    return [axis for axis, size in enumerate(shape) if _varies(size)]
 
 
 def _signature(value: Any, varying: list[int]) -> object:
