@@ -49,5 +49,6 @@ def _layer_with(weights: NVFP4Tensor, dtype: torch.dtype) -> torch.nn.Module:
         ("weight_scale", weights.to_layout("linear").scales.view(torch.float8_e4m3fn)),
         ("weight_global_scale", torch.as_tensor(weights.global_scale).view(1)),
     ):
-        layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+        # vLLM repacks in place, so each layer needs a copy of its own.
+        layer.register_parameter(name, torch.nn.Parameter(tensor.clone(), requires_grad=False))
     return layer

@@ -18,6 +18,7 @@ from . import rates
 # For each tile of (weight rows, tokens), these are the numbers of warps that it may have.
 _TILES = {(16, 8): (4, 8, 16), (32, 8): (4, 8, 16), (32, 16): (4, 8)}
 _FP8_TILES = {(16, 8): (4, 8, 16), (16, 16): (4, 8, 16)}
+_RUN_VALUES = {"nvfp4": 128, "fp8": 64}  # A warp takes this much of K at a time.
 # These were fitted on an H200, with the estimate of sm80_time.py.
 _START = 2.27  # microseconds
 _WARP_CYCLES = 71  # for a warp to start and to finish
@@ -26,6 +27,8 @@ _ROW_CYCLES = {"nvfp4": 4.96, "fp8": 3.48}
 _TOKEN_CYCLES = {"nvfp4": 4.38, "16bit": 4.08}
 # An SM that has fewer warps than this waits for memory, and is no quicker.
 _FEWEST_WARPS = {"nvfp4": 14, "fp8": 24}
+# An SM has registers for this many FP8 warps. Any later ones wait for memory in each of their runs.
+_MOST_FP8_WARPS, _LATE_RUN = 36, 0.35  # The second is in microseconds.
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,8 @@ class SmallBatch(Backend[Config]):
             each = ceil_div(problem.weight_rows, config.rows)
             tiles = math.ceil(each * routing.expected_tiles(problem, config.tokens))
         blocks = ceil_div(tiles, gpu.sm_count)
-        steps = ceil_div(problem.k, config.warps * 128)
+        runs = ceil_div(problem.k, config.warps * _RUN_VALUES[problem.weights])
+        steps = runs * _RUN_VALUES[problem.weights] / 128
         tokens = (config.tokens + min(config.tokens, problem.m / max(1, problem.groups))) / 2
         step = config.rows * _ROW_CYCLES[problem.weights]
         step += tokens * _TOKEN_CYCLES["nvfp4" if problem.activations == "nvfp4" else "16bit"]
@@ -59,7 +63,9 @@ class SmallBatch(Backend[Config]):
         # The fit includes MMAs as quick as Hopper's, so only a slower tensor core adds to it.
         mmas = blocks * config.rows * config.tokens * problem.k / (16 * 8 * 16) / 4
         cycles += mmas * (rates.cycles_per_mma(gpu) - rates.FEWEST_MMA_CYCLES)
-        return _START + rates.with_memory(cycles / gpu.hertz * 1e6, problem, gpu)
+        has_late_warps = problem.weights == "fp8" and blocks * config.warps > _MOST_FP8_WARPS
+        waits = _START + has_late_warps * runs * _LATE_RUN
+        return waits + rates.with_memory(cycles / gpu.hertz * 1e6, problem, gpu)
 
     def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
         return [self._kernel(config, problem), *[routing.KERNEL] * bool(problem.groups)]
