@@ -69,7 +69,7 @@ def launch(
     _update_state[batch * heads, triton.cdiv(value_size, _COLUMNS)](
         *(state, query, key, value, decay, beta, out),
         *(key_size, value_size, decay.shape[2], rows, _COLUMNS),
-        num_warps=max(1, rows // 32),
+        num_warps=min(16, max(1, rows // 16)),
         **early_start.options(gpu),
     )
     return out

@@ -14,7 +14,6 @@ from .rates import FEWEST_MMA_CYCLES, cycles_per_mma, with_memory
 from .sm80_config import Config
 
 _START = 2.95  # microseconds to launch, and for the first stage to arrive
-_RESTART = 1.2  # microseconds for which an SM waits for a later CTA, if it has room for only one
 _DECODING_TOKENS = 2.25  # microseconds for the launch that decodes NVFP4 activations
 # A CTA that is alone on its SM is this much slower, because nothing fills its waits.
 _ALONE = 0.37
@@ -50,8 +49,7 @@ def microseconds(config: Config, p: Problem, gpu: Gpu) -> float:
     steps, tiles = ceil_div(p.k, config.depth), _token_tiles(p, config.tokens)
     all_steps = whole * steps + parts * ceil_div(steps, split)
     longest = steps if whole else ceil_div(steps, split)
-    resident = _resident_ctas(config, p, gpu)
-    alone = max(longest / all_steps, 1 / resident)
+    alone = max(longest / all_steps, 1 / _resident_ctas(config, p, gpu))
 
     tokens: float = config.tokens
     if config.skips:
@@ -67,6 +65,5 @@ def microseconds(config: Config, p: Problem, gpu: Gpu) -> float:
     cycles = all_steps * stage + (whole + parts) * (_CTA_CYCLES + _STORING_CYCLES * sums)
 
     extra = _HANDOVER + _COLLECTING * (split - 1) * sums if split > 1 else 0
-    extra += _RESTART * (whole + parts - 1) * (resident == 1)
     extra += _DECODING_TOKENS * (p.activations == "nvfp4")
     return _START + extra + with_memory(cycles / gpu.hertz * 1e6, p, gpu)
