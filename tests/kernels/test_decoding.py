@@ -5,16 +5,19 @@ import re
 import subprocess
 import sys
 import types
+from contextlib import nullcontext
 
 import pytest
 import torch
 
-from nvfp4_cutlass.kernels.decoding import NewTokens, Norm
-from nvfp4_cutlass.ops.attention import span_of, store_and_attend
+import nvfp4_cutlass as nv
+from nvfp4_cutlass.dispatch import first_use
+from nvfp4_cutlass.kernels.decoding import NewTokens, Norm, one_token_attention
+from nvfp4_cutlass.ops.attention import _passes_first_use, span_of, store_and_attend
 from nvfp4_cutlass.ops.delta_rule import step
 from nvfp4_cutlass.ops.norm import normalize
 from nvfp4_cutlass.ops.top_k import top_k_of_softmax
-from nvfp4_cutlass.runtime.device import named_gpu
+from nvfp4_cutlass.runtime.device import gpu_of, named_gpu
 from tests.support.paths import ROOT
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -174,6 +177,32 @@ def test_the_one_token_kernel_under_emulation(pretend, case):
     gpu = pretend(90, 8)
     check_attention(lambda *args: store_and_attend(*args), case, torch.bfloat16, "cpu")
     assert gpu.launches == ["attention-bf16-128"] * 2
+
+
+@pytest.mark.nvcc
+@pytest.mark.parametrize("spoiled", [None, "out", "keys"])
+def test_the_one_token_kernel_is_checked_on_an_untested_gpu(pretend, monkeypatch, spoiled):
+    def launch(query, keys, *others):
+        out = own(query, keys, *others)
+        if spoiled:
+            (out if spoiled == "out" else keys)[0, 0, -1, :16] = 0
+        return out
+
+    device, own = pretend(90, 8).device, one_token_attention.launch
+    monkeypatch.setattr(one_token_attention, "launch", launch)
+    monkeypatch.setattr(first_use, "TESTED_ARCHS", set())
+    with pytest.warns(nv.PerformanceWarning, match="first-use") if spoiled else nullcontext():
+        passes = _passes_first_use.__wrapped__(torch.bfloat16, 128, device, gpu_of(device))
+    assert passes == (not spoiled)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_every_build_of_it_passes_that_check(cuda, monkeypatch, dtype, size):
+    monkeypatch.setattr(first_use, "TESTED_ARCHS", set())
+    gpu = gpu_of(cuda)
+    assert _passes_first_use.__wrapped__(dtype, size, cuda, gpu) == (gpu.arch >= 90)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

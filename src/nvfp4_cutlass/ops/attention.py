@@ -4,10 +4,15 @@ torch's attention reads all of a masked cache, so a captured step would pay for 
 reads only a span, which it finds in device memory.
 """
 
+import functools
+import warnings
+
 import torch
 
+from ..dispatch import first_use
+from ..errors import PerformanceWarning
 from ..kernels.decoding import NewTokens, Norm, one_token_attention
-from ..runtime.device import gpu_of
+from ..runtime.device import Gpu, gpu_of
 from .norm import in_float32
 
 
@@ -70,11 +75,55 @@ def store_and_attend(
     if gpu := gpu_of(query.device):
         sinks = None if sinks is None else sinks.contiguous()
         operands = query, keys, values, mask.contiguous(), span.contiguous(), sinks, scale, softcap
-        if new and (out := one_token_attention.launch(*operands, new, gpu)) is not None:
-            return out
+        if new and _passes_first_use(keys.dtype, keys.shape[3], keys.device, gpu):
+            out = one_token_attention.launch(*operands, new, gpu)
+            if out is not None:
+                return out
         from ..kernels.decoding.attention import launch
 
         return launch(*operands, new, gpu)
+    return _in_pytorch(query, keys, values, mask, sinks, scale, softcap, new)
+
+
+@functools.cache
+def _passes_first_use(dtype: torch.dtype, size: int, device: torch.device, gpu: Gpu) -> bool:
+    """Compares the C++ kernel with PyTorch, unless the tests have run it on this architecture."""
+    if gpu.arch in first_use.TESTED_ARCHS:
+        return True
+    generator, room = torch.Generator().manual_seed(0), 640  # This gives some warps two tiles.
+
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
+
+    query, keys, values = random(1, 1, 8, size), random(1, 1, room, size), random(1, 1, room, size)
+    norm, slots = Norm(random(size), 0.0, 1e-6), torch.full((1,), room - 1, device=device)
+    key, value, angles = random(1, 1, 1, size), random(1, 1, 1, size), random(1, 1, size)
+    new = NewTokens(key, value, slots, norm, norm, angles.cos(), angles.sin())
+    mask, own = random(1, 1, room) > -1, (keys.clone(), values.clone())
+    mask[..., -1] = True
+    span, scale = span_of(mask), 0.5 * size**-0.5
+    out = one_token_attention.launch(query, *own, mask, span, None, scale, 0.0, new, gpu)
+    if out is None:
+        return False
+    expected = _in_pytorch(query, keys, values, mask, None, scale, 0.0, new), keys, values
+    got, wanted = (torch.cat(each, 2).float() for each in ((out, *own), expected))
+    if ((got - wanted).norm(dim=3) < 4 * torch.finfo(dtype).eps * wanted.norm(dim=3)).all():
+        return True
+    message = f"using Triton's attention, because ours failed its first-use check on {gpu.name}"
+    warnings.warn(f"{message}. Please report this.", PerformanceWarning, stacklevel=2)
+    return False
+
+
+def _in_pytorch(
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    mask: torch.Tensor,
+    sinks: torch.Tensor | None,
+    scale: float,
+    softcap: float,
+    new: NewTokens | None,
+) -> torch.Tensor:
     if new is not None:
         query = _prepared(query, new.query_norm, new).to(keys.dtype)
         for held, given in ((keys, _prepared(new.keys, new.key_norm, new)), (values, new.values)):
