@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 
 import nvfp4_cutlass as nv
-from nvfp4_cutlass.dispatch import selection, tables
+from nvfp4_cutlass.dispatch import first_use, selection, tables
 from nvfp4_cutlass.formats.dtypes import DTYPES
 from nvfp4_cutlass.kernels import BACKENDS
 from nvfp4_cutlass.kernels.base.call import GPU_ACTIVATIONS, Problem
@@ -25,7 +25,7 @@ from nvfp4_cutlass.kernels.experts import expert_gemv
 from nvfp4_cutlass.kernels.hopper import sm90_grouped, sm90_grouped_8bit
 from nvfp4_cutlass.ops.fp8 import fp8_linear
 from nvfp4_cutlass.runtime import plan, planner
-from nvfp4_cutlass.runtime.device import Gpu, allocator, gpu_of, required_gpu
+from nvfp4_cutlass.runtime.device import STAND_INS, Gpu, allocator, gpu_of, required_gpu
 from nvfp4_cutlass.tuning import samples
 
 TOOLS = ("racecheck", "memcheck", "initcheck", "synccheck")  # the slowest first
@@ -240,14 +240,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
     parser.add_argument("--parts", type=int, default=4, help="processes for each tool and input")
+    parser.add_argument("--ptx", action="store_true", help="run the sm_80 builds, through PTX")
     parser.add_argument("--share", nargs=2, help=argparse.SUPPRESS)
     given = parser.parse_args()
+    if given.ptx:
+        STAND_INS[required_gpu()] = gpu_of(required_gpu()).standing_in_for(80)
+        first_use.TESTED_ARCHS.add(80)  # Under the tools, the checks would take far too long.
     if given.share:
         run_configurations(Share(given.share[0], int(given.share[1]), given.parts, given.backends))
         return 0
     nv.warmup()
     LOGS.mkdir(parents=True, exist_ok=True)
-    runs = list(itertools.product(TOOLS, KINDS, map(str, range(given.parts))))
+    kinds = GPU_ACTIVATIONS if given.ptx else KINDS
+    runs = list(itertools.product(TOOLS, kinds, map(str, range(given.parts))))
     host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     fit = min(torch.cuda.mem_get_info()[0] // GPU_BYTES_PER_RUN, host_bytes // HOST_BYTES_PER_RUN)
     with ThreadPoolExecutor(max(1, fit)) as pool:

@@ -27,8 +27,8 @@ _ROW_CYCLES = {"nvfp4": 4.96, "fp8": 3.48}
 _TOKEN_CYCLES = {"nvfp4": 4.38, "16bit": 4.08}
 # An SM that has fewer warps than this waits for memory, and is no quicker.
 _FEWEST_WARPS = {"nvfp4": 14, "fp8": 24}
-# An SM has registers for this many FP8 warps. Any later ones wait for memory in each of their runs.
-_MOST_FP8_WARPS, _LATE_RUN = 36, 0.35  # The second is in microseconds.
+_MOST_FP8_WARPS = {8: 40, 16: 36}  # By a tile's tokens, an SM has registers for this many warps.
+_LATE_RUN = 0.35  # Any further warp waits this many microseconds for memory, in each of its runs.
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,9 @@ class SmallBatch(Backend[Config]):
         # The fit includes MMAs as quick as Hopper's, so only a slower tensor core adds to it.
         mmas = blocks * config.rows * config.tokens * problem.k / (16 * 8 * 16) / 4
         cycles += mmas * (rates.cycles_per_mma(gpu) - rates.FEWEST_MMA_CYCLES)
-        has_late_warps = problem.weights == "fp8" and blocks * config.warps > _MOST_FP8_WARPS
-        waits = _START + has_late_warps * runs * _LATE_RUN
+        waits = _START
+        if problem.weights == "fp8" and blocks * config.warps > _MOST_FP8_WARPS[config.tokens]:
+            waits += runs * _LATE_RUN
         return waits + rates.with_memory(cycles / gpu.hertz * 1e6, problem, gpu)
 
     def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
