@@ -8,7 +8,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from nvfp4_cutlass.bench import cases, eight_bit, expert_cases, humming, peers, stand_in
+import nvfp4_cutlass as nv
+from nvfp4_cutlass.bench import cases, eight_bit, expert_cases, humming, marlin, peers, stand_in
 from nvfp4_cutlass.cli import bench, main
 from nvfp4_cutlass.dispatch import first_use
 from nvfp4_cutlass.kernels.base.call import Problem
@@ -191,6 +192,14 @@ def test_the_stand_in_selects_as_the_older_gpu_and_then_stops(results, pretend, 
     assert list(stand_in.summary(cells))[2].split()[-3:] == ["4.00", "(2.00)", "-"]
     cells[0] = cells[0]._replace(marlin=3 * cells[0].ours)
     assert list(stand_in.summary(cells))[3].split()[-4:] == ["Marlin", "3.00", "(3.00)", "-"]
+
+
+def test_marlin_s_repacking_cannot_change_the_shared_weights():
+    weights = nv.quantize(torch.randn(64, 64))
+    before = weights.dequantize()
+    for parameter in marlin._layer_with(weights, torch.bfloat16).parameters():
+        parameter.view(torch.uint8).zero_()
+    assert torch.equal(weights.dequantize(), before)
 
 
 def test_the_8bit_suite_checks_each_contender_and_sums_up(results, monkeypatch, capsys):

@@ -23,7 +23,7 @@ from tests.support.generation import (
 )
 
 transformers = pytest.importorskip("transformers")
-from nvfp4_cutlass.generation import capture, trace  # noqa: E402
+from nvfp4_cutlass.generation import capture, segments, trace  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:generate.. (is not sped up|runs layers)")
 DELTA_NET = {"layer_types": ["linear_attention", "full_attention"]}
@@ -73,6 +73,15 @@ def test_recurrent_states_survive_a_growing_cache(device, counts):
     assert_agrees_with_plain(model, *left_padded(1, 30))
     assert counts["traces"] == 1 and counts["captures"] == 2 and counts["replays"] == 5
     assert len(last_graph(model).find_nodes(op="call_function", target=delta_rule.step)) == 1
+
+
+def test_a_batch_size_that_the_trace_fixed_is_not_compiled_as_a_symbol(counts, monkeypatch):
+    sizes = set()
+    monkeypatch.setattr(
+        segments, "mark_dynamic", lambda x, axes: sizes.update(x.shape[axis] for axis in axes)
+    )
+    assert_agrees_with_plain(nv.optimize(tiny("qwen3_5_text", **DELTA_NET)))
+    assert sizes == {32}  # Only the cache's room varies.
 
 
 def test_a_state_that_is_read_again_is_not_updated_early(counts, monkeypatch):
