@@ -62,11 +62,8 @@ def _fuse(out: Node, writes: dict[Node, int]) -> None:
     if _state_and_vector(recalled) != (decayed, key) or not _have_their_shapes(operands):
         return
     store = max(state.users)
-    is_stored = state.op == "placeholder" and arguments(store, aten.copy_.default, 2) == (
-        state,
-        new,
-    )
-    if is_stored and not store.users and _only_feeds(state, out, store, writes):
+    is_stored = arguments(store, aten.copy_.default, 2) == (state, new) and not store.users
+    if state.op == "placeholder" and is_stored and _only_feeds(state, out, store, writes):
         out.target, out.args = delta_rule.step, operands
         out.graph.erase_node(store)
 
