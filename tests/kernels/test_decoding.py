@@ -199,7 +199,7 @@ def test_the_one_token_kernel_is_checked_on_an_untested_gpu(pretend, monkeypatch
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 @pytest.mark.parametrize("size", [64, 128, 256])
-def test_every_build_of_it_passes_that_check(cuda, monkeypatch, dtype, size):
+def test_every_one_token_kernel_passes_its_first_use_check(cuda, monkeypatch, dtype, size):
     monkeypatch.setattr(first_use, "TESTED_ARCHS", set())
     gpu = gpu_of(cuda)
     assert _passes_first_use.__wrapped__(dtype, size, cuda, gpu) == (gpu.arch >= 90)

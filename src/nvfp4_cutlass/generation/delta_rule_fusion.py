@@ -13,7 +13,7 @@ LAUNCHES = (delta_rule.step,)
 _KEY_AXIS, _VALUE_AXIS = 2, 3  # These are axes of the state, which is [B, H, K, V].
 
 
-def _repeated_along(axis: int, node: Any) -> Any:
+def _before_unsqueeze(axis: int, node: Any) -> Any:
     """Returns the tensor to which the node adds this axis of the state."""
     source, added = arguments(node, aten.unsqueeze.default, 2)
     return source if added in (axis, axis - 4) else None
@@ -24,7 +24,7 @@ def _state_and_vector(node: Any) -> tuple[Any, Any]:
     products, axes = arguments(node, aten.sum.dim_IntList, 2)
     state, vector = arguments(products, aten.mul.Tensor, 2)
     is_match = axes in ([_KEY_AXIS], [_KEY_AXIS - 4])
-    return (state, _repeated_along(_VALUE_AXIS, vector)) if is_match else (None, None)
+    return (state, _before_unsqueeze(_VALUE_AXIS, vector)) if is_match else (None, None)
 
 
 def _have_their_shapes(operands: tuple[Any, ...]) -> bool:
@@ -55,9 +55,9 @@ def _fuse(out: Node, writes: dict[Node, int]) -> None:
     decayed, update = arguments(new, aten.add.Tensor, 2)
     state, decay = arguments(decayed, aten.mul.Tensor, 2)
     column, row = arguments(update, aten.mul.Tensor, 2)
-    error, beta = arguments(_repeated_along(_KEY_AXIS, row), aten.mul.Tensor, 2)
+    error, beta = arguments(_before_unsqueeze(_KEY_AXIS, row), aten.mul.Tensor, 2)
     value, recalled = arguments(error, aten.sub.Tensor, 2)
-    key = _repeated_along(_VALUE_AXIS, column)
+    key = _before_unsqueeze(_VALUE_AXIS, column)
     operands = state, query, key, value, decay, beta
     if _state_and_vector(recalled) != (decayed, key) or not _have_their_shapes(operands):
         return

@@ -28,7 +28,7 @@ def _compile(segment: GraphModule) -> Callable[..., Any]:
 
 
 def _varies(size: Any) -> bool:
-    """Returns False for a symbol that a branch has fixed, which can break the compiler."""
+    """Returns whether a size can differ between runs. The compiler can fail on a fixed symbol."""
     return isinstance(size, torch.SymInt) and not statically_known_true(size == size.node.hint)
 
 
