@@ -16,6 +16,7 @@ from tests.support.generation import (
     assert_agrees_with_forward,
     assert_agrees_with_plain,
     cache_in,
+    compilations,
     last_graph,
     left_padded,
     quantized,
@@ -75,12 +76,28 @@ def test_recurrent_states_survive_a_growing_cache(device, counts):
     assert len(last_graph(model).find_nodes(op="call_function", target=delta_rule.step)) == 1
 
 
+@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "nemotron_h"])
+def test_one_text_compiles_all_that_a_batch_needs(device, counts, monkeypatch, kind):
+    compiled = compilations(monkeypatch, device)
+    model = nv.optimize(tiny(kind, device, **HYBRIDS[kind]))
+    for batch in (1, 3):
+        assert_agrees_with_plain(model, *left_padded(batch, 9), max_new_tokens=3)
+    assert counts["traces"] == 1 and counts["captures"] == 2
+    assert len(compiled) == len(segments._compiled) > 0
+
+
 def test_a_batch_size_that_the_trace_fixed_is_not_compiled_as_a_symbol(counts, monkeypatch):
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return x * 2 if x.shape[0] == 1 else x
+
     sizes = set()
     monkeypatch.setattr(
         segments, "mark_dynamic", lambda x, axes: sizes.update(x.shape[axis] for axis in axes)
     )
-    assert_agrees_with_plain(nv.optimize(tiny("qwen3_5_text", **DELTA_NET)))
+    model = tiny("qwen3_5_text", **DELTA_NET)
+    model.model.norm = Branching().eval()
+    assert_agrees_with_plain(nv.optimize(model))
     assert sizes == {32}  # Only the cache's room varies.
 
 

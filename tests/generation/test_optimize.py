@@ -22,6 +22,7 @@ from tests.support.generation import (
     WITH_LOGITS,
     assert_agrees_with_forward,
     assert_agrees_with_plain,
+    compilations,
     last_graph,
     left_padded,
     sample,
@@ -219,14 +220,7 @@ def test_batches_share_a_program_and_a_few_graphs(device, counts):
 
 
 def test_torch_compiles_a_segment_once_for_all_sizes(counts, monkeypatch):
-    compiled = []
-
-    def backend(graph, inputs):
-        compiled.append(graph)
-        return graph.forward
-
-    options = {"fullgraph": True, "dynamic": False, "backend": backend}
-    monkeypatch.setattr(segments, "_compile", lambda s: torch.compile(s.forward, **options))
+    compiled = compilations(monkeypatch, "cpu")
     model = nv.optimize(tiny("llama", num_hidden_layers=1))
     for batch, length in ((1, 5), (16, 5), (4, 70)):
         assert_agrees_with_forward(model, *left_padded(batch, length), max_new_tokens=2)

@@ -48,6 +48,24 @@ def last_graph(model):
     return last.traced.graph
 
 
+def compilations(monkeypatch, device):
+    """Returns a list that gains each graph that torch compiles. Only a GPU gets machine code."""
+    from nvfp4_cutlass.generation import segments
+
+    compiled = []
+
+    def backend(graph, inputs):
+        compiled.append(graph)
+        if str(device) == "cpu":
+            return graph.forward
+        return torch._inductor.compile(graph, inputs, segments._OPTIONS)
+
+    options = {"fullgraph": True, "dynamic": False, "backend": backend}
+    monkeypatch.setattr(segments, "_compile", lambda s: torch.compile(s.forward, **options))
+    monkeypatch.setattr(segments, "_compiled", {})
+    return compiled
+
+
 def left_padded(batch, length):
     mask = (torch.arange(length) >= torch.arange(batch)[:, None] % 4) * 1
     return torch.randint(1, 120, (batch, length)) * mask, mask

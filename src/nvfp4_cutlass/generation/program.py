@@ -15,6 +15,7 @@ from .model_copy import ModelCopy
 from .model_state import attribute_tensors_of, weights_of
 from .patterns import is_view, is_write
 from .refusals import UnsupportedError
+from .sizes import compute_sizes_first
 from .trace import UNKNOWN, Sized, Symbols, sizes_of, trace
 from .traced_cache import TracedCache
 
@@ -60,7 +61,7 @@ class Program:
         self._sizes: dict[str, int] = {}
         evaluate = functools.partial(symbols.evaluate, self._sizes)
         with sizes_of_one_vary():
-            segments.compute_sizes_first(self.traced.graph, evaluate)
+            compute_sizes_first(self.traced.graph, evaluate)
             fusion.fuse(self.traced, weights, joined)
             segments.compile_segments(self.traced)
             self.accepts = symbols.condition()

@@ -9,33 +9,22 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..runtime.torch_private import mark_dynamic, sizes_of_one_vary
 from .fusion import is_launch
-from .patterns import FLOAT_PRODUCTS, is_view
+from .patterns import FLOAT_PRODUCTS, is_same_shape, is_view, value_of
+from .sizes import is_number, varying_axes
 
 # Coordinate descent also lets the compiler write its own kernels for products with one token.
 # Combo kernels run independent pieces, such as those for q, k and v, as one launch.
 _OPTIONS: Any = {"coordinate_descent_tuning": True, "combo_kernels": True}
 _LONGEST_SORT = 512  # The compiler writes its own kernel for a sort up to this long.
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_UNRELATED_STRIDE = 16 * 65537
 _compiled: dict[object, Callable[..., Any]] = {}
 
 
 def _compile(segment: GraphModule) -> Callable[..., Any]:
     return torch.compile(segment.forward, fullgraph=True, dynamic=False, options=_OPTIONS)
-
-
-def _varies(size: Any) -> bool:
-    """Returns whether a size can differ between runs. The compiler can fail on a fixed symbol."""
-    return isinstance(size, torch.SymInt) and not statically_known_true(size == size.node.hint)
-
-
-def _varying_axes(node: Node) -> list[int]:
-    value = node.meta.get("val")
-    shape = value.shape if isinstance(value, torch.Tensor) else (value,)
-    return [axis for axis, size in enumerate(shape) if _varies(size)]
 
 
 def _signature(value: Any, varying: list[int]) -> object:
@@ -45,13 +34,21 @@ def _signature(value: Any, varying: list[int]) -> object:
     return *shape, value.dtype, value.device, None if varying else value.stride()
 
 
-def _launcher(segment: GraphModule, varying: list[list[int]]) -> Callable[..., Any]:
-    # A product is compiled apart for one token, for which the compiler's own kernel is faster.
-    has_product = any(node.target in FLOAT_PRODUCTS for node in segment.graph.nodes)
-
-    def run_segment(*given: Any) -> Any:
+def _as_input(value: Any, varying: list[int]) -> Any:
+    if type(value) is int:
         # The compiler takes a number for a constant, so a size travels as an empty tensor's.
-        inputs = [torch.empty(x, 0) if type(x) is int else x for x in given]
+        return torch.empty(value, 0)
+    if 0 in varying and len(value) == 1 and not value.is_contiguous():
+        # A view of one row has any stride for it, which the compiler must not tie to the others.
+        return value.as_strided(value.shape, (_UNRELATED_STRIDE, *value.stride()[1:]))
+    return value
+
+
+def _launcher(
+    segment: GraphModule, varying: list[list[int]], has_product: bool
+) -> Callable[..., Any]:
+    def run_segment(*given: Any) -> Any:
+        inputs = [*map(_as_input, given, varying)]
         key = segment.code, *map(_signature, inputs, varying)
         if key not in _compiled:
             # Each shape gets a copy, because torch limits how often one function is recompiled.
@@ -63,6 +60,11 @@ def _launcher(segment: GraphModule, varying: list[list[int]]) -> Callable[..., A
             return _compiled[key](*inputs)
 
     return run_segment
+
+
+def _is_wide_product(node: Node) -> bool:
+    """Returns whether the compiler has a faster kernel of its own if this has only one token."""
+    return node.target in FLOAT_PRODUCTS and not is_same_shape(value_of(node).shape[-1:], (1,))
 
 
 def _is_ours(node: Node) -> bool:
@@ -100,7 +102,9 @@ def _extract_segment(graph: Graph, nodes: list[Node]) -> None:
         copies[node] = own.create_node(node.op, node.target, args, keywords)
     own.output(tuple(copies[node] for node in outputs))
     with graph.inserting_before(nodes[0]):
-        launcher = _launcher(GraphModule({}, own), [*map(_varying_axes, inputs)])
+        launcher = _launcher(
+            GraphModule({}, own), [*map(varying_axes, inputs)], any(map(_is_wide_product, nodes))
+        )
         call = graph.call_function(launcher, tuple(inputs))
         for index, node in enumerate(outputs):
             result = graph.call_function(operator.getitem, (call, index))
@@ -110,8 +114,9 @@ def _extract_segment(graph: Graph, nodes: list[Node]) -> None:
 
 
 def _top_by_sorting(values: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
-    values_and_indices = values.sort(descending=True, stable=True)
-    return tuple(each[..., :count].contiguous() for each in values_and_indices)
+    tops = (each[..., :count] for each in values.sort(descending=True, stable=True))
+    # contiguous() would ask whether there is one token, and so compile that case apart.
+    return tuple(top.clone(memory_format=torch.contiguous_format) for top in tops)
 
 
 def _sort_in_place_of_topk(graph: Graph) -> None:
@@ -124,39 +129,6 @@ def _sort_in_place_of_topk(graph: Graph) -> None:
         is_short = isinstance(shape[-1], int) and shape[-1] <= _LONGEST_SORT
         if largest and is_last_axis and is_short and not node.kwargs:
             node.target, node.args = _top_by_sorting, (values, count)
-
-
-def _is_number(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), _SYMBOLIC)
-
-
-def compute_sizes_first(graph: Graph, evaluate: Callable[[Any], Any]) -> None:
-    """Computes each symbolic number once, at the start, so that no segment returns one.
-
-    As the graph runs, `evaluate` gives the value of such a number.
-    """
-    first = next(node for node in graph.nodes if node.op == "call_function")
-    known, new = dict[object, Any](), dict[Node, Any]()
-    for node in [*filter(_is_number, graph.nodes)]:
-        value = node.meta["val"]
-        expression = value.node.expr
-        if not expression.free_symbols:
-            known[expression] = value.node.pytype(expression)
-        elif expression not in known:
-            with graph.inserting_before(first):
-                known[expression] = graph.call_function(_size_getter(evaluate, value))
-            known[expression].meta["val"] = value
-        new[node] = known[expression]
-    for user in {user for node in new for user in node.users}:
-        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda arg: new.get(arg, arg))
-    graph.eliminate_dead_code()
-
-
-def _size_getter(evaluate: Callable[[Any], Any], value: Any) -> Callable[[], Any]:
-    def size() -> Any:
-        return evaluate(value)
-
-    return size
 
 
 def _writes_an_input(node: Node) -> bool:
@@ -176,7 +148,7 @@ def compile_segments(traced: GraphModule) -> None:
             node.replace_all_uses_with(node.args[0])  # Now no segment returns the cache.
         elif node.target is operator.getitem:
             node.args[0].append(node)  # Now no tuple passes between segments.
-    calls = [node for node in graph.nodes if node.op == "call_function" and not _is_number(node)]
+    calls = [node for node in graph.nodes if node.op == "call_function" and not is_number(node)]
     for is_ours, run in [(key, [*run]) for key, run in itertools.groupby(calls, _is_ours)]:
         if not is_ours and sum(map(_computes, run)) > 1:
             _extract_segment(graph, _without_idle_views(run))

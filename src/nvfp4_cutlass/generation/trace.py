@@ -10,11 +10,10 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.overrides import TorchFunctionMode
 from transformers.integrations import hub_kernels
 
-from .patterns import is_same_shape
 from .refusals import UnsupportedError
+from .rewrites import Rewrites
 
 aten = torch.ops.aten
 UNKNOWN = "?"  # This names a size that the function must not depend on.
@@ -97,27 +96,6 @@ def _short_convolution(
     return (total if bias is None else total + bias[:, None]).to(x.dtype)
 
 
-class _PlainProducts(TorchFunctionMode):
-    """Spells out the usual products, for which torch would ask whether the batch is 1."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is torch.nn.functional.linear and args and args[0].ndim > 2:
-            product = function(args[0].flatten(0, -2), *args[1:], **(kwargs or {}))
-            return product.view(*args[0].shape[:-1], *product.shape[1:])
-        if function is torch.Tensor.matmul and len(args) == 2 and _is_outer_product(*args):
-            return args[0] * args[1]
-        return function(*args, **(kwargs or {}))
-
-
-def _is_outer_product(a: Any, b: Any) -> bool:
-    """Returns whether a @ b is an outer product in float32, as rotary's angles are."""
-    if min(a.ndim, b.ndim) < 2 or torch.is_autocast_enabled(a.device.type):
-        return False
-    return a.dtype == b.dtype == torch.float32 and is_same_shape((a.shape[-1], b.shape[-2]), (1, 1))
-
-
 @contextlib.contextmanager
 def _without_kernel_packages() -> Iterator[None]:
     """Makes this thread take transformers' PyTorch code where fla or mamba_ssm is installed.
@@ -141,7 +119,7 @@ def trace(
     """Traces `call` on a stand-in for each of `inputs`. The graph takes them in their order."""
 
     def flat(*given: torch.Tensor) -> torch.Tensor:
-        with _PlainProducts():
+        with Rewrites():
             return call(dict(zip(inputs, given, strict=True)))
 
     stand_ins = [*map(symbols.stand_in, inputs.values())]
