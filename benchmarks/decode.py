@@ -8,19 +8,19 @@ every shape, and prints the main figures as one table.
 import argparse
 import functools
 import gc
-import statistics
-import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
+import prompt_lookup
+import texts
 import torch
 from model_shapes import SHAPES, config_of
 from transformers import AutoModelForCausalLM, LogitsProcessor
+from wall_clock import DEVICE, seconds
 
 import nvfp4_cutlass as nv
 
-CONTEXT, CHECKED_TOKENS, CANDIDATES = 128, 16, 7
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+CONTEXT, CHECKED_TOKENS = 128, 16
 
 
 def build(kind: str, shape: str, layers: int | None = None) -> torch.nn.Module:
@@ -35,17 +35,6 @@ def build(kind: str, shape: str, layers: int | None = None) -> torch.nn.Module:
             nv.quantize_model(part, method="max")
     body.embed_tokens.weight.normal_()  # Smaller ones make the model amplify rounding.
     return model.eval()
-
-
-def seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        if DEVICE.type == "cuda":
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def disagreement(model: torch.nn.Module, prompt: torch.Tensor) -> float:
@@ -106,7 +95,7 @@ def lookup_speed(model: torch.nn.Module, prompt: torch.Tensor, tokens: int) -> f
             lambda: model.generate(prompt, logits_processor=[CopyThePrompt()], **options)
         )
 
-    return timed() / timed(prompt_lookup_num_tokens=CANDIDATES)
+    return timed() / timed(prompt_lookup_num_tokens=prompt_lookup.CANDIDATES)
 
 
 def more_figures(
@@ -165,15 +154,19 @@ def print_summary(tokens: int, layers: int | None) -> None:
 
     rate, llama = "generate(), tokens/s", figures("llama-8b", more=True)
     ours, bf16 = (figures("qwen3.5-35b-a3b", kind)[rate] for kind in ("nvfp4", "bf16"))
+    hybrid = figures("qwen3.5-9b", more=True)
     rows = {
         "Llama-3.1-8B, tokens/s": llama[rate],
         "With temperature and top-p, over greedy": llama["sampling, over greedy"],
         "Qwen3-30B-A3B, tokens/s": figures("qwen3-30b-a3b")[rate],
-        "Qwen3.5-9B, over what its reads allow": figures("qwen3.5-9b")["share of what reads allow"],
+        "Qwen3.5-9B, over what its reads allow": hybrid["share of what reads allow"],
         "Qwen3.5-35B-A3B, over bf16": ours / bf16,
-        "A new batch size, s": max(llama[what] for what in llama if "batch" in what),
-        "A cache that outgrows its room, s": llama["a larger cache, s"],
+        "A new batch size, s": max(
+            x[what] for x in (llama, hybrid) for what in x if "batch" in what
+        ),
+        "A cache that outgrows its room, s": max(x["a larger cache, s"] for x in (llama, hybrid)),
         "Prompt lookup that always hits, over greedy": llama["prompt lookup, over greedy"],
+        "Prompt lookup on a real model, over greedy": prompt_lookup.measure(texts.MODEL, tokens),
     }
     print("", *(f"{what:<46}{value:8.2f}" for what, value in rows.items()), sep="\n")
     print("serving.py --shape qwen3-30b-a3b compares the plug-in with stock vLLM.")

@@ -85,7 +85,9 @@ def test_importing_runs_nothing(script, capsys, monkeypatch, name):
     if name == "diffusion":
         pytest.importorskip("diffusers")
     module = script(name)
-    assert (name == "model_shapes" or callable(module.main)) and not capsys.readouterr().out
+    assert (
+        name in ("model_shapes", "wall_clock") or callable(module.main)
+    ) and not capsys.readouterr().out
 
 
 def test_perplexity(script, tiny_model, capsys):
@@ -103,6 +105,12 @@ def test_rounding(script, tiny_model, capsys):
     x = torch.randn(64, 256)
     errors = [(of_input(x) - x).norm() / x.norm() for of_input, _ in rounding.SIMULATED.values()]
     assert errors == pytest.approx([0.095, 0.026, 0.0067, 0.009], rel=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:generate.. is not sped up")
+def test_prompt_lookup(script, tiny_model, capsys):
+    assert script("prompt_lookup").measure(script("texts").MODEL, 8) > 0
+    assert re.search(r"takes \d+% of its 4-token phrases", capsys.readouterr().out)
 
 
 def test_calibration_size(script, tiny_model, capsys):
