@@ -139,7 +139,7 @@ def run_configurations(share: Share) -> None:
                 nv.gemm(a, b[:, 1:], residual=bias[1:].repeat(1, m, 1), config=config, **mode)
         torch.cuda.synchronize()
         print(f"ran {problem}", flush=True)
-    plan.allocator = allocator
+    plan.allocator = allocator_for("sm80_split") if gpu.is_stand_in else allocator  # It may split.
     if share.kind in ("fp16", "bf16") and share.part == 0:
         run_w4a4_layers(DTYPES[activations], device)
     if share.kind == "8bit":
@@ -152,7 +152,7 @@ def run_configurations(share: Share) -> None:
 
 def run_w4a4_layers(dtype: torch.dtype, device: torch.device) -> None:
     for layout in ("linear", "blocked"):
-        weight = samples.random_nvfp4((75, 416), layout, device)
+        weight = with_scales_in_whole_words(samples.random_nvfp4((75, 416), layout, device))
         for m, input_scale in itertools.product((1, 101), (0.01, None)):
             layer = nv.NVFP4Linear(weight, activations="nvfp4", input_scale=input_scale)
             layer(torch.randn(m, 416, device=device).to(dtype))

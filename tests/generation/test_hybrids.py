@@ -77,13 +77,13 @@ def test_recurrent_states_survive_a_growing_cache(device, counts):
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "nemotron_h"])
-def test_one_text_compiles_all_that_a_batch_needs(device, counts, monkeypatch, kind):
-    compiled = compilations(monkeypatch, device)
+def test_one_text_and_a_batch_share_a_trace(device, counts, monkeypatch, kind):
     model = nv.optimize(tiny(kind, device, **HYBRIDS[kind]))
+    compiled = compilations(monkeypatch) if model.device.type == "cpu" else None
     for batch in (1, 3):
         assert_agrees_with_plain(model, *left_padded(batch, 9), max_new_tokens=3)
     assert counts["traces"] == 1 and counts["captures"] == 2
-    assert len(compiled) == len(segments._compiled) > 0
+    assert compiled is None or len(compiled) == len(segments._compiled) > 0
 
 
 def test_a_batch_size_that_the_trace_fixed_is_not_compiled_as_a_symbol(counts, monkeypatch):

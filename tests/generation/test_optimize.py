@@ -220,11 +220,24 @@ def test_batches_share_a_program_and_a_few_graphs(device, counts):
 
 
 def test_torch_compiles_a_segment_once_for_all_sizes(counts, monkeypatch):
-    compiled = compilations(monkeypatch, "cpu")
+    compiled = compilations(monkeypatch)
     model = nv.optimize(tiny("llama", num_hidden_layers=1))
     for batch, length in ((1, 5), (16, 5), (4, 70)):
         assert_agrees_with_forward(model, *left_padded(batch, length), max_new_tokens=2)
     assert len(compiled) == len(segments._compiled) > 0
+
+
+def test_a_compiler_that_fails_on_a_symbol_for_one_text_gets_a_number(counts, monkeypatch):
+    refused = []
+
+    def refuse_ones(inputs):
+        if any(isinstance(x, torch.SymInt) and x.node.hint == 1 for x in inputs):
+            refused.append(len(inputs))
+            raise AssertionError("256 not divisible by 16*s0")
+
+    compiled = compilations(monkeypatch, refuse_ones)
+    assert_agrees_with_forward(nv.optimize(tiny("llama", num_hidden_layers=1)))
+    assert 0 < len(refused) <= len(compiled) == len(segments._compiled) and counts["replays"] == 5
 
 
 def test_a_branch_on_the_batch_size_is_traced_again(counts):

@@ -1,6 +1,7 @@
 """Prompt lookup and assisted decoding verify their candidates through a captured step."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -38,6 +39,25 @@ def test_prompt_lookup(device, counts, widths, window):
     assert max(widths) == 6 and counts["traces"] <= 2 and counts["captures"] <= 4
     assert [c.get_seq_length() for c in cache_in(out).values()] == [out.sequences.shape[1] - 1]
     assert "_call_impl" not in vars(model)
+    assert not any("crop" in vars(cache) for cache in cache_in(out).values())
+
+
+@pytest.mark.parametrize("keywords", [{}, {"eos_token_id": [7, 90]}, {"suppress_tokens": [8, 60]}])
+def test_prompt_lookup_proposes_what_transformers_would(device, counts, monkeypatch, keywords):
+    model, rounds = tiny("llama", device, num_hidden_layers=1), []
+    own = type(model).prepare_inputs_for_generation
+
+    @functools.wraps(own)
+    def recorded(self, input_ids, **others):
+        rounds[-1].append(input_ids.tolist())
+        return own(self, input_ids, **others)
+
+    monkeypatch.setattr(type(model), "prepare_inputs_for_generation", recorded)
+    for prepare in (lambda model: model, nv.optimize):
+        rounds.append([])
+        options = GREEDY | keywords | {"prompt_lookup_num_tokens": 5}
+        prepare(model).generate(EVERY_TOKEN.to(device), **options)
+    assert rounds[0] == rounds[1] and counts["replays"] > 1
 
 
 def test_an_assistant_whose_candidates_are_mostly_right(counts, widths):

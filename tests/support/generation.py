@@ -48,21 +48,19 @@ def last_graph(model):
     return last.traced.graph
 
 
-def compilations(monkeypatch, device):
-    """Returns a list that gains each graph that torch compiles. Only a GPU gets machine code."""
+def compilations(monkeypatch, check=lambda inputs: None):
+    """Returns a list that gains each graph that torch compiles. `check` may make it fail."""
     from nvfp4_cutlass.generation import segments
 
     compiled = []
 
     def backend(graph, inputs):
+        check(inputs)
         compiled.append(graph)
-        if str(device) == "cpu":
-            return graph.forward
-        return torch._inductor.compile(graph, inputs, segments._OPTIONS)
+        return graph.forward
 
     options = {"fullgraph": True, "dynamic": False, "backend": backend}
     monkeypatch.setattr(segments, "_compile", lambda s: torch.compile(s.forward, **options))
-    monkeypatch.setattr(segments, "_compiled", {})
     return compiled
 
 

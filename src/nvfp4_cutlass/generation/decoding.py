@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from . import cache_layers, refusals
+from . import cache_layers, refusals, speculation
 from .cache import FixedCache
 from .refusals import UnsupportedError
 from .steps import Steps, padded
@@ -44,6 +44,7 @@ class Decoding:
     def _release_cache(self) -> None:
         if self._fixed and (cache := self._shared()) is not None:
             self._fixed.stop_sharing(cache)
+            speculation.restore_crop(cache)
         self._fixed = None
 
     def __call__(self, **keywords: Any) -> Any:
@@ -84,6 +85,8 @@ class Decoding:
             reserved = getattr(self.config, "max_cache_len", None) or 0
             self._fixed = self.steps.begin(cache, batch, padded(count), reserved)
             self._shared = weakref.ref(cache)
+            if self.speculates:
+                speculation.crop_by_numbers(cache)
         self._fixed.prepare(cache, mask, count, padded(count))
         logits = self.steps.run(self._fixed, name, cache, inputs)
         self._fixed.share_with(cache, length, count)

@@ -13,7 +13,7 @@ from transformers.generation import utils as generation_utils
 
 from ..nn.warmup import warmup
 from ..tuning.models import KernelLayer
-from . import refusals, sampling
+from . import refusals, sampling, speculation
 from .decoding import Decoding
 from .steps import Steps
 
@@ -128,10 +128,12 @@ class Hooks:
     def _get_candidate_generator(self, **keywords: Any) -> Any:
         """Takes over the model's call, as older loops for speculation ask for no compiled one."""
         self._valid_auto_compile_criteria(keywords["model_kwargs"], keywords["generation_config"])
+        generator = type(self.model)._get_candidate_generator(self.model, **keywords)
         if decoding := self._decoding():
             decoding.speculates = True
             vars(self.model)["_call_impl"] = self._call_impl
-        return type(self.model)._get_candidate_generator(self.model, **keywords)
+            speculation.look_up_on_the_host(generator)
+        return generator
 
     def _call_impl(self, *args: Any, **keywords: Any) -> Any:
         if (decoding := self._decoding()) and not args:

@@ -1,5 +1,6 @@
 """Compiles the operators between a trace's products. Layers repeat, so few segments differ."""
 
+import contextlib
 import copy
 import itertools
 import math
@@ -56,8 +57,11 @@ def _launcher(
         for value, axes in zip(inputs, varying, strict=True):
             if axes:
                 mark_dynamic(value, axes)
-        with sizes_of_one_vary(not has_product):
-            return _compiled[key](*inputs)
+        if not has_product:
+            # The compiler can fail if it fixes a size at 1 halfway, so it gets a second try.
+            with contextlib.suppress(RuntimeError), sizes_of_one_vary():
+                return _compiled[key](*inputs)
+        return _compiled[key](*inputs)
 
     return run_segment
 

@@ -104,10 +104,10 @@ def mark_dynamic(tensor: torch.Tensor, axes: list[int]) -> None:
     _find("_dynamo.maybe_mark_dynamic", lambda *_: None)(tensor, axes)
 
 
-def sizes_of_one_vary(is_on: bool = True) -> contextlib.AbstractContextManager[Any]:
+def sizes_of_one_vary() -> contextlib.AbstractContextManager[Any]:
     """Lets a symbolic size be 1. Without that, torch traces and compiles apart for a size of 1."""
     with contextlib.suppress(ImportError):
         config = importlib.import_module("torch.fx.experimental._config")
-        if is_on and hasattr(config, "backed_size_oblivious"):
+        if hasattr(config, "backed_size_oblivious"):
             return config.patch(backed_size_oblivious=True)  # type: ignore[no-any-return]
     return contextlib.nullcontext()
