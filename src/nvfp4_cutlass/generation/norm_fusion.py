@@ -14,10 +14,9 @@ from ..formats.dtypes import KERNEL_DTYPES
 from ..kernels.decoding import Norm
 from ..ops import norm, top_k
 from . import patterns
-from .patterns import FLOAT_PRODUCTS, are_alike, arguments, is_call, value_of
+from .patterns import FLOAT_PRODUCTS, RESHAPES, are_alike, arguments, is_call, value_of
 
 aten = torch.ops.aten
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
 def _normalize(x: Any, residual: Any, operands: Any, router: Any) -> Any:
@@ -28,7 +27,7 @@ LAUNCHES = (_normalize, top_k.top_k_of_softmax)
 
 
 def _unshaped(node: Any) -> Any:
-    while is_call(node, *_RESHAPES):
+    while is_call(node, *RESHAPES):
         node = node.args[0]
     return node
 
@@ -51,7 +50,7 @@ def _replace_with_results(call: Node, nodes: list[Any], writes: dict[Node, int])
 def _router_after(node: Node, writes: dict[Node, int]) -> tuple[Node | None, Node | None]:
     """Returns the largest small float product with the node, and its weight [E, K]."""
     found: dict[int, Any] = {}
-    for product in _readers(node, _RESHAPES):
+    for product in _readers(node, RESHAPES):
         (weight,) = arguments(arguments(product, aten.mm.default, 2)[1], aten.t.default, 1)
         if getattr(weight, "op", None) == "placeholder" and writes[product] == writes[node]:
             (rows, size), own = value_of(weight).shape, value_of(node)
@@ -68,7 +67,7 @@ def _fuse_norm(node: Node, writes: dict[Node, int], is_launch: Callable[[Any], b
     if value_of(node).dtype not in KERNEL_DTYPES or value_of(node).shape[-1] > norm.LONGEST_ROW:
         return
     # Beside other small operators, the compiler's norm takes no launch of its own.
-    readers = [*_readers(node, (*_RESHAPES, aten.slice.Tensor))]
+    readers = [*_readers(node, (*RESHAPES, aten.slice.Tensor))]
     if not readers or not all(
         is_launch(each) or is_call(each, *FLOAT_PRODUCTS) for each in readers
     ):

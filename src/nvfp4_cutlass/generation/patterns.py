@@ -15,6 +15,7 @@ from ..formats.dtypes import KERNEL_DTYPES
 
 aten = torch.ops.aten
 FLOAT_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+RESHAPES = (aten.view.default, aten._unsafe_view.default)  # A trace records reshape() as these.
 
 
 def is_write(node: Node) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .patterns import value_of
+from .patterns import RESHAPES, value_of
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -32,7 +32,7 @@ def _spell_out_views(graph: Graph) -> None:
 
     The compiler has a symbol for each input, so it cannot tell which of their ratios are fixed.
     """
-    for view in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+    for view in RESHAPES:
         for node in graph.find_nodes(op="call_function", target=view):
             if value_of(node) is None:
                 continue

@@ -12,7 +12,8 @@ from transformers.generation.candidate_generator import PromptLookupCandidateGen
 
 def look_up_on_the_host(generator: Any) -> None:
     """Makes prompt lookup search a copy of the text, unless logits processors must see it."""
-    if type(generator) is not PromptLookupCandidateGenerator or generator.logits_processor:
+    is_lookup = type(generator) is PromptLookupCandidateGenerator
+    if not is_lookup or generator.logits_processor:
         return
     own, generator.logits_processor = generator.get_candidates, None
     if isinstance(generator.eos_token_id, torch.Tensor):
