@@ -152,7 +152,8 @@ def run_configurations(share: Share) -> None:
 
 def run_w4a4_layers(dtype: torch.dtype, device: torch.device) -> None:
     for layout in ("linear", "blocked"):
-        weight = with_scales_in_whole_words(samples.random_nvfp4((75, 416), layout, device))
+        # A layer may copy its scales and lose their padding, so these fill whole words without it.
+        weight = samples.random_nvfp4((74, 416), layout, device)
         for m, input_scale in itertools.product((1, 101), (0.01, None)):
             layer = nv.NVFP4Linear(weight, activations="nvfp4", input_scale=input_scale)
             layer(torch.randn(m, 416, device=device).to(dtype))
