@@ -18,6 +18,7 @@
 #include "portable/sm80/epilogue.cuh"
 #include "portable/sm80/load.cuh"
 #include "portable/sm80/mainloop.cuh"
+#include "portable/sm80/prefetch.cuh"
 
 namespace nvfp4::sm80 {
 
@@ -31,24 +32,25 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
   // The successor may read the routing without a wait (see combine.cuh), so wait for it first.
   if (args.groups.exist()) wait_for_predecessor();
   let_successor_start();
-  const Work work = params.schedule.work_of<C>(args);
+  const Schedule& schedule = params.schedule;
+  Work work = {};
+  const unsigned tile = schedule.find_part<C>(args, work);
+  if (schedule.is_one_band) prefetch_weights<C>(args, tile / schedule.last_band, work);
+  schedule.find_place<C>(args, tile, work);
   if (work.tokens <= 0) return;
   if (threadIdx.x == 0) terms.work = work;
   Loader<C, kRagged> loader(params, work, ring);
-  if (kDependentLaunch && !args.groups.exist()) loader.prefetch_weights();
   wait_for_predecessor();
 
+  // Loads return in order, so behind the ring's copies these would wait for all of its stages.
+  const TermBits<C> bits(args, work);
   const unsigned ring_bytes = args.stages * C::kStageBytes;
 #pragma unroll 1
   for (unsigned stage = 0; stage < ring_bytes - C::kStageBytes; stage += C::kStageBytes) {
     loader.load_burst(stage, 0, 1);
     loader.commit();
   }
-  // The fetches of the multipliers and biases queue behind the ring's copies. Storing them would
-  // wait for all of those, so a tile that has the registers keeps them until after the mainloop.
-  constexpr bool kHasSpareRegisters = C::kSumsPerThread <= 64;
-  const TermBits<C> bits(args, work);
-  if (!kHasSpareRegisters) bits.store(args, terms);
+  bits.store(args, terms);
 
   WarpTile<C> warp_tile(args, work);
   unsigned reading = 0, writing = ring_bytes - C::kStageBytes;
@@ -63,7 +65,6 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
     writing = reading;
     reading = reading + C::kStageBytes == ring_bytes ? 0 : reading + C::kStageBytes;
   }
-  if (kHasSpareRegisters) bits.store(args, terms);
   wait_for_copies(0);
   __syncthreads();
   Epilogue<C>(params, terms.work, ring).run(warp_tile, terms);

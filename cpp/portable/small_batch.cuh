@@ -8,7 +8,7 @@
 //   its quad g           reads rows 4 g to 4 g + 3 of the tile, and token g
 //   that quad's thread t reads the 32 values from 32 t of each run
 //
-// With FP8 weights, which must be aligned to 16 bytes, a run has 64 values.
+// FP8 weights must be aligned to 16 bytes, and a thread reads other values of their runs.
 #pragma once
 
 #include "portable/small_batch/mainloop.cuh"
@@ -46,7 +46,9 @@ __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32, Operands::kAli
   if (threadIdx.x == 0) kept_tile = tile;
 
   // Rows and tokens past the edge repeat the last one; their sums are never stored.
-  auto weight_row = [&](int position) { return min(tile.column(position >> gated), args.n - 1); };
+  auto weight_row = [&](int position) {
+    return min(Operands::row_at(tile.first_position + (position >> gated)), args.n - 1);
+  };
   RegisterLoop<Operands, kThreadRows, kThreadTokens> loop;
 #pragma unroll
   for (int r = 0; r < kThreadRows; ++r) {
@@ -81,7 +83,8 @@ __global__ void __launch_bounds__(kMaxWarps<kRows, kTokens> * 32, Operands::kAli
   __syncthreads();
   const CtaTile done = kept_tile;
   for (int i = threadIdx.x << gated; i < done.tokens * kRows; i += blockDim.x << gated) {
-    const int token = i / kRows, position = i % kRows, column = done.column(position >> gated);
+    const int token = i / kRows, position = i % kRows;
+    const int column = Operands::row_at(done.first_position + (position >> gated));
     if (column >= args.n) continue;
     auto product = [&](int at) {
       float sum = 0;

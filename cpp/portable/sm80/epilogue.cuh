@@ -65,7 +65,7 @@ struct alignas(16) Terms {
   Work work;
 };
 
-// A thread's share of the raw inputs of Terms, which it fetches while the first stages load.
+// A thread's share of the raw inputs of Terms, which arrive ahead of the first stage.
 template <class C>
 class TermBits {
   static_assert(C::kTokens <= C::kThreads);
@@ -73,8 +73,10 @@ class TermBits {
 
  public:
   __device__ TermBits(const Args& args, const Work& work) {
-    const int input_row = work.input_row(args, min(int(threadIdx.x), work.tokens - 1));
-    token_ = fetch_bits(args.a.global_scale, work.input_batch(args), input_row);
+    if (args.a.global_scale.data) {
+      const int input_row = work.input_row(args, min(int(threadIdx.x), work.tokens - 1));
+      token_ = fetch_bits(args.a.global_scale, work.input_batch(args), input_row);
+    }
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       if (row(i) >= C::kRows) break;
@@ -101,7 +103,7 @@ class TermBits {
     return args.is_gated() && row(i) >= C::kHalfRows;
   }
 
-  uint32_t token_;
+  uint32_t token_ = 0;
   RowBits rows_[kRows];
 };
 

@@ -110,15 +110,6 @@ class Loader {
     }
   }
 
-  __device__ void prefetch_weights() const {
-    for_each_copy<Codes>([&](int half, int copy) {
-      if (has_row(half, copy) && codes_k_left_ > 0) prefetch_to_l2(codes(half, copy));
-    });
-    for_each_copy<ScaleWords>([&](int half, int copy) {
-      if (C::kHasScales && scales_k_left_ > 0) prefetch_to_l2(scales_[half][copy]);
-    });
-  }
-
   // Issues this burst of a stage's copies. Both numbers must be known when it is compiled.
   __device__ __forceinline__ void load_burst(unsigned stage, int burst, int bursts) const {
     constexpr int kCopies =

@@ -39,6 +39,7 @@ struct Schedule {
 
   Divisor split, batch_tiles, band_tiles, last_band;
   unsigned full_bands, whole_tiles, split_tiles, k_stages, ctas;
+  bool is_one_band;  // whether all tiles are in the last band of one plain product
 
   template <class C>
   static int64_t row_tiles(const Args& args) {
@@ -71,15 +72,15 @@ struct Schedule {
             tiles - split_tiles,
             split_tiles,
             k_stages,
-            tiles + split_tiles * (split - 1)};
+            tiles + split_tiles * (split - 1),
+            !args.groups.exist() && args.batch == 1 && down < kBand};
   }
 
   int64_t mailboxes() const { return split_tiles * (split.value - 1); }
 
-  // With groups, a CTA may get no tokens.
+  // Fills in this CTA's part of K, and returns its tile.
   template <class C>
-  __device__ Work work_of(const Args& args) const {
-    Work work = {};
+  __device__ unsigned find_part(const Args& args, Work& work) const {
     unsigned tile = blockIdx.x;
     work.end_k = args.k;
     work.parts = 1;
@@ -92,6 +93,12 @@ struct Schedule {
       work.end_k = min(k_stages * (work.part + 1) / split * C::kDepth, unsigned(args.k));
       tile = whole_tiles + split_tile;
     }
+    return tile;
+  }
+
+  // Fills in the rest of the work. With groups, a CTA may get no tokens.
+  template <class C>
+  __device__ void find_place(const Args& args, unsigned tile, Work& work) const {
     const unsigned in_batch = tile % batch_tiles;
     const unsigned band = in_batch / band_tiles, in_band = in_batch % band_tiles;
     const bool is_full = band < full_bands;
@@ -106,7 +113,6 @@ struct Schedule {
     work.batch = group.group;
     work.first_token = group.first_token + group.index * C::kTokens;
     work.tokens = min(C::kTokens, group.tokens - group.index * C::kTokens);
-    return work;
   }
 };
 

@@ -1,4 +1,4 @@
-// The mainloop of small_batch, which loads the weights one step ahead into registers.
+// The mainloop of small_batch, which loads its operands straight into registers.
 #pragma once
 
 #include <algorithm>
@@ -7,21 +7,20 @@
 
 namespace nvfp4::small_batch {
 
-// Numbers the rows in the order in which the blocked layout stores their scales: 0, 32, 64, 96, 1,
-// 33, ... A CTA that takes neighbouring positions then reads whole sectors of blocked scales.
-__device__ inline int row_at_position(unsigned position) {
-  return row_of_blocked_group(position / 4, position % 4);
-}
-
 // These say how a kernel reads its operands, and by what its sums must be multiplied.
 template <class Input_, bool kAligned_>
 struct Nvfp4Operands {
   using Input = Input_;
   using WeightReader = RowReader<Nvfp4, kAligned_>;
   using TokenReader = RowReader<Input, kAligned_>;
-  static constexpr bool kAligned = kAligned_;
-  static constexpr int kValues = kPieceValues;
+  static constexpr bool kAligned = kAligned_, kLoadsAhead = true;
   static constexpr float kCorrection = kDecodeCorrection<Input>;
+
+  // Numbers the rows in the order in which the blocked layout stores their scales: 0, 32, 64, 96,
+  // 1, 33, ... A CTA that takes neighbouring positions then reads whole sectors of blocked scales.
+  __device__ static int row_at(unsigned position) {
+    return row_of_blocked_group(position / 4, position % 4);
+  }
 };
 
 template <class Input_, bool kHasBlocks>
@@ -29,9 +28,11 @@ struct Fp8Operands {
   using Input = Input_;
   using WeightReader = Fp8Reader<kHasBlocks>;
   using TokenReader = Fp8TokenReader;
-  static constexpr bool kAligned = true;
-  static constexpr int kValues = kFp8PieceValues;
+  // A second step's weights would take registers, which do more good as further warps.
+  static constexpr bool kAligned = true, kLoadsAhead = false;
   static constexpr float kCorrection = 1;
+
+  __device__ static int row_at(unsigned position) { return position; }
 };
 
 // A thread's fragments of kRows weight rows and kTokens tokens. sums[r][t] is the MMA accumulator
@@ -60,9 +61,10 @@ struct RegisterLoop {
     while (true) {
       warp_piece += stride;
       WeightPiece next[kRows];
-      load_weights(next, args, warp_piece + lane_piece);
+      if (Operands::kLoadsAhead) load_weights(next, args, warp_piece + lane_piece);
       multiply(weights, activations);
-      if (warp_piece * Operands::kValues >= args.k) break;
+      if (warp_piece * kPieceValues >= args.k) break;
+      if (!Operands::kLoadsAhead) load_weights(next, args, warp_piece + lane_piece);
       load_activations(activations, args, warp_piece + lane_piece);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) weights[r] = next[r];
@@ -87,7 +89,7 @@ struct RegisterLoop {
   __device__ void multiply(const WeightPiece (&weights)[kRows],
                            const typename TokenReader::Piece (&activations)[kTokens]) {
 #pragma unroll
-    for (int step = 0; step < Operands::kValues / 4; ++step) {
+    for (int step = 0; step < kPieceValues / 4; ++step) {
       const int word = step / 2, pair = step % 2 * 2;
 #pragma unroll
       for (int r = 0; r < kRows; r += 2) {

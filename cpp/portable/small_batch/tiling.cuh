@@ -3,14 +3,12 @@
 
 #include "common/divisor.cuh"
 #include "common/fusion.cuh"
-#include "portable/small_batch/mainloop.cuh"
+#include "common/launch.cuh"
 
 namespace nvfp4::small_batch {
 
 struct CtaTile {
   int batch, first_position, first_token, tokens;
-
-  __device__ int column(int position) const { return row_at_position(first_position + position); }
 
   // Returns a token's row of the activations. Tokens past the tile's last repeat that one.
   __device__ int input_row(const Groups& groups, int token) const {

@@ -20,19 +20,20 @@ from .sm80_time import microseconds, stages_for
 # After its name, each has: the weight rows and tokens of a CTA; the rows of a warp; the warps along
 # K; the depth of a stage; and the cycles of a fragment. All fit in 99 KB, except 128 x 64 x 256.
 _TILES = [
-    Config("64x8x256", 64, 8, 32, 2, 256, 31.2),
-    Config("32x16x512", 32, 16, 32, 4, 512, 31.6),
-    Config("64x16x256", 64, 16, 32, 2, 256, 28.5),
-    Config("64x32x256", 64, 32, 64, 4, 256, 29.0),
-    Config("128x32x128", 128, 32, 64, 2, 128, 30.2, skips=True),
-    Config("128x64x128", 128, 64, 64, 2, 128, 19.3),
-    Config("128x64x256", 128, 64, 64, 4, 256, 11.7),
-    Config("256x64x128", 256, 64, 64, 1, 128, 26.2, skips=True),
+    Config("32x8x512", 32, 8, 32, 4, 512, 35.6),
+    Config("64x8x256", 64, 8, 32, 2, 256, 32.9),
+    Config("32x16x512", 32, 16, 32, 4, 512, 35.6),
+    Config("64x16x256", 64, 16, 32, 2, 256, 33.0),
+    Config("64x32x256", 64, 32, 64, 4, 256, 31.7),
+    Config("128x32x128", 128, 32, 64, 2, 128, 38.1, skips=True),
+    Config("128x64x128", 128, 64, 64, 2, 128, 24.0),
+    Config("128x64x256", 128, 64, 64, 4, 256, 26.9),
+    Config("256x64x128", 256, 64, 64, 1, 128, 32.8, skips=True),
 ]
 _FP8_TILES = [
-    Config("64x16x128", 64, 16, 32, 2, 128, 30.3),
-    Config("64x32x128", 64, 32, 32, 2, 128, 34.4),
-    Config("128x64x128", 128, 64, 64, 2, 128, 30.0),
+    Config("64x16x128", 64, 16, 32, 2, 128, 38.9),
+    Config("64x32x128", 64, 32, 32, 2, 128, 40.9),
+    Config("128x64x128", 128, 64, 64, 2, 128, 35.0),
 ]
 _SPLITS = (1, 2, 3, 4, 6)
 

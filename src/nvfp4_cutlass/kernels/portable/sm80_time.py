@@ -13,13 +13,14 @@ from ..elementwise import routing
 from .rates import FEWEST_MMA_CYCLES, cycles_per_mma, with_memory
 from .sm80_config import Config
 
-_START = 2.95  # microseconds to launch, and for the first stage to arrive
+_START = 3.04  # microseconds to launch, and for the first stage to arrive
 _DECODING_TOKENS = 2.25  # microseconds for the launch that decodes NVFP4 activations
 # A CTA that is alone on its SM is this much slower, because nothing fills its waits.
-_ALONE = 0.37
-_CTA_CYCLES, _STORING_CYCLES = 780, 0.25  # for each CTA, and for each of its sums
+_ALONE = 0.14
+_REFILL = 0.22  # If an SM has room for only one CTA, its memory idles this long between two.
+_CTA_CYCLES, _STORING_CYCLES = 350, 0.2  # for each CTA, and for each of its sums
 # A split tile waits this many microseconds for the flags, and then adds each sum of each sender.
-_HANDOVER, _COLLECTING = 0.8, 0.083e-3
+_HANDOVER, _COLLECTING = 1.07, 0.093e-3
 _SKIPPED_TOKENS = 16  # A tile that skips absent tokens does so in steps of this many.
 
 
@@ -49,7 +50,8 @@ def microseconds(config: Config, p: Problem, gpu: Gpu) -> float:
     steps, tiles = ceil_div(p.k, config.depth), _token_tiles(p, config.tokens)
     all_steps = whole * steps + parts * ceil_div(steps, split)
     longest = steps if whole else ceil_div(steps, split)
-    alone = max(longest / all_steps, 1 / _resident_ctas(config, p, gpu))
+    resident = _resident_ctas(config, p, gpu)
+    alone = max(longest / all_steps, 1 / resident)
 
     tokens: float = config.tokens
     if config.skips:
@@ -65,5 +67,6 @@ def microseconds(config: Config, p: Problem, gpu: Gpu) -> float:
     cycles = all_steps * stage + (whole + parts) * (_CTA_CYCLES + _STORING_CYCLES * sums)
 
     extra = _HANDOVER + _COLLECTING * (split - 1) * sums if split > 1 else 0
+    extra += _REFILL * (whole + parts - 1) * (resident == 1)
     extra += _DECODING_TOKENS * (p.activations == "nvfp4")
     return _START + extra + with_memory(cycles / gpu.hertz * 1e6, p, gpu)

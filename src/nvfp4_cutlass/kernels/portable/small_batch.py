@@ -18,22 +18,34 @@ from . import rates
 # For each tile of (weight rows, tokens), these are the numbers of warps that it may have.
 _TILES = {(16, 8): (4, 8, 16), (32, 8): (4, 8, 16), (32, 16): (4, 8)}
 _FP8_TILES = {(16, 8): (4, 8, 16), (16, 16): (4, 8, 16)}
-_RUN_VALUES = {"nvfp4": 128, "fp8": 64}  # A warp takes this much of K at a time.
+_RUN_VALUES = 128  # A warp takes this much of K at a time.
 # These were fitted on an H200, with the estimate of sm80_time.py.
 _START = 2.27  # microseconds
 _WARP_CYCLES = 71  # for a warp to start and to finish
-# A warp's cycles for 128 values of one weight row or of one token, by their format.
-_ROW_CYCLES = {"nvfp4": 4.96, "fp8": 3.48}
-_TOKEN_CYCLES = {"nvfp4": 4.38, "16bit": 4.08}
-# An SM that has fewer warps than this waits for memory, and is no quicker.
-_FEWEST_WARPS = {"nvfp4": 14, "fp8": 24}
-_MOST_FP8_WARPS = {8: 40, 16: 36}  # By a tile's tokens, an SM has registers for this many warps.
-_LATE_RUN = 0.35  # Any further warp waits this many microseconds for memory, in each of its runs.
+# These are a warp's cycles for a run of one weight row, and of one token by its format.
+_ROW_CYCLES, _TOKEN_CYCLES = 4.96, {"nvfp4": 4.38, "16bit": 4.08}
+_FEWEST_WARPS = 14  # An SM that has fewer warps than this waits for memory, and is no quicker.
+# With FP8 weights a warp loads nothing ahead, so it waits for memory in each run.
+_FP8_START, _FP8_WAVE, _FP8_RUN = 1.36, 0.83, 0.77  # microseconds
+_FP8_ROW_CYCLES, _FP8_TOKEN_CYCLES = 0.39, 3.07
+_MOST_FP8_WARPS = {8: 32, 16: 24}  # By a tile's tokens, an SM has registers for this many warps.
 
 
 @dataclass(frozen=True)
 class Config(Tiled):
     warps: int  # the CTA's warps, which share K
+
+    def runs(self, p: Problem) -> int:
+        return ceil_div(p.k, self.warps * _RUN_VALUES)
+
+    def timed_tokens(self, p: Problem) -> float:
+        """Returns a tile's tokens, of which an absent one counts half, as its loads hit L1."""
+        return (self.tokens + min(self.tokens, p.m / max(1, p.groups))) / 2
+
+    def stalled_cycles(self, p: Problem, gpu: Gpu) -> float:
+        """Returns what a CTA loses to tensor cores slower than Hopper's, which the fit includes."""
+        mmas = self.rows * self.tokens * p.k / (16 * 8 * 16) / 4
+        return mmas * (rates.cycles_per_mma(gpu) - rates.FEWEST_MMA_CYCLES)
 
 
 class Args(abi.FusedArgs):
@@ -52,21 +64,12 @@ class SmallBatch(Backend[Config]):
             each = ceil_div(problem.weight_rows, config.rows)
             tiles = math.ceil(each * routing.expected_tiles(problem, config.tokens))
         blocks = ceil_div(tiles, gpu.sm_count)
-        runs = ceil_div(problem.k, config.warps * _RUN_VALUES[problem.weights])
-        steps = runs * _RUN_VALUES[problem.weights] / 128
-        tokens = (config.tokens + min(config.tokens, problem.m / max(1, problem.groups))) / 2
-        step = config.rows * _ROW_CYCLES[problem.weights]
-        step += tokens * _TOKEN_CYCLES["nvfp4" if problem.activations == "nvfp4" else "16bit"]
-        cycles = (_WARP_CYCLES + steps * step) * max(
-            blocks * config.warps, _FEWEST_WARPS[problem.weights]
-        )
-        # The fit includes MMAs as quick as Hopper's, so only a slower tensor core adds to it.
-        mmas = blocks * config.rows * config.tokens * problem.k / (16 * 8 * 16) / 4
-        cycles += mmas * (rates.cycles_per_mma(gpu) - rates.FEWEST_MMA_CYCLES)
-        waits = _START
-        if problem.weights == "fp8" and blocks * config.warps > _MOST_FP8_WARPS[config.tokens]:
-            waits += runs * _LATE_RUN
-        return waits + rates.with_memory(cycles / gpu.hertz * 1e6, problem, gpu)
+        token_cycles = _TOKEN_CYCLES["nvfp4" if problem.activations == "nvfp4" else "16bit"]
+        run = config.rows * _ROW_CYCLES + config.timed_tokens(problem) * token_cycles
+        warps = max(blocks * config.warps, _FEWEST_WARPS)
+        cycles = warps * (_WARP_CYCLES + config.runs(problem) * run)
+        cycles += blocks * config.stalled_cycles(problem, gpu)
+        return _START + rates.with_memory(cycles / gpu.hertz * 1e6, problem, gpu)
 
     def kernels(self, config: Config, problem: Problem, gpu: Gpu) -> list[Kernel]:
         return [self._kernel(config, problem), *[routing.KERNEL] * bool(problem.groups)]
@@ -88,6 +91,15 @@ class SmallBatch(Backend[Config]):
 
 
 class SmallBatchFp8(fp8.Fp8Backend[Config], SmallBatch):
+    def cost(self, config: Config, problem: Problem, gpu: Gpu) -> float:
+        """Estimates microseconds from the busiest SM's work, and the waits of each of its waves."""
+        blocks, runs = ceil_div(config.tile_count(problem), gpu.sm_count), config.runs(problem)
+        waves = ceil_div(blocks, _MOST_FP8_WARPS[config.tokens] // config.warps)
+        run = config.rows * _FP8_ROW_CYCLES + config.timed_tokens(problem) * _FP8_TOKEN_CYCLES
+        cycles = config.warps * (_WARP_CYCLES + runs * run) + config.stalled_cycles(problem, gpu)
+        busy = waves * (_FP8_WAVE + runs * _FP8_RUN) + blocks * cycles / gpu.hertz * 1e6
+        return _FP8_START + rates.with_memory(busy, problem, gpu)
+
     def add_steps(self, steps: Steps, call: Call, config: Config) -> None:
         kernel = self._kernel(config, call.problem)
         abi.launch(steps, kernel, fp8.readable(steps, call), warps=config.warps)
