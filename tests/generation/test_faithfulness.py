@@ -125,6 +125,15 @@ def test_weights_do_not_move_while_the_user_has_a_graph(counts, monkeypatch):
     assert not capture.user_has_a_graph()
 
 
+def test_a_dead_graph_in_a_cycle_holds_no_weights(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", type("CUDAGraph", (), {}))
+    graph = torch.cuda.CUDAGraph()
+    graph.owner = graph
+    assert capture.user_has_a_graph()
+    del graph
+    assert not capture.user_has_a_graph()
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_a_graph_that_the_user_captured_earlier_stays_right(cuda, counts):

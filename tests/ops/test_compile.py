@@ -15,6 +15,8 @@ MODERATE = (0x28, 0x40)  # scale bytes whose sums fit in fp16
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+    yield
+    torch.compiler.reset()  # Otherwise its CUDA graphs would keep later tests' models from fusing.
 
 
 def weights(shape, device, layout="linear"):

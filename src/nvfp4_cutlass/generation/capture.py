@@ -14,10 +14,17 @@ class _Graph(torch.cuda.CUDAGraph):
     """Tells our graphs from the user's."""
 
 
-def user_has_a_graph() -> bool:
-    """Returns whether a CUDA graph that is not ours exists, which may hold a weight's address."""
+def _sees_another_graph() -> bool:
     kinds = {*map(type, gc.get_objects())} - {_Graph}
     return any(issubclass(kind, torch.cuda.CUDAGraph) for kind in kinds)
+
+
+def user_has_a_graph() -> bool:
+    """Returns whether a CUDA graph that is not ours exists, which may hold a weight's address."""
+    if not _sees_another_graph():
+        return False
+    gc.collect()  # It may be dead, and kept only by a cycle of references.
+    return _sees_another_graph()
 
 
 def may_have_a_hidden_graph(weight: torch.Tensor) -> bool:
