@@ -86,6 +86,17 @@ def test_one_text_and_a_batch_share_a_trace(device, counts, monkeypatch, kind):
     assert compiled is None or len(compiled) == len(segments._compiled) > 0
 
 
+@pytest.mark.gpu
+def test_a_delta_net_compiles_nothing_for_its_first_batch(cuda, counts, monkeypatch):
+    monkeypatch.setattr(segments, "_compiled", {})
+    model = nv.optimize(tiny("qwen3_5_text", cuda, **DELTA_NET))
+    assert_agrees_with_plain(model, *left_padded(1, 9), max_new_tokens=3)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for batch in (2, 7):
+            assert_agrees_with_plain(model, *left_padded(batch, 9), max_new_tokens=3)
+    assert counts["traces"] == 1 and counts["captures"] == 3
+
+
 def test_a_batch_size_that_the_trace_fixed_is_not_compiled_as_a_symbol(counts, monkeypatch):
     class Branching(torch.nn.Module):
         def forward(self, x):

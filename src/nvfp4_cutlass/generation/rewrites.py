@@ -26,12 +26,23 @@ def _outer_product(a: Any, /, other: Any) -> Any:
     return a * other if is_outer and a.dtype == other.dtype == torch.float32 else NotImplemented
 
 
+def _with_columns(x: Any, columns: range, value: Any) -> Any:
+    """Does what slice_scatter does, for which the compiler would ask whether the batch is 1."""
+    if not columns:
+        return x
+    offsets = torch.arange(x.shape[-1], device=x.device) - columns.start
+    sources = (offsets // columns.step).clamp(0, len(columns) - 1)
+    return torch.where(sources * columns.step == offsets, value.index_select(-1, sources), x)
+
+
 def _set_columns(x: Any, index: Any, value: Any) -> Any:
     """Runs x[..., start:stop:step] = value as a write of all of x."""
     match index:
         case (first, slice() as columns) if first is ... and isinstance(value, torch.Tensor):
-            if value.dtype == x.dtype and is_same_shape(value.shape, x[index].shape):
-                x.copy_(x.slice_scatter(value, -1, columns.start, columns.stop, columns.step or 1))
+            numbers = (x.shape[-1], columns.start, columns.stop, columns.step)
+            is_fixed = all(isinstance(n, int | None) for n in numbers)
+            if is_fixed and value.dtype == x.dtype and is_same_shape(value.shape, x[index].shape):
+                x.copy_(_with_columns(x, range(x.shape[-1])[columns], value))
                 return None
     return NotImplemented
 

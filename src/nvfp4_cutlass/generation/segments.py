@@ -15,6 +15,7 @@ from ..runtime.torch_private import mark_dynamic, sizes_of_one_vary
 from .fusion import is_launch
 from .patterns import FLOAT_PRODUCTS, is_same_shape, is_view, value_of
 from .sizes import is_number, varying_axes
+from .views import restate_views
 
 # Coordinate descent also lets the compiler write its own kernels for products with one token.
 # Combo kernels run independent pieces, such as those for q, k and v, as one launch.
@@ -144,6 +145,7 @@ def compile_segments(traced: GraphModule) -> None:
     """Rewrites the graph in place. Its sizes must be computed first."""
     graph = traced.graph
     _sort_in_place_of_topk(graph)
+    restate_views(graph)
     first = next(node for node in graph.nodes if node.op == "call_function")
     for node in [*graph.nodes]:
         if node.op == "get_attr":

@@ -12,7 +12,7 @@ from .patterns import RESHAPES, value_of
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def _varies(size: Any) -> bool:
+def varies(size: Any) -> bool:
     """Returns whether a size can differ between runs. The compiler can fail on a fixed symbol."""
     return isinstance(size, torch.SymInt) and not statically_known_true(size == size.node.hint)
 
@@ -20,7 +20,7 @@ def _varies(size: Any) -> bool:
 def varying_axes(node: Node) -> list[int]:
     value = node.meta.get("val")
     shape = value.shape if isinstance(value, torch.Tensor) else (value,)
-    return [axis for axis, size in enumerate(shape) if _varies(size)]
+    return [axis for axis, size in enumerate(shape) if varies(size)]
 
 
 def is_number(node: Node) -> bool:
@@ -36,7 +36,7 @@ def _spell_out_views(graph: Graph) -> None:
         for node in graph.find_nodes(op="call_function", target=view):
             if value_of(node) is None:
                 continue
-            shape = [-1 if _varies(size) else int(size) for size in value_of(node).shape]
+            shape = [-1 if varies(size) else int(size) for size in value_of(node).shape]
             if shape.count(-1) <= 1 and 0 not in shape:
                 node.args = node.args[0], shape
 
