@@ -271,6 +271,16 @@ def test_max_cache_len_makes_room_ahead(counts):
     assert counts["captures"] == 1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("keywords", [{}, {"prompt_lookup_num_tokens": 3}], ids=["plain", "lookup"])
+def test_a_step_that_is_first_compiled_for_a_long_text(cuda, counts, monkeypatch, keywords):
+    """The compiler goes by the first sizes that it sees, and splits a reduction past 8192."""
+    monkeypatch.setattr(segments, "_compiled", {})
+    model = nv.optimize(tiny("llama", cuda, num_hidden_layers=1))
+    assert_agrees_with_plain(model, PROMPT.repeat(1, 3), max_cache_len=20000, **keywords)
+    assert counts["replays"] > 0
+
+
 def test_sampling_stopping_and_streaming_are_as_before(counts):
     class Streamer(list):
         def put(self, tokens):

@@ -19,10 +19,10 @@ from .norm import in_float32
 def span_of(mask: torch.Tensor) -> torch.Tensor:
     """Returns int32 [B, 2] for a mask [B, T, L]: where each text's visible slots start and end."""
     is_seen = mask.any(1)
-    slots = torch.arange(mask.shape[2], dtype=torch.int32, device=mask.device)
-    # L cannot stand for "none": torch compiles a symbolic size as int64, which Triton then rejects.
+    # The slots are int64, because torch compiles a symbolic L so, and Triton rejects a mixture.
+    slots = torch.arange(mask.shape[2], device=mask.device)
     first = torch.where(is_seen, slots, 1 << 30).amin(1)
-    return torch.stack((first, torch.where(is_seen, slots + 1, 0).amax(1)), 1)
+    return torch.stack((first, torch.where(is_seen, slots + 1, 0).amax(1)), 1).int()
 
 
 @torch.library.custom_op("nvfp4_cutlass::attend", mutates_args=())
