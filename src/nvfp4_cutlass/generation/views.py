@@ -22,7 +22,7 @@ def _is_rows(node: Node) -> bool:
 
 def _works_on_rows(node: Node) -> bool:
     if node.target is aten.mean.dim:
-        return node.args[1] == [-1]
+        return node.args[1] == [-1]  # Axis 1 would be the heads', once they are kept apart.
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     return is_pointwise or node.target is aten._to_copy.default
 
